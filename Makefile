@@ -19,7 +19,8 @@ lint: .venv/.all
 benchmark: .venv/.all
 	$(BIN)/python benchmarks/speed.py
 
-reference: .venv/.core
+reference: .venv/.all
+	$(BIN)/python docs/generate_stubs.py
 	$(BIN)/python docs/generate_reference.py
 
 $(BIN)/python:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
-from ..dialects.diagnostics import PirError
-from ..dialects.fast_ir import operands_of, users_of
-from ..dialects.module import is_variable
-from ..dialects.operation import Op, producer
-from ..dialects.values import spec_of
-from .execution import read_values
+from ..core.diagnostics import PirError
+from ..dialects import pir
+from ..dialects.opdef.operation import Op, producer, spec_of, users_of
+from ..dialects.pir import CombineOp
+from ..dialects.pir.module import is_variable
+from .execution.order import read_values
 from .slots import members_of, result_slots
 
 GRADIENT_SUFFIX = "@GRAD"
@@ -20,7 +20,7 @@ GRADIENT_SUFFIX = "@GRAD"
 def maker_of(value: SSAValue) -> Op:
     """The op that computes a value, also where it is a member of a list. The program must be in normal form."""
     op = producer(value)
-    return producer(operands_of(op)[0]) if op.name == "pir.split" else op
+    return producer(op.operand_values[0]) if isinstance(op, pir.SplitOp) else op
 
 
 def readers_of(value: SSAValue) -> list[Op]:
@@ -28,9 +28,9 @@ def readers_of(value: SSAValue) -> list[Op]:
     found: list[Op] = []
     block = producer(value).parent
     for user in users_of(value):
-        while user.parent is not block and user.parent_op() is not None:
-            user = user.parent_op()
-        found += users_of(user.results[0]) if user.name == "pir.combine" else [user]
+        while user.parent is not block and isinstance(outer := user.parent_op(), Op):
+            user = outer
+        found += users_of(user.results[0]) if isinstance(user, CombineOp) else [user]
     return found
 
 
@@ -55,10 +55,10 @@ def raw_gradients(ops: Sequence[Op]) -> dict[SSAValue, Op]:
     """What backward leaves for the update, each with the first op of the update that reads it."""
     found: dict[SSAValue, Op] = {}
     for op in ops:
-        if op.role == "optimize" and op.name[:4] != "pir.":
+        if op.role == "optimize" and op.definition.dialect != "pir":
             for value in content_inputs(op):
                 maker = maker_of(value)
-                if maker.role == "backward" and operands_of(maker) and spec_of(value).is_float:
+                if maker.role == "backward" and maker.operand_values and spec_of(value).is_float:
                     found.setdefault(value, op)
     return found
 

@@ -14,19 +14,17 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ..dialects.diagnostics import PirError, Position, require
+from ..core.diagnostics import PirError, Position, require
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.placement import Placement, TensorDistAttr, parse_placement
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import location
-from ..dialects.module import clone_op, extend_startup, new_module
+from ..dialects.dist.tensors import DYNAMIC, Spec, dtype_named
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import location, spec_of
+from ..dialects.opdef.values import to_attribute
 from ..dialects.pd_op.shapes import broadcast_shapes
-from ..dialects.tensors import DYNAMIC, Spec, dtype_named
-from ..dialects.values import spec_of, to_attribute
-from ..dialects.verify import verify_module
-from .tensor import Tensor
-
-Placements = Sequence[Placement | str] | Mapping[str, Placement | str]
+from ..dialects.pir.module import clone_op, extend_startup, new_module
+from ..dialects.pir.verify import verify_module
+from .tensor import GivenPlacements, Tensor
 
 
 def _dtype(dtype: Any) -> str:
@@ -53,13 +51,13 @@ class Builder:
         while frame.f_back and frame.f_globals.get("__name__") in (__name__, Tensor.__module__, "contextlib"):
             frame = frame.f_back
         at = Position(frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep), frame.f_lineno, 1)
-        self._main.location = self._startup.location = location(*at)
+        self._main.location = self._startup.location = location(to_attribute(at.file), at.line, at.column)
         try:
             yield self._main
         except PirError as error:
             raise error.located(at) from None
 
-    def _dist(self, placements: Placements | None, mesh: Mesh | None) -> TensorDistAttr | None:
+    def _dist(self, placements: GivenPlacements | None, mesh: Mesh | None) -> TensorDistAttr | None:
         if placements is None:
             return mesh and TensorDistAttr.replicated(mesh)
         mesh = mesh or self.mesh
@@ -82,7 +80,7 @@ class Builder:
         self,
         name: str,
         shape: Sequence[int | None],
-        placements: Placements | None = None,
+        placements: GivenPlacements | None = None,
         dtype: Any = "float32",
         *,
         mesh: Mesh | None = None,
@@ -98,7 +96,7 @@ class Builder:
         self,
         name: str,
         shape: Sequence[int],
-        placements: Placements | None = None,
+        placements: GivenPlacements | None = None,
         dtype: Any = "float32",
         *,
         mesh: Mesh | None = None,
@@ -129,7 +127,7 @@ class Builder:
                 return Tensor(self, b.constant(array.item(), name, array.shape))
             return Tensor(self, b.assign_value(shape=array.shape, dtype=name, values=array.ravel().tolist()))
 
-    def reshard(self, x: Tensor, placements: Placements, mesh: Mesh | None = None) -> Tensor:
+    def reshard(self, x: Tensor, placements: GivenPlacements, mesh: Mesh | None = None) -> Tensor:
         with self._at_caller() as b:
             spec = spec_of(x.value).with_dist(self._dist(placements, mesh))
             return Tensor(self, b.raw("dist.reshard", [x.value], [spec]).results[0])

@@ -9,16 +9,17 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.diagnostics import PirError, Position
-from ..dialects.fast_ir import without_collection
-from ..dialects.module import body_ops, main_blocks, name_of
-from ..dialects.output import write_file
-from ..dialects.source import remember
+from ..core.caching import without_collection
+from ..core.diagnostics import PirError, Position
+from ..core.replacing import write_file
+from ..dialects.pir import ParameterOp
+from ..dialects.pir.adoption import adopted
+from ..dialects.pir.module import body_ops, main_blocks, name_of
 from ..formats.arrays import read_arrays
-from ..formats.detect import attach_startup, parse_program, read_program
-from ..formats.mlir_writer import write_mlir
-from ..formats.paddle_folder import read_paddle_folder, write_paddle_folder
-from ..transforms.support.binding import Binder
+from ..formats.detect import attach_startup, parse_text, read_program
+from ..formats.mlir.writer import write_mlir
+from ..formats.paddle.folder import read_paddle_folder, write_paddle_folder
+from ..transforms.dist_to_dense.binding import Binder
 
 FilePath = str | PathLike[str]
 
@@ -37,22 +38,22 @@ def load(path: FilePath, startup: FilePath | None = None, program: int | None = 
 
 def parse(text: str, name: str = "<string>") -> ModuleOp:
     """Reads a program from text in any of the formats. Messages call it `name`."""
-    return parse_program(remember(name, text), name)
+    return parse_text(text, name)
 
 
 def to_text(module: ModuleOp, debug_info: bool = False) -> str:
     """The module as `.mlir`."""
-    return write_mlir(module, debug_info)
+    return write_mlir(adopted(module), debug_info)
 
 
 def save(module: ModuleOp, path: FilePath) -> None:
     """Writes the module as `.mlir`."""
-    write_file(path, write_mlir(module))
+    write_file(path, to_text(module))
 
 
 def export_paddle(module: ModuleOp, folder: FilePath) -> None:
     """Writes a lowered module as a folder with Paddle's text and JSON for each rank."""
-    binder = Binder(module)
+    binder = Binder(adopted(module))
     write_paddle_folder(Path(folder), map(binder.bind, sorted(binder.programs)))
 
 
@@ -61,4 +62,4 @@ def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, 
     if module is None and Path(path).suffix == ".pdiparams":
         raise PirError("a .pdiparams file can be read only with its program", Position(str(path)))
     ops = [op for block in main_blocks(module) for op in body_ops(block)] if module else []
-    return read_arrays(path, list({name_of(op) for op in ops if op.name == "pir.parameter"}))
+    return read_arrays(path, list({name_of(op) for op in ops if isinstance(op, ParameterOp)}))

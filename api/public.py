@@ -1,20 +1,34 @@
 """The names that `pir_opt.api` offers."""
 
-from ..analysis.cluster import Cluster, Link
-from ..dialects.definition import Attr, Call, OpDef
-from ..dialects.diagnostics import PirError, PirWarning, UsageError
+from ..analysis.cost.cluster import Cluster, Link
+from ..checking.check import check
+from ..checking.numeric import CheckResult
+from ..core.diagnostics import PirError, PirWarning, UsageError
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.placement import Partial, Placement, Replicate, Shard, TensorDistAttr
-from ..dialects.emit import Emitter
-from ..dialects.operation import Op
-from ..dialects.rule import Rule, factors
-from ..dialects.tensors import Spec
-from ..dialects.values import spec_of
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.classes import op_class
+from ..dialects.opdef.definition import OpDef
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, spec_of
+from ..dialects.opdef.rule import Rule, factors
+from ..dialects.opdef.schema import Attr, Call
+from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
+from ..formats.paddle.models import from_paddle
+from ..planning.report import Report, report
+from ..runtime.backends.mpi_launch import mpi_command
 from ..runtime.dispatch import kernel
 from ..runtime.results import Result
+from ..runtime.running import run
 from ..transforms.auto_shard import AutoShard
 from ..transforms.backward import Backward
-from ..transforms.dist_to_dense import DistToDense
+from ..transforms.canonicalize import Canonicalize
+from ..transforms.cse import CSE
+from ..transforms.dce import DCE
+from ..transforms.dist_to_dense import DistToDense, lower
+from ..transforms.framework.base import Pass, option
+from ..transforms.framework.driver import transform
+from ..transforms.framework.patterns import apply_patterns
 from ..transforms.gradient_merge import GradientMerge
 from ..transforms.lower_reshard import LowerReshard
 from ..transforms.master_weights import MasterWeights
@@ -23,6 +37,7 @@ from ..transforms.optimize_collectives import OptimizeCollectives
 from ..transforms.optimizer import Optimizer
 from ..transforms.partition import Partition
 from ..transforms.pipeline import Pipeline
+from ..transforms.pipeline.schedules import B, F, W, schedule
 from ..transforms.print_rules import PrintRules
 from ..transforms.propagate import Propagate
 from ..transforms.prune_ranks import PruneRanks
@@ -31,29 +46,27 @@ from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
 from ..transforms.shard import ShardByPlan
 from ..transforms.split_stages import SplitStages
-from ..transforms.support.base import Pass, option
-from ..transforms.support.schedules import B, F, W, schedule
 from ..transforms.zero import Zero
-from .builder import Builder, Tensor
-from .checking import check
+from .builder import Builder
 from .files import export_paddle, load, load_arrays, parse, save, to_text
-from .mpi_launch import mpi_command
-from .numeric_check import CheckResult
-from .paddle_models import from_paddle
-from .passes import lower, ops, rewrite, transform
-from .reporting import Report, report
-from .running import run
+from .passes import ops, rewrite
+from .tensor import Tensor
 
 __all__ = [
+    "CSE",
+    "DCE",
     "Attr",
     "AutoShard",
     "B",
     "Backward",
     "Builder",
     "Call",
+    "Canonicalize",
     "CheckResult",
     "Cluster",
+    "Communicates",
     "DistToDense",
+    "DrawsRandomNumbers",
     "Emitter",
     "F",
     "GradientMerge",
@@ -91,7 +104,9 @@ __all__ = [
     "TensorDistAttr",
     "UsageError",
     "W",
+    "WritesInPlace",
     "Zero",
+    "apply_patterns",
     "check",
     "export_paddle",
     "factors",
@@ -101,6 +116,7 @@ __all__ = [
     "load_arrays",
     "lower",
     "mpi_command",
+    "op_class",
     "ops",
     "option",
     "parse",

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ..dialects.diagnostics import PirError
-from ..dialects.operation import producer
-from ..dialects.values import spec_of
-
-if TYPE_CHECKING:
-    from ..dialects.dist.mesh import Mesh
-    from .builder import Builder, Placements
+from ..core.diagnostics import PirError
+from ..dialects.dist.mesh import Mesh
+from ..dialects.dist.placement import Placement
+from ..dialects.opdef.operation import producer, spec_of
 
 Axis = int | Sequence[int] | None
+GivenPlacements = Sequence[Placement | str] | Mapping[str, Placement | str]
 _END = (1 << 31) - 1
+
+
+class OpBuilder(Protocol):
+    """What a tensor needs of its `Builder`: a method for each op."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
 def _binary(name: str, swapped: bool = False) -> Any:
@@ -43,7 +47,9 @@ def _promoted(x: Tensor, other: Any, is_fractional: bool = False) -> tuple[Tenso
 
     tensors = [x, other] if isinstance(other, Tensor) else [x]
     highest = max(
-        2 * is_fractional, *(kind(t.dtype) for t in tensors), 0 if tensors[1:] else kind(np.asarray(other).dtype.name)
+        2 if is_fractional else 0,
+        *(kind(t.dtype) for t in tensors),
+        0 if tensors[1:] else kind(np.asarray(other).dtype.name),
     )
     dtype = next((t.dtype for t in tensors if kind(t.dtype) == highest), ("bool", "int64", "float32")[highest])
     tensors = [t if kind(t.dtype) == highest else t.astype(dtype) for t in tensors]
@@ -69,7 +75,7 @@ class Tensor:
     # Makes NumPy leave `array + tensor` to this class.
     __array_ufunc__ = None
 
-    def __init__(self, builder: Builder, value: SSAValue) -> None:
+    def __init__(self, builder: OpBuilder, value: SSAValue) -> None:
         self.builder, self.value = builder, value
 
     @property
@@ -197,5 +203,5 @@ class Tensor:
         producer(copy.value).set_attr("stop_gradient", (True,))
         return copy
 
-    def reshard(self, placements: Placements, mesh: Mesh | None = None) -> Tensor:
+    def reshard(self, placements: GivenPlacements, mesh: Mesh | None = None) -> Tensor:
         return self.builder.reshard(self, placements, mesh)

@@ -6,7 +6,7 @@ from collections import Counter
 from common import SHARED, finish, need_shared, ratio
 
 from pir_opt import api
-from pir_opt.dialects.module import specs_in
+from pir_opt.dialects.pir.module import specs_in
 
 
 def lowered_reshard(row):

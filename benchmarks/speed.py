@@ -118,8 +118,8 @@ def start_up(folder):
 
 if __name__ == "__main__":
     # As an install from a wheel does.
-    for package in ("analysis", "api", "dialects", "formats", "runtime", "tools", "transforms"):
-        compileall.compile_dir(ROOT / package, quiet=1)
+    for marker in ROOT.glob("*/py.typed"):
+        compileall.compile_dir(marker.parent, quiet=1)
     parts = {"paddle": against_paddle, "ops": with_more_ops, "ranks": with_more_ranks, "startup": start_up}
     with tempfile.TemporaryDirectory() as scratch:
         for part in sys.argv[1:] or parts:

@@ -4,10 +4,11 @@ import dataclasses
 import inspect
 from pathlib import Path
 
-from pir_opt.dialects.catalog import DIALECT_ATTRIBUTES, known_definitions
-from pir_opt.dialects.definition import REQUIRED
+from pir_opt.dialects.opdef.catalog import known_definitions
+from pir_opt.dialects.opdef.schema import REQUIRED
+from pir_opt.dialects.registry import DIALECT_ATTRIBUTES
 from pir_opt.transforms import pass_named, pass_names
-from pir_opt.transforms.support.base import type_name
+from pir_opt.transforms.framework.base import type_name
 
 TARGET = Path(__file__).with_name("reference.md")
 

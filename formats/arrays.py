@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import safetensors
 
-from ..dialects.diagnostics import PirError, Position, require
-from ..dialects.output import replacing
+from ..core.diagnostics import PirError, Position, require
+from ..core.replacing import replacing
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_SAFETENSORS = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "U16": "<u2", "I32": "<i4", "U32": "<u4"}
-_SAFETENSORS |= {"I64": "<i8", "U64": "<u8", "F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": _BFLOAT16}
 # By Paddle's VarType.
 _PDIPARAMS = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1", 22: _BFLOAT16}
 _FAULTS = (ValueError, KeyError, TypeError, IndexError, AttributeError, EOFError, OverflowError, RecursionError)
@@ -35,7 +33,7 @@ def _reading(path: str | PathLike[str], what: str) -> Iterator[None]:
         raise error.located(at) from None
     except OSError as error:
         raise PirError(f"cannot read the file: {error.strerror or error}", at) from None
-    except (*_FAULTS, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except (*_FAULTS, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
         hint = "give plain arrays in .npz or .safetensors; pickled data is never loaded"
         raise PirError(f"cannot read {what}: {error}", at, hint) from None
 
@@ -68,12 +66,29 @@ def _view(data: Any, start: int, shape: Sequence[int], dtype: Any) -> Any:
     return np.asarray(data[start : start + size]).view(dtype).reshape(shape)
 
 
-def _safetensors(data: Any) -> dict[str, Any]:
-    start = 8 + int.from_bytes(bytes(data[:8]), "little")
-    require(start <= len(data), "the file is truncated")
-    header = json.loads(bytes(data[8:start]))
-    entries = ((name, entry) for name, entry in header.items() if name != "__metadata__")
-    return {n: _view(data, start + e["data_offsets"][0], e["shape"], _SAFETENSORS[e["dtype"]]) for n, e in entries}
+class _Safetensors(Mapping[str, Any]):
+    """One file, or the shards of a checkpoint. It reads an array only when it is asked for."""
+
+    def __init__(self, paths: Iterable[str | PathLike[str]]) -> None:
+        self.files: dict[str, tuple[str | PathLike[str], Any]] = {}
+        for path in paths:
+            with _reading(path, "the arrays"):
+                file = safetensors.safe_open(path, "numpy")
+            self.files |= dict.fromkeys(file.keys(), (path, file))
+
+    def __getitem__(self, name: str) -> Any:
+        path, file = self.files[name]
+        with _reading(path, f"the array '{name}'"):
+            return file.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
 
 
 def _varints(data: bytes) -> Iterator[int]:
@@ -100,14 +115,14 @@ def _pdiparams(data: Any, names: Sequence[str]) -> dict[str, Any]:
 
 
 def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) -> Mapping[str, Any]:
-    """The format is told from the content. Safetensors and `.pdiparams` are mapped, not loaded."""
+    """The format is told from the content. An array is loaded only when it is asked for."""
     with _reading(path, "the arrays"):
         with open(path, "rb") as file:
             head = file.read(16)
         if head.startswith(b"PK"):
             return _Npz(path)
         if head[8:9] == b"{":
-            return _safetensors(np.memmap(path, np.uint8, "r"))
+            return _Safetensors([path])
         if head == bytes(16) and parameter_names:
             return _pdiparams(np.memmap(path, np.uint8, "r"), parameter_names)
         raise PirError("this is not an .npz or .safetensors file", hint="use numpy.savez; pickles are never loaded")

@@ -7,10 +7,11 @@ from os import PathLike
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.diagnostics import PirError, Position
-from ..dialects.module import body_ops, holder, programs_of, set_header, startup_of
-from ..dialects.source import read_text
-from ..dialects.verify import verify_module
+from ..core.diagnostics import PirError, Position
+from ..core.reading import cleaned, read_text
+from ..dialects.pir import StartupOp
+from ..dialects.pir.module import body_ops, holder, programs_of, set_header, startup_of
+from ..dialects.pir.verify import verify_module
 
 _JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"\d\]])')
 _PADDLE_TEXT = re.compile(r'^[ \t]*\([^()"\n]*\)[ \t]*=[ \t]*"|\A\s*\{\s*(?:\}\s*\Z|\Z|[(^])', re.MULTILINE)
@@ -19,19 +20,24 @@ _PADDLE_TEXT = re.compile(r'^[ \t]*\([^()"\n]*\)[ \t]*=[ \t]*"|\A\s*\{\s*(?:\}\s
 def parse_program(text: str, file: str, program: int | None = None) -> ModuleOp:
     """Reads and verifies a program. `program` picks one of several in a Paddle log."""
     if _JSON.match(text) and not _PADDLE_TEXT.search(text):
-        from .paddle_json_reader import read_paddle_json
+        from .paddle.json_reader import read_paddle_json
 
         module = read_paddle_json(text, file)
     elif _PADDLE_TEXT.search(text):
-        from .paddle_text_reader import read_paddle_text
+        from .paddle.text_reader import read_paddle_text
 
         module = read_paddle_text(text, file, program)
     else:
-        from .mlir_reader import read_mlir
+        from .mlir.reader import read_mlir
 
         module = read_mlir(text, file)
     verify_module(module)
     return module
+
+
+def parse_text(text: str, name: str) -> ModuleOp:
+    file, text = cleaned(name, text)
+    return parse_program(text, file)
 
 
 def read_program(path: str | PathLike[str], program: int | None = None) -> ModuleOp:
@@ -48,4 +54,4 @@ def attach_startup(module: ModuleOp, path: str | PathLike[str]) -> None:
         raise PirError(f"{message} already", Position(str(path)), "leave --startup out, or give it before lowering")
     if programs_of(startup) or startup_of(startup.body.block) is not None:
         raise PirError("a startup program holds only plain ops", Position(str(path)))
-    set_header(module.body.block, holder("pir.startup", body_ops(startup.body.block)))
+    set_header(module.body.block, holder(StartupOp, body_ops(startup.body.block)))

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..dialects.definition import OpDef
-from ..dialects.diagnostics import PirError
+from ..core.diagnostics import PirError
+from ..dialects.dist.tensors import DYNAMIC, Spec
 from ..dialects.dist.tiles import resolved
-from ..dialects.operation import Op, call_of, setting_from
-from ..dialects.tensors import DYNAMIC, Spec
+from ..dialects.opdef.calls import call_of, setting_from
+from ..dialects.opdef.operation import Op
+from ..dialects.opdef.schema import OpSchema
 from .dtypes import Array, numpy_dtype, widened
 from .random import Random, key_for
 
@@ -46,7 +47,7 @@ def _load_kernels() -> None:
     _KERNELS.update(users)
 
 
-def kernel_for(definition: OpDef) -> Kernel | None:
+def kernel_for(definition: OpSchema) -> Kernel | None:
     _load_kernels()
     return _KERNELS.get(definition.name) or _KERNELS.get((definition.pure_form or definition).name)
 

@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..dialects.diagnostics import require
-from ..dialects.tensors import DTYPES
+from ..core.diagnostics import require
+from ..dialects.dist.tensors import DTYPES
 
 Array = np.ndarray[Any, Any]
 _HALF = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))

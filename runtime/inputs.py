@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.diagnostics import PirError, nearest, warn
-from ..dialects.module import (
+from ..core.diagnostics import PirError, nearest, warn
+from ..dialects.dist.tensors import DYNAMIC, Spec
+from ..dialects.opdef.operation import Op
+from ..dialects.pir.module import (
     all_blocks,
     body_ops,
     is_variable,
@@ -20,8 +22,6 @@ from ..dialects.module import (
     name_of,
     startup_setters,
 )
-from ..dialects.operation import Op
-from ..dialects.tensors import DYNAMIC, Spec
 from .dtypes import Array, is_float, numpy_dtype
 from .tiling import scatter
 
@@ -64,7 +64,7 @@ def _check_array(kind: str, name: str, array: Array, op: Op) -> None:
         wanted = ["micro-batches", *spec.shape] if kind == "feed" else spec.shape
         raise PirError(
             f"the {kind} '{name}' has shape {list(array.shape)}, but the program declares {list(spec.shape)}"
-            + " for each micro-batch" * (kind == "feed"),
+            + (" for each micro-batch" if kind == "feed" else ""),
             op,
             f"give an array of shape [{', '.join(map(str, wanted))}]",
         )

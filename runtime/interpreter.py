@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.communication import Event, Rings, events_of, rings_of
-from ..analysis.exchange import transfers_to
-from ..analysis.execution import Execution, Instruction, read_values
-from ..analysis.slots import PLUMBING
-from ..analysis.storage import Buffer
-from ..analysis.timeline import UPDATE_JOBS
-from ..dialects.diagnostics import PirError
+from ..analysis.execution.communication import Event, Rings, events_of, rings_of
+from ..analysis.execution.order import Execution, Instruction, read_values
+from ..analysis.execution.storage import Buffer
+from ..analysis.execution.timeline import UPDATE_JOBS
+from ..analysis.sharding.exchange import transfers_to
+from ..core.diagnostics import PirError
+from ..dialects import pir
+from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, relative, tile
-from ..dialects.fast_ir import operands_of, ops_of
-from ..dialects.module import dist_attr_of, layout_of, name_of, startup_of
-from ..dialects.operation import Op, walk
-from ..dialects.tensors import Spec
-from ..dialects.values import spec_of
+from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
+from ..dialects.pd_op import IfOp, WhileOp
+from ..dialects.pir import YieldOp
+from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
 from .dispatch import BoundKernel
 from .dtypes import Array, numpy_dtype
 from .inputs import Inputs
@@ -28,7 +28,6 @@ from .inputs import Inputs
 # Yields a communication op, its events and the data for each, and is sent what each brings.
 Running = Generator[tuple[Op, Sequence[Event], Sequence[Any]], Sequence[Any], None]
 Values = dict[Buffer, Any]
-_BRANCHES = ("pd_op.if", "pd_op.while")
 
 
 class Program:
@@ -53,7 +52,9 @@ class Program:
 def needs_kernel(op: Op) -> bool:
     definition = op.definition
     is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
-    return not (is_special or op.name in PLUMBING or op.name in _BRANCHES or op.name == "pir.yield")
+    return not (
+        is_special or op.definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp) or definition.is_tile_cast
+    )
 
 
 def _placeholder(kind: Any) -> Any:
@@ -111,7 +112,7 @@ class Rank:
         self.execution = startup
         setters = [op for op in startup.ops if op.definition.publishes]
         # A given parameter takes the place of its initial value for every op that derives something from it.
-        given = {startup.storage.of(operands_of(op)[0]): op for op in setters if name_of(op) in self.inputs.params}
+        given = {startup.storage.of(op.operand_values[0]): op for op in setters if name_of(op) in self.inputs.params}
         values: Values = {}
         instructions = {instruction.op: instruction for _, part in startup.step() for instruction in part}
         for op in startup.ops:
@@ -119,7 +120,7 @@ class Rank:
                 values[op.results[0]] = self._read_variable(op)
             elif op.definition.publishes:
                 if name_of(op) not in self.inputs.params:
-                    self._initialise(op, self._read(operands_of(op)[0], values))
+                    self._initialise(op, self._read(op.operand_values[0], values))
             elif op in instructions:
                 replaced = [
                     b
@@ -196,17 +197,17 @@ class Rank:
         definition, kernel = op.definition, self.program.kernels.get(op)
         if kernel is not None:
             read = self.program.read[op]
-            operands = [self._read(v, values) if v in read else _placeholder(spec_of(v)) for v in operands_of(op)]
+            operands = [self._read(v, values) if v in read else _placeholder(spec_of(v)) for v in op.operand_values]
             results = kernel(operands, self.rank or 0, self.inputs.seed, self.step)
         elif definition.declares:
             results = [self.inputs.tile(self.inputs.feeds[name_of(op)][self.step], layout_of(op), self.rank)]
         else:
-            results = [self._read(value, values) for value in operands_of(op)]
+            results = [self._read(value, values) for value in op.operand_values]
             if definition.publishes:
                 self.outputs.setdefault(op, {})[self.step] = results[0]
             elif definition.communicates:
                 results = yield from self._communicate(op, results[0] if results else None)
-            elif op.name in _BRANCHES:
+            elif isinstance(op, IfOp | WhileOp):
                 results = yield from self._branch(op, results, values)
         self._write(op.results, results, values)
         if self.on_result:
@@ -217,7 +218,7 @@ class Rank:
             hint = "run the whole lowered program, or the folder with all ranks' programs"
             raise PirError(f"{op.name} needs other ranks, but this is one rank's program", op, hint)
         events = events_of(op, self.rank, self.program.rings)
-        if op.name != "pir.exchange":
+        if not isinstance(op, pir.ExchangeOp):
             return list((yield op, events, [x]))
         src, dst = op.attr("src"), op.attr("dst")
 
@@ -237,7 +238,7 @@ class Rank:
         return [result]
 
     def _branch(self, op: Op, operands: list[Any], values: Values) -> Generator[Any, Any, list[Any]]:
-        if op.name == "pd_op.if":
+        if isinstance(op, IfOp):
             regions = op.regions[0 if operands[0].item() else 1 :][:1]
             return (yield from self._region(regions[0].blocks[0], [], values)) if regions and regions[0].blocks else []
         while operands[0].item():
@@ -247,8 +248,8 @@ class Rank:
     def _region(self, block: Block, arguments: list[Any], values: Values) -> Generator[Any, Any, list[Any]]:
         self._write(block.args, arguments, values)
         for op in ops_of(block):
-            if op.name == "pir.yield":
-                return [self._read(value, values) for value in operands_of(op)]
-            if op.name not in PLUMBING:
+            if isinstance(op, YieldOp):
+                return [self._read(value, values) for value in op.operand_values]
+            if not op.definition.is_plumbing:
                 yield from self._execute(op, values)
         return []

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dialects.diagnostics import PirError
-from ..dialects.module import is_weight, layout_of, name_of
-from ..dialects.tensors import Spec
+from ..core.diagnostics import PirError
+from ..dialects.dist.tensors import Spec
+from ..dialects.pir.module import is_weight, layout_of, name_of
 from .dtypes import Array
 from .interpreter import Rank
 from .tiling import agreed, gather

@@ -7,10 +7,10 @@ from functools import reduce
 
 import numpy as np
 
-from ..dialects.diagnostics import PirError
+from ..core.diagnostics import PirError
 from ..dialects.dist.placement import Partial, Shard
+from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, tile
-from ..dialects.tensors import Spec
 from .dtypes import Array, is_float, typical_size, widened
 
 _COMBINE = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}

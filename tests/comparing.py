@@ -3,9 +3,9 @@
 import numpy as np
 
 from pir_opt import api
-from pir_opt.dialects.module import is_variable, is_weight
+from pir_opt.checking.sampling import index_limits, sample
+from pir_opt.dialects.pir.module import is_variable, is_weight
 from pir_opt.runtime.inputs import declarations
-from pir_opt.runtime.sampling import index_limits, sample
 
 
 def inputs_for(module, micro_batches, seed=0):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pir_opt.dialects.emit import Emitter
+from pir_opt.dialects.opdef.emit import Emitter
 
 
 @dataclass

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from pir_opt.dialects.operation import call_of, verify_op
-from pir_opt.dialects.values import spec_of
+from pir_opt.dialects.opdef.calls import call_of, verify_op
+from pir_opt.dialects.opdef.operation import spec_of
 from pir_opt.runtime.dispatch import BoundKernel
 from pir_opt.runtime.dtypes import numpy_dtype
 

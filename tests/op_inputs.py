@@ -3,7 +3,7 @@
 import numpy as np
 from op_case import OpCase
 
-from pir_opt.dialects.catalog import definition_named
+from pir_opt.dialects.opdef.catalog import definition_named
 from pir_opt.runtime.dtypes import numpy_dtype
 
 

@@ -12,7 +12,7 @@ from llama import SIZES, llama
 from pir_opt import api
 from pir_opt.dialects.dist.mesh import Group
 from pir_opt.dialects.dist.tiles import Offset
-from pir_opt.dialects.module import body_ops, clone_module, inside, programs_of, set_body, startup_of
+from pir_opt.dialects.pir.module import body_ops, clone_module, inside, programs_of, set_body, startup_of
 
 
 @pytest.fixture(scope="module")

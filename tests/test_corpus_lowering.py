@@ -6,7 +6,7 @@ import pytest
 from corpus import all_cases, case_named, exported_traffic, is_single_step, over_cases, traffic
 
 from pir_opt import api
-from pir_opt.dialects.module import body_ops, inside, is_variable, is_weight, name_of, programs_of, startup_of
+from pir_opt.dialects.pir.module import body_ops, inside, is_variable, is_weight, name_of, programs_of, startup_of
 
 OPTIMIZED = "propagate{reset=true},optimize-collectives,dist-to-dense"
 

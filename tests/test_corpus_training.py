@@ -8,9 +8,9 @@ import pytest
 from corpus import case_named, is_single_step, over_cases
 
 from pir_opt import api
-from pir_opt.analysis.communication import received_bytes
-from pir_opt.analysis.execution import Execution
-from pir_opt.dialects.module import inside, programs_of, ranks_of, without_dead_ops
+from pir_opt.analysis.execution.communication import received_bytes
+from pir_opt.analysis.execution.order import Execution
+from pir_opt.dialects.pir.module import inside, programs_of, ranks_of, without_dead_ops
 
 
 @over_cases("forward.pir", "expected.npz")

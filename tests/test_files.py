@@ -14,7 +14,7 @@ from commands import BIN, ROOT, attempt, pir
 from safetensors.numpy import save_file
 
 from pir_opt import api
-from pir_opt.dialects import output
+from pir_opt.core import replacing
 
 EXAMPLE, PLAN = ROOT / "examples" / "mlp.mlir", ROOT / "examples" / "mlp.toml"
 STORED = ROOT / "tests" / "stored"
@@ -176,7 +176,7 @@ def test_ctrl_c_or_a_fault_leaves_the_old_output_whole(tmp_path, monkeypatch):
 
     (tmp_path / "out.mlir").write_text("kept")
     pir("opt", "--recompute", EXAMPLE, "-o", tmp_path / "out.mlir", status=1)
-    monkeypatch.setattr(output.os, "chmod", interrupt)
+    monkeypatch.setattr(replacing.os, "chmod", interrupt)
     pir("opt", EXAMPLE, "-o", tmp_path / "out.mlir", status=130)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.mlir", "kept")]
 

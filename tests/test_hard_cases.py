@@ -6,9 +6,9 @@ from comparing import communication
 
 from pir_opt import api
 from pir_opt.api import Builder, Mesh, Partial, Replicate, Shard
-from pir_opt.dialects.module import inside, programs_of
+from pir_opt.dialects.pir.module import inside, programs_of
+from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
-from pir_opt.runtime.simulator import simulate
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 TWO, SQUARE = {"x": 2}, {"x": 2, "y": 2}

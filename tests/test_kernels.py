@@ -6,9 +6,9 @@ import pytest
 from op_case import all_cases, case_ids
 from op_evaluation import build_backward, evaluate, members
 
-from pir_opt.dialects.operation import call_of
-from pir_opt.dialects.rule import WHOLE
-from pir_opt.dialects.tensors import Spec
+from pir_opt.dialects.dist.tensors import Spec
+from pir_opt.dialects.opdef.calls import call_of
+from pir_opt.dialects.opdef.rule import WHOLE
 from pir_opt.runtime.dtypes import is_float
 
 CASES = all_cases()

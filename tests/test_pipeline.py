@@ -8,12 +8,12 @@ from corpus import case_named
 from llama import SIZES, llama
 
 from pir_opt import api
-from pir_opt.analysis.timeline import Job, idle_time, play
+from pir_opt.analysis.execution.timeline import Job, idle_time, play
 from pir_opt.api import B, F
-from pir_opt.dialects.module import schedule_of
-from pir_opt.dialects.operation import call_of
-from pir_opt.transforms.support.schedules import SCHEDULES
-from pir_opt.transforms.support.transfers import dependencies
+from pir_opt.dialects.opdef.calls import call_of
+from pir_opt.dialects.pir.module import schedule_of
+from pir_opt.transforms.pipeline.schedules import SCHEDULES
+from pir_opt.transforms.prune_ranks.transfers import dependencies
 
 SGD = (api.Backward(), api.Optimizer(kind="momentum", lr=0.1))
 

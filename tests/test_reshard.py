@@ -6,10 +6,10 @@ import pytest
 from reshard_peers import largest_buffer, lowered_reshard
 
 from pir_opt import api
-from pir_opt.analysis.reshard_plan import plan_reshard
+from pir_opt.analysis.sharding.reshard_plan import plan_reshard
 from pir_opt.api import Mesh, Partial, Replicate, Shard, Spec, TensorDistAttr
+from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
-from pir_opt.runtime.simulator import simulate
 
 
 def test_every_row_is_right_and_moves_no_more_than_the_peers(shared):

@@ -11,18 +11,18 @@ from op_case import all_cases, case_ids
 from op_evaluation import build_backward, members
 
 from pir_opt import api
-from pir_opt.analysis.slots import PLUMBING, operand_slots
-from pir_opt.analysis.strategies import space_of
+from pir_opt.analysis.sharding.strategies import space_of
+from pir_opt.analysis.slots import operand_slots
 from pir_opt.api import Mesh, Partial, Replicate, Shard, TensorDistAttr
-from pir_opt.dialects.catalog import known_definitions
-from pir_opt.dialects.definition import OpDef
-from pir_opt.dialects.module import clone_module, new_module
-from pir_opt.dialects.operation import op_class, producer
-from pir_opt.dialects.values import retype, spec_of
+from pir_opt.dialects.opdef.catalog import known_definitions
+from pir_opt.dialects.opdef.classes import op_class
+from pir_opt.dialects.opdef.definition import OpDef
+from pir_opt.dialects.opdef.operation import producer, retype, spec_of
+from pir_opt.dialects.pir.module import clone_module, new_module
+from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.dispatch import kernel_for
 from pir_opt.runtime.inputs import Inputs
 from pir_opt.runtime.interpreter import needs_kernel
-from pir_opt.runtime.simulator import simulate
 
 CASES = all_cases()
 MESHES = [
@@ -67,7 +67,12 @@ def place_at_random(rng, ops, mesh, feeds):
 def force_strategies(rng, ops, mesh):
     """Gives each op a strategy that its rule allows, whatever it costs, so that the whole rule is put to the test."""
     for op in ops:
-        if op.name not in PLUMBING and op.operands and not op.definition.publishes and not op.definition.spans_meshes:
+        if (
+            not op.definition.is_plumbing
+            and op.operands
+            and not op.definition.publishes
+            and not op.definition.spans_meshes
+        ):
             space = space_of(op)
             passing = [choice for kind in space.rule.carries for choice in space.passing(Partial(kind))]
             combinations = itertools.product([*space.splits.values(), *passing] or [space.replicate], repeat=mesh.ndim)

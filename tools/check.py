@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from .command import argument_parser, load_plugin, run_command
+from ..core.plugins import load_plugin
+from .command import argument_parser, run_command
 
 
 def _main(argv: Sequence[str] | None) -> None:
@@ -20,8 +21,8 @@ def _main(argv: Sequence[str] | None) -> None:
     if arguments.seed < 0:
         parser.error("--seed cannot be negative")
 
-    from ..api.checking import check
     from ..api.files import load
+    from ..checking.check import check
 
     for plugin in arguments.load:
         load_plugin(plugin)

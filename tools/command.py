@@ -5,15 +5,14 @@ from __future__ import annotations
 import argparse
 import gc
 import os
-import runpy
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..dialects.diagnostics import PirError, PirWarning, Position, UsageError
-from ..dialects.fast_ir import without_collection
+from ..core.caching import without_collection
+from ..core.diagnostics import PirError, PirWarning, UsageError
 
 
 class _Version(argparse.Action):
@@ -36,15 +35,6 @@ def argument_parser(name: str, description: str, **settings: Any) -> argparse.Ar
         "--load", metavar="FILE.py", action="append", default=[], help="run a file that defines ops or passes"
     )
     return parser
-
-
-def load_plugin(path: str) -> None:
-    try:
-        runpy.run_path(path)
-    except (PirError, MemoryError):
-        raise
-    except Exception as error:
-        raise PirError(f"cannot load the file: {type(error).__name__}: {error}", Position(path)) from None
 
 
 def write_stdout(text: str) -> None:

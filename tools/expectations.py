@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ..dialects.diagnostics import PirError, PirWarning, Position
+from ..core.diagnostics import PirError, PirWarning, Position
 
 _EXPECTATION = re.compile(r"//\s*expected-(error|warning)(-re)?\s*(?:@\s*([-+]\d{1,9}|above|below))?\s*\{\{(.*)\}\}")
 

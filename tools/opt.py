@@ -15,17 +15,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
-from ..dialects.diagnostics import PirError, PirWarning, Position, UsageError, nearest
-from ..dialects.module import body_ops, clone_module, meshes_in, programs_of, startup_of
-from ..dialects.output import write_file
-from ..dialects.source import read_text
+from ..core.diagnostics import PirError, PirWarning, Position, UsageError, nearest
+from ..core.plugins import load_plugin
+from ..core.reading import read_text
+from ..core.replacing import write_file
+from ..dialects.pir.module import body_ops, clone_module, meshes_in, programs_of, startup_of
 from ..formats.detect import attach_startup, parse_program
-from ..formats.mlir_writer import write_mlir
+from ..formats.mlir.writer import write_mlir
 from ..transforms import pass_named, pass_names
-from ..transforms.support.base import PASSES, Pass, type_name
-from ..transforms.support.driver import make_pass, parse_pipeline, run_passes
-from .command import argument_parser, load_plugin, run_compiling_command, write_stdout
+from ..transforms.framework.base import PASSES, type_name
+from ..transforms.framework.driver import make_pass, parse_pipeline, register_passes, run_passes
+from .command import argument_parser, run_compiling_command, write_stdout
 
 _SPLIT = re.compile(r"^[ \t]*// -----+[ \t]*$", re.MULTILINE)
 
@@ -67,16 +69,18 @@ def describe_passes() -> str:
         lines += [f"  --{found.name}", "      " + inspect.cleandoc(found.__doc__ or "").partition("\n")[0]]
         for field in dataclasses.fields(found):
             spelling = f"{field.name.replace('_', '-')}={type_name(field.type).upper()}"
-            default = "" if field.default is None else f" (default: {str(field.default).lower()})"
+            default = (
+                "" if field.default in (None, dataclasses.MISSING) else f" (default: {str(field.default).lower()})"
+            )
             lines.append(f"        {spelling:<20} {field.metadata.get('help', '')}{default}")
     return "\n".join(lines)
 
 
-def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[ModulePass]]:
     """Passes are picked out first, so that their order holds and only the ones in use are imported."""
     parser, words = _parser(), list(argv)
     own_flags = parser._option_string_actions
-    requests: list[Callable[[], list[Pass]]] = []
+    requests: list[Callable[[], list[ModulePass]]] = []
     rest: list[str] = []
     while words:
         word = words.pop(0)
@@ -91,14 +95,14 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
             rest.append(word)
     arguments = parser.parse_args(rest)
     for plugin in arguments.load:
-        load_plugin(plugin)
+        register_passes(load_plugin(plugin))
     if arguments.help:
         print(f"{parser.format_help()}\n{describe_passes()}")
         parser.exit()
     return arguments, [one for request in requests for one in request()]
 
 
-def _pass_flag(flag: str, options: str, own_flags: list[str]) -> Pass:
+def _pass_flag(flag: str, options: str, own_flags: list[str]) -> ModulePass:
     if pass_named(flag[2:]) is None:
         raise UsageError(
             f"there is no pass or option {flag}",
@@ -108,7 +112,7 @@ def _pass_flag(flag: str, options: str, own_flags: list[str]) -> Pass:
 
 
 class _Session:
-    def __init__(self, arguments: argparse.Namespace, passes: list[Pass]) -> None:
+    def __init__(self, arguments: argparse.Namespace, passes: list[ModulePass]) -> None:
         self.arguments, self.passes = arguments, passes
         self.clock = time.process_time()
 
@@ -129,7 +133,7 @@ class _Session:
             module, self.passes, arguments.verify_each or arguments.check_each, lambda one: self.after(one, module)
         )
         if arguments.rank is not None:
-            from ..transforms.support.binding import keep_rank
+            from ..transforms.dist_to_dense.binding import keep_rank
 
             keep_rank(module, arguments.rank)
         is_mlir = arguments.emit == "mlir"
@@ -141,12 +145,12 @@ class _Session:
         self.lap("write")
         return output
 
-    def after(self, one: Pass, module: ModuleOp) -> None:
+    def after(self, one: ModulePass, module: ModuleOp) -> None:
         self.lap(f"--{one.name}")
         if self.arguments.print_ir_after_all:
             print(f"// IR after --{one.name}\n{write_mlir(module, self.arguments.print_debuginfo)}", file=sys.stderr)
         if self.arguments.check_each:
-            from ..api.checking import check
+            from ..checking.check import check
 
             gc.enable()
             try:
@@ -161,12 +165,12 @@ class _Session:
             self.lap("check")
 
     def paddle(self, module: ModuleOp) -> str | None:
-        from ..dialects.module import inside, schedule_of
-        from ..formats.paddle_folder import write_paddle_folder
-        from ..formats.paddle_json_writer import write_paddle_json
-        from ..formats.paddle_text_writer import write_paddle_text
+        from ..dialects.pir.module import inside, schedule_of
+        from ..formats.paddle.folder import write_paddle_folder
+        from ..formats.paddle.json_writer import write_paddle_json
+        from ..formats.paddle.text_writer import write_paddle_text
+        from ..transforms.dist_to_dense.binding import Binder
         from ..transforms.prune_ranks import prune_ranks
-        from ..transforms.support.binding import Binder
 
         out, block = self.arguments.output or "-", module.body.block
         suffix = os.path.splitext(out)[1]

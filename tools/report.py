@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from .command import argument_parser, load_plugin, run_compiling_command, write_stdout
+from ..core.plugins import load_plugin
+from .command import argument_parser, run_compiling_command, write_stdout
 
 
 def _main(argv: Sequence[str] | None) -> None:
@@ -27,11 +28,11 @@ def _main(argv: Sequence[str] | None) -> None:
     add("--all", action="store_true", help="explain every collective in the table, not only the largest")
     arguments = parser.parse_args(argv)
 
-    from ..analysis.cluster import Cluster
+    from ..analysis.cost.cluster import Cluster
     from ..api.files import load
-    from ..api.report_table import comparison, table
-    from ..api.reporting import report
-    from ..dialects.output import write_file
+    from ..core.replacing import write_file
+    from ..planning.report import report
+    from ..planning.table import comparison, table
 
     for plugin in arguments.load:
         load_plugin(plugin)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..dialects.diagnostics import warn
-from .command import Progress, argument_parser, load_plugin, run_command
+from ..core.diagnostics import warn
+from ..core.plugins import load_plugin
+from .command import Progress, argument_parser, run_command
 
 _SHOWN = 8
 
@@ -26,9 +27,9 @@ def _main(argv: Sequence[str] | None) -> None:
     import numpy as np
 
     from ..api.files import load, load_arrays
-    from ..api.running import run
     from ..formats.arrays import storable, write_npz
-    from ..runtime import mpi
+    from ..runtime.backends import mpi
+    from ..runtime.running import run
 
     for plugin in arguments.load:
         load_plugin(plugin)

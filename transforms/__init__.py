@@ -1,24 +1,26 @@
-"""The passes. The module `a_b` holds the pass `--a-b`, so there is no registry to keep."""
+"""The passes. `--a-b` is the module `a_b`, or the package `a_b` with the helpers that only it needs."""
 
 from __future__ import annotations
 
 import importlib
-import os
-from typing import TYPE_CHECKING
+import pkgutil
 
-if TYPE_CHECKING:
-    from .support.base import Pass
+from xdsl.passes import ModulePass
+
+# What several passes share.
+_NOT_PASSES = ("framework", "editing")
 
 
 def pass_names() -> list[str]:
     """The built-in passes, without importing them."""
-    files = (name for name in os.listdir(__path__[0]) if name.endswith(".py") and not name.startswith("_"))
-    return sorted(name.removesuffix(".py").replace("_", "-") for name in files)
+    modules = (found.name for found in pkgutil.iter_modules(__path__))
+    return sorted(name.replace("_", "-") for name in modules if name not in _NOT_PASSES)
 
 
-def pass_named(name: str) -> type[Pass] | None:
+def pass_named(name: str) -> type[ModulePass] | None:
     """A built-in pass, or one that the user's code has defined."""
-    from .support.base import PASSES
+    # Every run of xdsl-opt lists the passes, and must not pay for the dialects.
+    from .framework.base import PASSES
 
     if name not in PASSES and name in pass_names():
         importlib.import_module(f"{__name__}.{name.replace('-', '_')}")

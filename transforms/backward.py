@@ -6,23 +6,23 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.meshes import tensor_inputs
-from ..analysis.slots import PLUMBING, members_of, result_slots, written_values
-from ..analysis.storage import Accesses
+from ..analysis.execution.storage import Accesses
+from ..analysis.sharding.meshes import tensor_inputs
+from ..analysis.slots import members_of, result_slots, written_values
 from ..analysis.training import GRADIENT_SUFFIX, content_inputs, maker_of
-from ..dialects.definition import NotConstant
-from ..dialects.diagnostics import PirError, nearest
+from ..core.diagnostics import PirError, nearest
 from ..dialects.dist.mesh import Mesh
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import operands_of
-from ..dialects.module import is_variable, is_weight, name_of, set_body
-from ..dialects.operation import Op, call_of, producer
-from ..dialects.tensors import wide
-from ..dialects.values import spec_of
-from .support.base import Pass, option
-from .support.normal_form import normalize, out_of_place
-from .support.stages import split_like_forward
-from .support.training import Editor
+from ..dialects.dist.tensors import wide
+from ..dialects.opdef.calls import call_of
+from ..dialects.opdef.definition import OpDef
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, is_list, kind_of, producer, spec_of
+from ..dialects.opdef.schema import NotConstant
+from ..dialects.pir.module import is_variable, is_weight, name_of, set_body
+from .editing.editor import Editor
+from .editing.meshes import split_like_forward
+from .editing.normal_form import normalize, out_of_place
+from .framework.base import Pass, option
 
 
 def find_loss(ops: Sequence[Op], name: str | None) -> Op:
@@ -32,10 +32,10 @@ def find_loss(ops: Sequence[Op], name: str | None) -> Op:
         if name not in outputs:
             raise PirError(f"the program has no output '{name}'", last, nearest(name, outputs))
         return outputs[name]
-    specs = {name: spec_of(operands_of(op)[0]) for name, op in outputs.items()}
+    specs = {name: spec_of(op.operand_values[0]) for name, op in outputs.items()}
     scalars = [name for name, spec in specs.items() if spec.is_float and spec.is_static and spec.size == 1]
     if len(scalars) != 1:
-        found = f"{len(scalars)} scalar outputs" + f" ({', '.join(scalars)})" * bool(scalars)
+        found = f"{len(scalars)} scalar outputs" + (f" ({', '.join(scalars)})" if scalars else "")
         raise PirError(f"cannot tell the loss: the program has {found}", last, 'name it: --backward="loss=NAME"')
     return outputs[scalars[0]]
 
@@ -52,12 +52,11 @@ def active_values(ops: Sequence[Op]) -> set[SSAValue]:
     """The floats that depend on something that wants a gradient, with no `stop_gradient` in between."""
     active: set[SSAValue] = set()
     for op in ops:
-        if op.name in PLUMBING:
+        if op.definition.is_plumbing:
             continue
         if _wants_gradient(op) if op.definition.declares else not active.isdisjoint(content_inputs(op)):
-            stops = op.attr("stop_gradient", False)
             for index, result in enumerate(op.results):
-                if not (any(stops[index : index + 1]) if isinstance(stops, tuple) else stops):
+                if not op.stops_gradient(index):
                     active.update(
                         member for member in members_of(result) if getattr(spec_of(member), "is_float", False)
                     )
@@ -78,17 +77,17 @@ class _Differentiator:
         return self.editor.at_end(like, op_role="backward", fwd_recompute_id=None)
 
     def run(self, loss: Op) -> None:
-        value, ops = operands_of(loss)[0], self.editor.ops
+        value, ops = loss.operand_values[0], self.editor.ops
         if value not in self.active:
             raise PirError(f"the loss '{name_of(loss)}' depends on nothing that is trainable", loss)
         self.add(
             value, self.emitter(maker_of(value)).full_like(value, 1.0, dtype=spec_of(value).dtype), maker_of(value)
         )
-        first_users = {v: op for op in reversed(ops) if op.name not in PLUMBING for v in tensor_inputs(op)}
+        first_users = {v: op for op in reversed(ops) if not op.definition.is_plumbing for v in tensor_inputs(op)}
         loss_position = ops.index(loss)
         for position in reversed(range(loss_position + 1)):
             op = ops[position]
-            if op.name in PLUMBING or op.definition.declares:
+            if op.definition.is_plumbing or op.definition.declares:
                 continue
             if any(result in self.addends for result in (*result_slots(op), *written_values(op))):
                 self.differentiate(op, position)
@@ -128,22 +127,22 @@ class _Differentiator:
 
     def differentiate(self, op: Op, position: int) -> None:
         definition = op.definition
-        if not definition.is_differentiable or definition.inplace:
+        if not isinstance(definition, OpDef) or not definition.is_differentiable or definition.inplace:
             hint = "mark its result with stop_gradient = true, or define its gradient"
             raise PirError(f"the loss depends on {op.name}, which has no gradient", op, hint)
         if definition.is_reshard:
             self.reshard_back(op)
             return
         v: dict[str, Any] = dict.fromkeys(definition.operand_index)
-        for port, value in (*zip(definition.operands, operands_of(op)), *zip(definition.results, op.results)):
-            kind = spec_of(value)
+        for port, value in (*zip(definition.operands, op.operand_values), *zip(definition.results, op.results)):
+            kind = kind_of(value)
             v[port.name] = None if kind is None else list(members_of(value)) if type(kind) is tuple else value
         for port, result in zip(definition.results, op.results):
             v[f"{port.name}_grad"] = self.incoming(op, port.name, result)
         read = set(content_inputs(op)) & self.active
         needed = {
             p.name: m
-            for p, value in zip(definition.operands, operands_of(op))
+            for p, value in zip(definition.operands, op.operand_values)
             if read.intersection(m := members_of(value))
         }
         b = self.emitter(op)
@@ -174,10 +173,10 @@ class _Differentiator:
         if op.definition.grad is not None and f"{name}_grad" not in op.definition.grad.partition("->")[0]:
             hint = "mark that result with stop_gradient"
             raise PirError(f"the loss depends on the result '{name}' of {op.name}, which has no gradient", op, hint)
-        return totals if type(spec_of(result)) is tuple else totals[0]
+        return totals if is_list(result) else totals[0]
 
     def reshard_back(self, op: Op) -> None:
-        source, gradient = operands_of(op)[0], self.total(op.results[0], op)
+        source, gradient = op.operand_values[0], self.total(op.results[0], op)
         assert gradient is not None
         spec, at = spec_of(source), op
         if spec.dist is not None and not is_variable(producer(source)):
@@ -188,7 +187,7 @@ class _Differentiator:
 
     def refuse_overwritten(self, op: Op, position: int, emitted: Sequence[Op]) -> None:
         for value in (
-            (v for new in emitted if new.name not in PLUMBING for v in content_inputs(new))
+            (v for new in emitted if not new.definition.is_plumbing for v in content_inputs(new))
             if self.accesses.writes
             else ()
         ):

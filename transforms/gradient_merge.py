@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.meshes import tensor_inputs
-from ..analysis.slots import PLUMBING, members_of, result_slots, written_values
+from ..analysis.sharding.meshes import tensor_inputs
+from ..analysis.slots import members_of, result_slots, written_values
 from ..analysis.training import (
     GRADIENT_SUFFIX,
     gradient_chain,
@@ -15,8 +15,12 @@ from ..analysis.training import (
     raw_gradients,
     users_of_op,
 )
-from ..dialects.fast_ir import operands_of
-from ..dialects.module import (
+from ..dialects import pd_op
+from ..dialects.dist.tensors import wide
+from ..dialects.opdef.operation import Op, producer, retype, spec_of
+from ..dialects.pd_op import AddNOp, AssignOp, CastOp, ShareDataInplaceOp
+from ..dialects.pir import ScheduleOp
+from ..dialects.pir.module import (
     body_ops,
     dist_attr_of,
     holder,
@@ -25,23 +29,20 @@ from ..dialects.module import (
     set_body,
     set_header,
 )
-from ..dialects.operation import Op, producer
-from ..dialects.tensors import wide
-from ..dialects.values import retype, spec_of
-from ..dialects.verify import MAX_MICRO_BATCHES
-from .support.base import Pass, option
-from .support.training import Editor, redirect
+from ..dialects.pir.verify import MAX_MICRO_BATCHES
+from .editing.editor import Editor, redirect
+from .framework.base import Pass, option
 
 # Linear ops that only move, convert or add gradients, so they may as well be applied to the merged ones.
-_MOVING = ("pd_op.cast", "pd_op.slice", "pd_op.assign", "pd_op.share_data_", "pd_op.add_n")
+_MOVING = CastOp | pd_op.SliceOp | AssignOp | ShareDataInplaceOp | AddNOp
 
 
 def _moves(op: Op) -> bool:
-    return (op.definition.is_reshard or op.name in _MOVING) and spec_of(op.results[0]).is_float
+    return (op.definition.is_reshard or isinstance(op, _MOVING)) and spec_of(op.results[0]).is_float
 
 
 def _addends(op: Op) -> Sequence[SSAValue]:
-    return members_of(operands_of(op)[0])
+    return members_of(op.operand_values[0])
 
 
 def _defer_to_update(block: Block) -> None:
@@ -50,23 +51,23 @@ def _defer_to_update(block: Block) -> None:
         if op.role != "backward" or not _moves(op) or op.flag("anchored") or not spec_of(_addends(op)[0]).is_float:
             continue
         # A sum waits only where it joins stages, as for a tied weight. Elsewhere it would cost more buffers.
-        if op.name == "pd_op.add_n" and all(editor.mesh_of(value) is editor.meshes.get(op) for value in _addends(op)):
+        if isinstance(op, AddNOp) and all(editor.mesh_of(value) is editor.meshes.get(op) for value in _addends(op)):
             continue
         users = users_of_op(op)
         if users and all(user.role == "optimize" for user in users):
-            for moved in (op, producer(operands_of(op)[0])) if op.name == "pd_op.add_n" else (op,):
+            for moved in (op, producer(op.operand_values[0])) if isinstance(op, AddNOp) else (op,):
                 moved.set_attr("op_role", "optimize")
     set_body(block, sorted(editor.ops, key=lambda op: op.role == "optimize"))
 
 
 def _accumulator_names(gradients: Sequence[SSAValue], updates: Sequence[Op]) -> dict[SSAValue, str]:
-    owners = {gradient_chain(op)[-1]: producer(operands_of(op)[0]) for op in updates}
+    owners = {gradient_chain(op)[-1]: producer(op.operand_values[0]) for op in updates}
     taken: Counter[str] = Counter()
     names: dict[SSAValue, str] = {}
     for gradient in gradients:
         owner = owners.get(gradient)
         stem = name_of(owner) if owner is not None and owner.definition.declares else "addend"
-        names[gradient] = f"{stem}{GRADIENT_SUFFIX}@MERGE" + f"_{taken[stem]}" * bool(taken[stem])
+        names[gradient] = f"{stem}{GRADIENT_SUFFIX}@MERGE" + (f"_{taken[stem]}" if taken[stem] else "")
         taken[stem] += 1
     return names
 
@@ -98,7 +99,7 @@ def _read_merged(editor: Editor, update: Sequence[Op], merged: dict[SSAValue, SS
         if stays_wide:
             result, source = op.results[0], merged[inputs[0]]
             dtypes[result], merged[result] = spec_of(result).dtype, result
-            if op.name != "pd_op.cast":
+            if not isinstance(op, CastOp):
                 retype(result, spec_of(result).with_dtype(spec_of(source).dtype))
             elif spec_of(result).itemsize <= spec_of(source).itemsize:
                 merged[result] = source
@@ -109,7 +110,7 @@ def merge_gradients(block: Block, steps: int, avg: bool, needed_by: str = "gradi
     optimizer_ops(body_ops(block), needed_by)
     _defer_to_update(block)
     editor = Editor(block)
-    update = [op for op in editor.ops if op.role == "optimize" and op.name not in PLUMBING]
+    update = [op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing]
     names = _accumulator_names(list(raw_gradients(editor.ops)), optimizer_ops(update, needed_by))
     # Unscaling writes over its gradients, so it needs copies. Otherwise the buffers themselves serve.
     needs_copies = any(
@@ -127,7 +128,7 @@ def merge_gradients(block: Block, steps: int, avg: bool, needed_by: str = "gradi
         editor.at_end(maker, **as_update).fill_(total, 0.0)
     _read_merged(editor, update, merged)
     editor.finish()
-    set_header(block, holder("pir.schedule", micro_batches=steps, avg=avg))
+    set_header(block, holder(ScheduleOp, micro_batches=steps, avg=avg))
 
 
 @dataclass(frozen=True)

@@ -1,41 +1,47 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from ..analysis.reshard_plan import plan_reshard
-from ..dialects.diagnostics import PirError
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import discard, operands_of, replace_uses
-from ..dialects.module import all_blocks, body_ops, set_body
-from ..dialects.values import spec_of
+from ..analysis.sharding.reshard_plan import plan_reshard
+from ..core.diagnostics import PirError
+from ..dialects.dist import ReshardOp
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import spec_of
+from ..dialects.pir.module import all_blocks
+from .framework.base import Pass
+from .framework.patterns import LoweringRewriter, rewrite_block
 from .partition import partition
-from .support.base import Pass
 
 
-def _lower_block(block: Block) -> None:
-    b = Emitter()
-    for op in body_ops(block):
-        if op.name != "dist.reshard":
-            b.ops.append(op)
-            continue
-        value, target = operands_of(op)[0], spec_of(op.results[0])
+class ExpandReshard(RewritePattern):
+    """Replaces a `dist.reshard` by the steps that bring the busiest rank the fewest bytes."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
+        b, value, target = Emitter(), op.x, spec_of(op.out)
+        if spec_of(value).dist is None:
+            return
         for step in plan_reshard(spec_of(value), target).steps:
             if not target.is_static and step.kind not in ("all_reduce", "relabel"):
                 raise PirError(f"cannot reshard {target.plain}: its size is dynamic", op, "fix it with --set-shapes")
-            # A step on the source mesh belongs to whichever job makes its operand.
-            b.like(op, job=op.attr("job") if step.result.placed.mesh is target.dist.mesh else None)
             attrs = {"cause": op.attr("cause"), "anchored": op.attr("anchored")}
-            value = b.raw(f"dist.{step.kind}", [value], [step.result], attrs).results[0]
-        replace_uses(op.results[0], value)
-        discard(op)
-    set_body(block, b.ops)
+            value = b.like(op).raw(f"dist.{step.kind}", [value], [step.result], attrs).results[0]
+        rewriter.replace(op, b.ops)
+        for step in b.ops:
+            # A step on the source mesh belongs to whichever job makes its operand.
+            if spec_of(step.results[0]).placed.mesh is not target.placed.mesh:
+                step.set_attr("job", None)
+
+
+def expand_reshards(module: ModuleOp) -> None:
+    for block in all_blocks(module):
+        rewrite_block(block, [ExpandReshard()], LoweringRewriter)
 
 
 def lower_reshards(module: ModuleOp) -> None:
     partition(module.body.block)
-    for block in all_blocks(module):
-        _lower_block(block)
+    expand_reshards(module)
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,6 @@ class LowerReshard(Pass):
     """
 
     name = "lower-reshard"
-    continues_lowering = True
 
     def run(self, module: ModuleOp) -> None:
         lower_reshards(module)

@@ -6,17 +6,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from ..analysis.training import GRADIENT_SUFFIX
-from ..dialects.diagnostics import PirError, warn
+from ..core.diagnostics import PirError, warn
 from ..dialects.dist.mesh import Mesh
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import operands_of
-from ..dialects.module import LEARNING_RATE, is_weight, name_of
-from ..dialects.operation import Op
-from ..dialects.tensors import LOW, wide
-from ..dialects.values import spec_of
-from .support.base import Pass, option
-from .support.precision import master_of
-from .support.training import Editor
+from ..dialects.dist.tensors import LOW, wide
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, spec_of
+from ..dialects.pir.module import LEARNING_RATE, is_weight, name_of
+from .editing.editor import Editor, master_of
+from .framework.base import Pass, option
 
 KINDS = ("sgd", "momentum", "adam", "adamw")
 
@@ -30,7 +27,7 @@ class _Update:
             self.weights.setdefault(name_of(op), []).append(op)
         outputs = [op for op in editor.ops if op.definition.publishes and name_of(op).endswith(GRADIENT_SUFFIX)]
         named = {name_of(op).removesuffix(GRADIENT_SUFFIX): op for op in outputs}
-        self.gradients = {name: operands_of(op)[0] for name, op in named.items() if name in self.weights}
+        self.gradients = {name: op.operand_values[0] for name, op in named.items() if name in self.weights}
         if not self.gradients:
             raise PirError(
                 "the program has no gradients of weights",

@@ -1,18 +1,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.reshard_plan import reshard_bytes, same_shards
-from ..analysis.storage import Accesses
+from ..analysis.execution.storage import Accesses
+from ..analysis.sharding.reshard_plan import reshard_bytes, same_shards
 from ..analysis.training import content_inputs, readers_of
-from ..dialects.diagnostics import PirError
+from ..core.diagnostics import PirError
+from ..dialects import pir
+from ..dialects.dist import ReshardOp
 from ..dialects.dist.placement import OpDistAttr, TensorDistAttr, describe
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import discard, operands_of, set_operand
-from ..dialects.module import (
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, is_list, kind_of, producer, retype, spec_of, users_of, walk
+from ..dialects.pd_op import FullIntArrayOp, FullOp
+from ..dialects.pir import NullOp
+from ..dialects.pir.module import (
     body_ops,
     dist_attr_of,
     has_effect,
@@ -23,21 +27,19 @@ from ..dialects.module import (
     startup_of,
     without_dead_ops,
 )
-from ..dialects.operation import Op, producer, walk
-from ..dialects.values import retype, spec_of
+from .editing.normal_form import refresh_list_types
+from .framework.base import Pass
 from .propagate import propagate
-from .support.base import PARTITIONED, Pass
-from .support.normal_form import refresh_list_types
-from .support.propagation import Node
+from .propagate.sweep import Node
 
 
 def _cause(user: str, value: SSAValue, target: TensorDistAttr) -> str:
     spec, maker = spec_of(value), producer(value)
-    while maker.definition.is_reshard or maker.name == "pir.split":
-        maker = producer(operands_of(maker)[0])
+    while maker.definition.is_reshard or isinstance(maker, pir.SplitOp):
+        maker = producer(maker.operand_values[0])
     tensor = name_of(maker) if maker.definition.declares else f"a result of {maker.definition.short_name}"
-    crossing = "" if spec.dist.mesh is target.mesh else " on another mesh"
-    change = f"from {describe(spec.dist.placements)} to {describe(target.placements)}{crossing}"
+    crossing = "" if spec.placed.mesh is target.mesh else " on another mesh"
+    change = f"from {describe(spec.placed.placements)} to {describe(target.placements)}{crossing}"
     return f"{user}: {tensor}, {spec.shape_text}, {change}"
 
 
@@ -72,7 +74,7 @@ class _Partitioner:
         self.gathered_for = {node.results[0]: "" for node in nodes if "regather" in node.op.attributes}
         for node in nodes:
             annotation = dist_attr_of(node.op)
-            if annotation is not None and node.op.name != "dist.reshard":
+            if annotation is not None and not isinstance(node.op, ReshardOp):
                 for slot, value, dist in zip(node.space.operands, node.operands, annotation.operands):
                     if dist is not None and spec_of(value).dist is dist and not slot.port.shape_only:
                         self.needed_as_is.add(value)
@@ -81,20 +83,20 @@ class _Partitioner:
         for position, op in enumerate(self.ops):
             if op in self.unread:
                 continue
-            if op.name == "dist.reshard":
+            if isinstance(op, ReshardOp):
                 self.explicit_reshard(op, position)
             elif op.definition.is_reshard:
-                set_operand(
-                    op, 0, self.obtain(operands_of(op)[0], spec_of(operands_of(op)[0]).dist, op, "dist.reshard")
+                op.set_operand(
+                    0, self.obtain(op.operand_values[0], spec_of(op.operand_values[0]).placed, op, "dist.reshard")
                 )
                 self.b.ops.append(op)
             elif op in self.nodes:
                 self.compute(self.nodes[op])
-            elif op.name == "pir.null":
+            elif isinstance(op, NullOp):
                 self.b.ops.append(op)
         for op in self.unread:
-            discard(op)
-        return without_dead_ops(self.b.ops, lambda op: op.definition.is_reshard or not operands_of(op))
+            op.discard()
+        return without_dead_ops(self.b.ops, lambda op: op.definition.is_reshard or not op.operand_values)
 
     def reshard(self, source: SSAValue, dist: TensorDistAttr, user: Op, label: str) -> SSAValue:
         spec = spec_of(source)
@@ -114,22 +116,22 @@ class _Partitioner:
         if found is None:
             maker = producer(copies[0])
             if (
-                maker.name in ("pd_op.full", "pd_op.full_int_array")
+                isinstance(maker, FullOp | FullIntArrayOp)
                 and not self.accesses.is_written(copies[0])
                 and not self.is_startup
                 and not dist.partial_status
             ):
                 found = self.constant(maker.name, spec.with_dist(dist), user, value=maker.attr("value"))
             else:
-                near = (copy for copy in copies if spec_of(copy).dist.mesh in (dist.mesh, spec.dist.mesh))
+                near = (copy for copy in copies if spec_of(copy).placed.mesh in (dist.mesh, spec.placed.mesh))
                 source = min(near, key=lambda copy: reshard_bytes(spec.plain, spec_of(copy).dist, dist))
                 found = self.reshard(source, dist, user, label)
             copies.append(found)
             self.copies[found] = copies
         return found
 
-    def constant(self, name: str, spec: Any, user: Op, value: Any) -> SSAValue:
-        attrs = {"value": value, "op_dist_attr": OpDistAttr(spec.dist.mesh, (), (spec.dist,))}
+    def constant(self, name: str, spec: Spec, user: Op, value: object) -> SSAValue:
+        attrs = {"value": value, "op_dist_attr": OpDistAttr(spec.placed.mesh, (), (spec.dist,))}
         return self.b.like(user).raw(name, [], [spec], attrs).results[0]
 
     def shaped_like(self, value: SSAValue, dist: TensorDistAttr, user: Op) -> SSAValue:
@@ -141,8 +143,8 @@ class _Partitioner:
         return self.constant("pd_op.full", spec_of(value).with_dist(dist), user, 0.0)
 
     def explicit_reshard(self, op: Op, position: int) -> None:
-        given, result = operands_of(op)[0], op.results[0]
-        source, dist = self.current.get(given, given), spec_of(result).dist
+        given, result = op.operand_values[0], op.results[0]
+        source, dist = self.current.get(given, given), spec_of(result).placed
         # Recompute and ZeRO gather again on purpose, so that the first copy can be freed.
         is_fresh = result in self.needed_as_is and op.flag("anchored")
         family = self.copies.get(source, (source,))
@@ -152,7 +154,7 @@ class _Partitioner:
         elif result in self.needed_as_is:
             source = self.obtain(source, dist, op, "dist.reshard")
         self.current[result] = source
-        discard(op)
+        op.discard()
 
     def compute(self, node: Node) -> None:
         op, annotation = node.op, dist_attr_of(node.op)
@@ -175,7 +177,7 @@ class _Partitioner:
         for result, spec, dist in owed:
             retype(result, spec.with_dist(dist))
         if op.definition.has_lists:
-            self.b.ops += [r.first_use.operation for r in op.results if type(spec_of(r)) is tuple and r.first_use]  # pyright: ignore[reportAttributeAccessIssue]
+            self.b.ops += [split for result in op.results if is_list(result) for split in users_of(result)[:1]]
             refresh_list_types(op)
         for slot, value, used in zip(node.space.operands, node.operands, inputs):
             if slot.written and slot.spec:
@@ -183,19 +185,19 @@ class _Partitioner:
         for result, spec, _ in owed:
             if self.is_startup:
                 # What derives from a variable must read the very value that `--params` overrides.
-                self.current[result] = self.reshard(result, spec.dist, op, f"the result of {op.name}")
+                self.current[result] = self.reshard(result, spec.placed, op, f"the result of {op.name}")
             elif result in self.needed_as_is:
-                self.obtain(result, spec.dist, op, f"the result of {op.name}")
+                self.obtain(result, spec.placed, op, f"the result of {op.name}")
 
     def set_inputs(self, op: Op, inputs: Sequence[SSAValue]) -> None:
         remaining = iter(inputs)
-        for index, old in enumerate(operands_of(op)):
-            kind = spec_of(old)
+        for index, old in enumerate(op.operand_values):
+            kind = kind_of(old)
             if type(kind) is tuple:
-                set_operand(op, index, self.b.like(op).combine([next(remaining) for _ in kind]))
-                discard(producer(old))
+                op.set_operand(index, self.b.like(op).combine([next(remaining) for _ in kind]))
+                producer(old).discard()
             elif (new := next(remaining)) is not old:
-                set_operand(op, index, new)
+                op.set_operand(index, new)
 
     def written(self, value: SSAValue, buffer: SSAValue, op: Op) -> None:
         """`op` has overwritten `buffer`, which stood for `value`. All other copies are stale."""
@@ -208,34 +210,30 @@ class _Partitioner:
             self.current[value] = buffer
             return
         spec = spec_of(value)
-        back = self.reshard(buffer, spec.dist, op, f"{op.name} writes back")
-        annotation = OpDistAttr(spec.dist.mesh, (spec.dist, spec.dist), (spec.dist,))
+        back = self.reshard(buffer, spec.placed, op, f"{op.name} writes back")
+        annotation = OpDistAttr(spec.placed.mesh, (spec.dist, spec.dist), (spec.dist,))
         self.b.like(op).raw("pd_op.assign_out_", [back, value], [spec], {"op_dist_attr": annotation})
 
     def replicate_captures(self, op: Op, annotation: OpDistAttr) -> None:
         whole = TensorDistAttr.replicated(annotation.mesh)
-        captured = [value for value in inputs_of(op)[len(operands_of(op)) :] if spec_of(value)]
+        captured = [value for value in inputs_of(op)[len(op.operand_values) :] if spec_of(value)]
         copies = {value: self.obtain(value, whole, op, f"a region of {op.name}") for value in captured}
         for value in filter(self.accesses.written_by(op).__contains__, copies):
             if copies[value] is not value:
                 raise PirError("a region writes in place to a tensor that is not replicated", op, "yield the new value")
             self.written(value, value, op)
         for inner in list(walk([op]))[1:]:
-            inner.operands = [copies.get(value, value) for value in operands_of(inner)]
+            inner.operands = [copies.get(value, value) for value in inner.operand_values]
 
 
 def partition(block: Block) -> bool:
     """Returns whether the program is distributed."""
-    if block in PARTITIONED:
-        return True
     nodes, startup_nodes = propagate(block)
     startup = startup_of(block)
     if nodes:
         set_body(block, _Partitioner(block, nodes, is_startup=False).run())
     if startup is not None and startup_nodes:
         set_body(startup, _Partitioner(startup, startup_nodes, is_startup=True).run())
-    if nodes:
-        PARTITIONED.add(block)
     return bool(nodes)
 
 
@@ -248,7 +246,6 @@ class Partition(Pass):
     """
 
     name = "partition"
-    continues_lowering = True
 
     def run(self, module: ModuleOp) -> None:
         partition(module.body.block)

@@ -2,12 +2,12 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ..analysis.slots import PLUMBING
-from ..dialects.definition import Call, Port
-from ..dialects.module import body_ops, main_blocks
-from ..dialects.operation import call_of, walk
-from ..dialects.rule import ADDITIVE
-from .support.base import Pass
+from ..dialects.opdef.calls import call_of
+from ..dialects.opdef.operation import walk
+from ..dialects.opdef.rule import ADDITIVE
+from ..dialects.opdef.schema import Call, Port
+from ..dialects.pir.module import body_ops, main_blocks
+from .framework.base import Pass
 
 
 def describe_rule(call: Call) -> str:
@@ -35,8 +35,11 @@ def describe_rule(call: Call) -> str:
         words.append(f"reduce={rule.reduce}")
     if rule.linear:
         words.append(f"linear={'|'.join(rule.linear)}")
-        words += [f"carries={'|'.join(rule.carries)}"] * (tuple(rule.carries) != ADDITIVE)
-    return " ".join(words + [f"exchanged={''.join(rule.exchanged)}"] * bool(rule.exchanged))
+        if tuple(rule.carries) != ADDITIVE:
+            words.append(f"carries={'|'.join(rule.carries)}")
+    if rule.exchanged:
+        words.append(f"exchanged={''.join(rule.exchanged)}")
+    return " ".join(words)
 
 
 @dataclass(frozen=True)
@@ -52,5 +55,5 @@ class PrintRules(Pass):
 
     def run(self, module: ModuleOp) -> None:
         for op in (op for block in main_blocks(module) for op in walk(body_ops(block))):
-            if op.name not in PLUMBING and not op.definition.variadic:
+            if not op.definition.is_plumbing and not op.definition.variadic:
                 op.set_attr("sharding_rule", describe_rule(call_of(op)))

@@ -1,51 +1,66 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from ..analysis.communication import Rings, group_size, rings_of
-from ..analysis.storage import Accesses
-from ..dialects.fast_ir import discard, operands_of, replace_uses
-from ..dialects.module import body_ops, main_blocks, set_body, startup_of
-from ..dialects.operation import Op, producer
-from ..dialects.values import spec_of
-from .support.base import Pass
-
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-
-
-def _changes_nothing(op: Op, rings: Rings) -> bool:
-    if op.definition.communicates in _COLLECTIVES:
-        is_identity = group_size(op, rings) == 1
-    else:
-        is_identity = op.name == "pd_op.cast" or (op.name == "pd_op.share_data_" and operands_of(op)[0].has_one_use())
-    return is_identity and spec_of(op.results[0]) is spec_of(operands_of(op)[0])
+from ..analysis.execution.communication import group_size, rings_of
+from ..dialects.opdef.operation import Op
+from ..dialects.opdef.schema import OpSchema
+from ..dialects.pd_op import AllGatherOp, CAllgatherOp, CastOp, ShareDataInplaceOp
+from ..dialects.pir.module import all_blocks, program_of
+from .framework.base import Pass
+from .framework.hazards import replace_by_operand
+from .framework.patterns import DefinitionPattern, rewrite_block
 
 
-def _clean(block: Block, rings: Rings) -> None:
-    ops = body_ops(block)
-    useless = [(position, op) for position, op in enumerate(ops) if _changes_nothing(op, rings)]
-    if not useless:
-        return
-    accesses, removed = Accesses(ops), set[Op]()
-    for position, op in useless:
-        source, result = operands_of(op)[0], op.results[0]
-        maker = producer(source)
-        is_private = source.has_one_use() and accesses.of(source) is source and maker and not maker.definition.declares
-        if accesses.of(source) is accesses.of(result) or is_private or accesses.may_share(source, result, position):
-            accesses.merge(source, result)
-            replace_uses(result, source)
-            discard(op)
-            removed.add(op)
-    set_body(block, [op for op in ops if op not in removed])
+def _has_one_rank(op: Op) -> bool:
+    program = program_of(op)
+    return group_size(op, rings_of(program) if program else {}) == 1
+
+
+class RemoveAllGather(RewritePattern):
+    """Removes an all-gather among one rank."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: AllGatherOp | CAllgatherOp, rewriter: PatternRewriter, /) -> None:
+        if _has_one_rank(op):
+            replace_by_operand(op, rewriter)
+
+
+class RemoveCollectiveOfOne(DefinitionPattern):
+    """Removes an all-reduce, reduce-scatter, all-to-all or broadcast among one rank."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.communicates in ("all_reduce", "reduce_scatter", "all_to_all", "broadcast")
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        if _has_one_rank(op):
+            replace_by_operand(op, rewriter)
+
+
+class RemoveIdentityCast(RewritePattern):
+    """Removes a cast to the dtype that the operand has."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
+        replace_by_operand(op, rewriter)
+
+
+class RemoveShareData(RewritePattern):
+    """Removes a `share_data_` of a value that nothing else uses."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ShareDataInplaceOp, rewriter: PatternRewriter, /) -> None:
+        if op.x.has_one_use():
+            replace_by_operand(op, rewriter)
+
+
+PATTERNS = (RemoveAllGather(), RemoveCollectiveOfOne(), RemoveIdentityCast(), RemoveShareData())
 
 
 def remove_useless_comm(module: ModuleOp) -> None:
-    for block in main_blocks(module):
-        holder, startup = block.parent_op(), startup_of(block)
-        rings = rings_of(holder) if isinstance(holder, Op) else {}
-        for program in [block] if startup is None else [startup, block]:
-            _clean(program, rings)
+    for block in all_blocks(module):
+        rewrite_block(block, PATTERNS)
 
 
 @dataclass(frozen=True)

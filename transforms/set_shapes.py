@@ -7,46 +7,53 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..dialects.definition import NotConstant
-from ..dialects.diagnostics import PirError, nearest
-from ..dialects.emit import Emitter
-from ..dialects.fast_ir import operands_of, set_operand
-from ..dialects.module import body_ops, layout_of, main_blocks, name_of, set_body, without_dead_ops
-from ..dialects.operation import Op, call_of, constant_of, inferred_results
-from ..dialects.tensors import DYNAMIC
-from ..dialects.values import retype, spec_of
-from .support.base import Pass, option
+from ..core.diagnostics import PirError, nearest
+from ..dialects import pd_op
+from ..dialects.dist.tensors import DYNAMIC
+from ..dialects.opdef.calls import call_of, constant_of, inferred_results
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, retype, spec_of
+from ..dialects.opdef.schema import NotConstant
+from ..dialects.pd_op import (
+    AddOp,
+    CastOp,
+    ConcatOp,
+    MultiplyOp,
+    ReshapeOp,
+    ScaleOp,
+    Shape64Op,
+    ShapeOp,
+    SqueezeOp,
+    StackOp,
+    SubtractOp,
+    UnsqueezeOp,
+)
+from ..dialects.pir import CombineOp
+from ..dialects.pir.module import body_ops, layout_of, main_blocks, name_of, set_body, without_dead_ops
+from .framework.base import Pass, option
 
 _SHAPE = re.compile(r"(.+):(\d{1,12}(?:x\d{1,12})*)")
-_ARITHMETIC = {"pd_op.add": sum, "pd_op.multiply": math.prod, "pd_op.subtract": lambda pair: pair[0] - pair[1]}
-_REARRANGING = (
-    "pir.combine",
-    "pd_op.stack",
-    "pd_op.concat",
-    "pd_op.reshape",
-    "pd_op.unsqueeze",
-    "pd_op.squeeze",
-    "pd_op.cast",
-)
+_ARITHMETIC = {AddOp: sum, MultiplyOp: math.prod, SubtractOp: lambda pair: pair[0] - pair[1]}
+_REARRANGING = CombineOp | StackOp | ConcatOp | ReshapeOp | UnsqueezeOp | SqueezeOp | CastOp
 
 
 def _computed_sizes(op: Op, known: dict[SSAValue, tuple[int, ...]]) -> tuple[int, ...] | None:
     """Follows the small integer arithmetic by which a model builds a shape from another's."""
-    operands = operands_of(op)
+    operands = op.operand_values
     values = [known.get(value) or constant_of(value) for value in operands]
-    if op.name in ("pd_op.shape", "pd_op.shape64"):
+    if isinstance(op, ShapeOp | Shape64Op):
         return constant_of(op.results[0])
     if not any(value in known for value in operands) or None in values:
         return None
     elements: Any = values
-    if op.name in _REARRANGING:
-        return tuple(n for part in (elements if op.name == "pir.combine" else elements[:1]) for n in part)
-    if op.name == "pd_op.slice" and spec_of(operands[0]).ndim == 1:
+    if isinstance(op, _REARRANGING):
+        return tuple(n for part in (elements if isinstance(op, CombineOp) else elements[:1]) for n in part)
+    if isinstance(op, pd_op.SliceOp) and spec_of(operands[0]).ndim == 1:
         return elements[0][elements[1][0] : elements[2][0]]
-    if op.name == "pd_op.scale" and call_of(op).bias_after_scale:
-        return tuple(int(n * elements[1][0] + call_of(op).bias) for n in elements[0])
-    if op.name in _ARITHMETIC and len(elements[0]) == len(elements[1]):
-        return tuple(map(_ARITHMETIC[op.name], zip(*elements)))
+    if isinstance(op, ScaleOp) and op.bias_after_scale:
+        return tuple(int(n * elements[1][0] + op.bias) for n in elements[0])
+    if type(op) in _ARITHMETIC and len(elements[0]) == len(elements[1]):
+        return tuple(map(_ARITHMETIC[type(op)], zip(*elements)))
     return None
 
 
@@ -81,10 +88,10 @@ def _specialise(block: Block, shapes: Mapping[str, Sequence[int]]) -> None:
                 )
             retype(op.results[0], spec.with_shape(shape).with_dist(spec.dist))
             op.set_attr("shape", shape if "shape" in op.attributes else None)
-        for index, (port, value) in enumerate(zip(op.definition.operands, operands_of(op))):
+        for index, (port, value) in enumerate(zip(op.definition.operands, op.operand_values)):
             if port.is_setting and value in known:
-                set_operand(
-                    op, index, b.like(op).operand(port, known[value] if port.mark == "ints" else known[value][0])
+                op.set_operand(
+                    index, b.like(op).operand(port, known[value] if port.mark == "ints" else known[value][0])
                 )
         # A loop may change a value's size, so regions keep their dynamic types.
         if op.results and not op.regions:
@@ -95,7 +102,7 @@ def _specialise(block: Block, shapes: Mapping[str, Sequence[int]]) -> None:
         b.ops.append(op)
     set_body(
         block,
-        without_dead_ops(b.ops, lambda op: any(result in known for result in op.results) or not operands_of(op)),
+        without_dead_ops(b.ops, lambda op: any(result in known for result in op.results) or not op.operand_values),
     )
 
 

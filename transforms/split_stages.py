@@ -4,26 +4,24 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from ..analysis.cuts import balanced_cuts, spine_of
-from ..analysis.meshes import tensor_inputs
-from ..analysis.slots import PLUMBING, result_slots, written_values
+from ..analysis.sharding.cuts import balanced_cuts, spine_of
+from ..analysis.sharding.meshes import tensor_inputs
+from ..analysis.slots import result_slots, written_values
 from ..analysis.training import maker_of, users_of_op
-from ..dialects.diagnostics import PirError
+from ..core.diagnostics import PirError
 from ..dialects.dist.mesh import MAX_RANKS, Mesh
 from ..dialects.dist.placement import OpDistAttr, TensorDistAttr
-from ..dialects.fast_ir import operands_of
-from ..dialects.module import clone_op, dist_attr_of, has_effect, is_variable, set_body
-from ..dialects.operation import Op
-from ..dialects.values import retype, spec_of
-from .support.base import Pass, option
-from .support.normal_form import refresh_list_types
-from .support.segments import marked_spans
-from .support.training import Editor, redirect
+from ..dialects.opdef.operation import Op, retype, spec_of
+from ..dialects.pir.module import clone_op, dist_attr_of, has_effect, is_variable, set_body
+from .editing.editor import Editor, redirect
+from .editing.normal_form import refresh_list_types
+from .framework.base import Pass, option
+from .recompute.segments import marked_spans
 
 
 def _is_source(op: Op) -> bool:
     """A declaration or a constant, of which each stage can have its own."""
-    return not operands_of(op) and not has_effect(op) and not op.definition.has_lists
+    return not op.operand_values and not has_effect(op) and not op.definition.has_lists
 
 
 def _inside_cloned_segments(ops: Sequence[Op], spine: set[Op]) -> set[Op]:
@@ -48,7 +46,7 @@ def _forward_places(ops: Sequence[Op], count: int) -> dict[Op, int]:
         for op in run
     }
     for op in reversed(ops):
-        if op.role == "forward" and op.name not in PLUMBING and op not in places and not _is_source(op):
+        if op.role == "forward" and not op.definition.is_plumbing and op not in places and not _is_source(op):
             places[op] = min((places[user] for user in users_of_op(op) if user in places), default=count - 1)
     return places
 
@@ -57,7 +55,7 @@ def _backward_places(ops: Sequence[Op], places: dict[Op, int]) -> None:
     """A backward op runs at the last place that has all that it reads of the forward pass."""
     forward, floating = dict(places), []
     for op in ops:
-        if op.role != "backward" or op.name in PLUMBING or _is_source(op):
+        if op.role != "backward" or op.definition.is_plumbing or _is_source(op):
             continue
         makers = list(map(maker_of, tensor_inputs(op)))
         limits = [
@@ -66,7 +64,7 @@ def _backward_places(ops: Sequence[Op], places: dict[Op, int]) -> None:
             if maker.role == "backward" and maker in places and "bwd_recompute_id" not in maker.attributes
         ]
         saved = [
-            maker for maker in makers if maker.role == "forward" and (operands_of(maker) or maker.definition.declares)
+            maker for maker in makers if maker.role == "forward" and (maker.operand_values or maker.definition.declares)
         ]
         having = [{forward[other] for other in (maker, *users_of_op(maker)) if other in forward} for maker in saved]
         having += [{places[maker]} for maker in makers if maker in places and "bwd_recompute_id" in maker.attributes]
@@ -83,7 +81,7 @@ def _backward_places(ops: Sequence[Op], places: dict[Op, int]) -> None:
 def _update_places(ops: Sequence[Op], places: dict[Op, int]) -> None:
     """A weight is updated where it is first used."""
     for op in ops:
-        if op.role == "optimize" and op.name not in PLUMBING and not _is_source(op):
+        if op.role == "optimize" and not op.definition.is_plumbing and not _is_source(op):
             owners = [maker for maker in map(maker_of, written_values(op)) if is_variable(maker)]
             uses = [places[user] for owner in owners for user in users_of_op(owner) if user in places]
             inputs = [maker for maker in map(maker_of, tensor_inputs(op)) if maker in places]

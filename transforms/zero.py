@@ -3,19 +3,17 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.slots import PLUMBING, written_values
+from ..analysis.slots import written_values
 from ..analysis.training import content_inputs, gradient_chain, maker_of, optimizer_ops, readers_of
-from ..dialects.diagnostics import PirError
+from ..core.diagnostics import PirError
 from ..dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
-from ..dialects.fast_ir import operands_of
-from ..dialects.module import body_ops, is_variable, is_weight
-from ..dialects.operation import Op, producer
-from ..dialects.tensors import Spec
-from ..dialects.values import retype, spec_of
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.operation import Op, producer, retype, spec_of
+from ..dialects.pir.module import body_ops, is_variable, is_weight
+from .editing.editor import Editor, redirect
+from .editing.meshes import forget
+from .framework.base import Pass, option
 from .propagate import propagate
-from .support.base import Pass, option
-from .support.stages import forget
-from .support.training import Editor, redirect
 
 
 def _data_axis(ops: list[Op], name: str | None) -> str:
@@ -51,7 +49,7 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
     chain = gradient_chain(update)
     raw, maker = chain[-1], maker_of(chain[-1])
     for value in chain[:-1]:
-        if producer(value).definition.is_reshard and spec_of(value).dist.mesh is dist.mesh:
+        if producer(value).definition.is_reshard and spec_of(value).placed.mesh is dist.mesh:
             retype(value, spec_of(value).with_dist(dist))
     if editor.meshes.get(maker) is not dist.mesh or (maker.flag("anchored") and spec_of(raw).dist is dist):
         return
@@ -86,14 +84,14 @@ def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec) -> None:
 
 def _shard_state(update: Op, axis_name: str) -> TensorDistAttr:
     """Returns the placements in which the update now works."""
-    param = operands_of(update)[0]
+    param = update.operand_values[0]
     if not is_variable(producer(param)):
         raise PirError("the optimizer updates a copy of its weight", update, "run --zero before --partition")
     spec = spec_of(param)
     others = (value for value in written_values(update) if value is not param and spec_of(value))
     states, axis = (
         [value for value in others if spec_of(value).shape == spec.shape],
-        spec.dist.mesh.names.index(axis_name),
+        spec.placed.mesh.names.index(axis_name),
     )
     given = (spec_of(value).dist for value in states)
     dist = next((d for d in given if d and d.placements[axis] is not REPLICATE), None) or _split_further(
@@ -119,13 +117,13 @@ def shard_training_state(block: Block, stage: int, axis_name: str | None) -> Non
     optimizer_ops(body_ops(block), "zero")
     editor = _with_placed_inputs(block)
     axis = _data_axis(editor.ops, axis_name)
-    for op in (op for op in editor.ops if op.role == "optimize" and op.name not in PLUMBING):
+    for op in (op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing):
         if op.definition.is_known and not op.definition.is_reshard:
             forget(op, editor.meshes[op])
     shards: dict[SSAValue, TensorDistAttr] = {}
     scattered: set[SSAValue] = set()
     for update in optimizer_ops(editor.ops, "zero"):
-        dist = shards[operands_of(update)[0]] = _shard_state(update, axis)
+        dist = shards[update.operand_values[0]] = _shard_state(update, axis)
         # The copies of a tied weight share one gradient.
         if (raw := gradient_chain(update)[-1]) not in scattered:
             scattered.add(raw)

@@ -2,157 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX
-from xdsl.ir import Attribute, Data, TypeAttribute
+from xdsl.ir import Attribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
-from xdsl.printer import Printer
 
-from ..diagnostics import PirError, require
-from ..tensors import DYNAMIC, Spec, dtype_named
-from .mesh import MAX_RANKS, Group, Mesh
-from .placement import REPLICATE, OpDistAttr, Partial, Placement, Placements, Shard, TensorDistAttr, describe
+from ...core.diagnostics import require
+from .mesh import Group, Mesh
+from .placement import (
+    OpDistAttr,
+    Partial,
+    Replicate,
+    Shard,
+    TensorDistAttr,
+    describe,
+    parse_placements,
+)
+from .syntax import (
+    MeshAttr,
+    MeshNamer,
+    Wrapper,
+    bare_or_quoted,
+    parse_int,
+    parse_list,
+    parse_mesh,
+    parse_name,
+    parse_ranks,
+    render_ranks,
+)
+from .tensors import DYNAMIC, Spec, dtype_named
 from .tiles import Offset
-
-T = TypeVar("T")
-MeshNamer = Callable[[Mesh], str]
-
-
-def quote(text: str) -> str:
-    """An MLIR string literal."""
-    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
-    if not escaped.isprintable():
-        escaped = "".join(
-            c if c.isprintable() else "".join(f"\\{byte:02X}" for byte in c.encode(errors="replace"))
-            for c in escaped
-        )
-    return f'"{escaped}"'
-
-
-def bare_or_quoted(name: str) -> str:
-    return name if name.isascii() and name.isidentifier() else quote(name)
-
-
-def inline_mesh(mesh: Mesh) -> str:
-    return f"#dist.mesh<{MeshAttr.render(mesh, inline_mesh)}>"
-
-
-class Wrapper(Data[T]):
-    """An attribute that holds one value. A subclass gives the text between its angle brackets."""
-
-    @classmethod
-    def read(cls, parser: AttrParser) -> T:
-        raise NotImplementedError
-
-    @staticmethod
-    def render(data: Any, name_mesh: MeshNamer) -> str:
-        raise NotImplementedError
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> T:
-        start = parser.pos
-        with parser.in_angle_brackets():
-            try:
-                return cls.read(parser)
-            except PirError as error:
-                parser.raise_error(error.message + (f"\nhint: {error.hint}" if error.hint else ""), start, start)
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.render(self.data, inline_mesh)}>")
-
-
-def _list(parser: AttrParser, item: Callable[[], T]) -> list[T]:
-    return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, item)
-
-
-def _integer(parser: AttrParser) -> int:
-    return parser.parse_integer(allow_boolean=False)
-
-
-def _name(parser: AttrParser) -> str:
-    return parser.parse_identifier_or_str_literal()
-
-
-def _keyword(parser: AttrParser, keyword: str) -> None:
-    parser.parse_keyword(keyword)
-    parser.parse_punctuation("=")
-
-
-def _mesh(parser: AttrParser) -> Mesh:
-    attribute: Attribute = parser.parse_attribute()
-    if not isinstance(attribute, MeshAttr):
-        raise PirError("expected a mesh", hint="write #dist.mesh<[dp = 2, mp = 4]>, or an alias of one")
-    return attribute.data
-
-
-def _placement(parser: AttrParser) -> Placement:
-    kind = parser.parse_identifier().lower()
-    if kind == "replicate":
-        return REPLICATE
-    if kind == "shard":
-        with parser.in_parens():
-            return Shard(_integer(parser))
-    if kind != "partial":
-        raise PirError(f"'{kind}' is not a placement", hint="write replicate, shard(DIM) or partial(sum)")
-    if not parser.parse_optional_punctuation("("):
-        return Partial()
-    partial = Partial(parser.parse_identifier().lower())
-    parser.parse_punctuation(")")
-    return partial
-
-
-def _placements(parser: AttrParser) -> Placements:
-    return tuple(_list(parser, lambda: _placement(parser)))
-
-
-@irdl_attr_definition
-class MeshAttr(Wrapper[Mesh]):
-    """`#dist.mesh<[dp = 2, mp = 2], ranks = [8, 9, 10, 11]>`. Without `ranks`, they count from 0."""
-
-    name = "dist.mesh"
-
-    @classmethod
-    def read(cls, parser: AttrParser) -> Mesh:
-        def axis() -> tuple[str, int]:
-            name = _name(parser)
-            parser.parse_punctuation("=")
-            return name, _integer(parser)
-
-        axes = _list(parser, axis)
-        require(len(dict(axes)) == len(axes), "the mesh repeats an axis name")
-        if not parser.parse_optional_punctuation(","):
-            return Mesh.of(dict(axes))
-        _keyword(parser, "ranks")
-        return Mesh.of(dict(axes), _ranks(parser))
-
-    @staticmethod
-    def render(data: Mesh, name_mesh: MeshNamer) -> str:
-        axes = ", ".join(f"{bare_or_quoted(name)} = {size}" for name, size in zip(data.names, data.shape))
-        from_zero = data.ranks == tuple(range(len(data.ranks)))
-        return f"[{axes}]" if from_zero else f"[{axes}], ranks = {_render_ranks(data.ranks)}"
-
-
-def _ranks(parser: AttrParser) -> list[int]:
-    ranks: list[int] = []
-
-    def run() -> None:
-        first = last = _integer(parser)
-        if parser.parse_optional_keyword("to"):
-            last = _integer(parser)
-        require(len(ranks) + last - first < MAX_RANKS, f"more than {MAX_RANKS} ranks are listed")
-        ranks.extend(range(first, last + 1))
-
-    _list(parser, run)
-    return ranks
-
-
-def _render_ranks(ranks: tuple[int, ...]) -> str:
-    if len(ranks) > 8 and ranks == tuple(range(ranks[0], ranks[0] + len(ranks))):
-        return f"[{ranks[0]} to {ranks[-1]}]"
-    return str(list(ranks))
 
 
 class Ranks(tuple[int, ...]):
@@ -167,11 +49,11 @@ class RanksAttr(Wrapper[Ranks]):
 
     @classmethod
     def read(cls, parser: AttrParser) -> Ranks:
-        return Ranks(_ranks(parser))
+        return Ranks(parse_ranks(parser))
 
     @staticmethod
     def render(data: Ranks, name_mesh: MeshNamer) -> str:
-        return _render_ranks(data)
+        return render_ranks(data)
 
 
 class _PlacedTensor(Wrapper[Spec]):
@@ -179,10 +61,10 @@ class _PlacedTensor(Wrapper[Spec]):
     def read(cls, parser: AttrParser) -> Spec:
         shape, element = parser.parse_ranked_shape()
         parser.parse_punctuation(",")
-        mesh = _mesh(parser)
+        mesh = parse_mesh(parser)
         parser.parse_punctuation(",")
         sizes = tuple(DYNAMIC if size == DYNAMIC_INDEX else size for size in shape)
-        return Spec(sizes, dtype_named(str(element)), TensorDistAttr(mesh, _placements(parser)))
+        return Spec(sizes, dtype_named(str(element)), TensorDistAttr(mesh, parse_placements(parser)))
 
     @staticmethod
     def render(data: Spec, name_mesh: MeshNamer) -> str:
@@ -194,6 +76,14 @@ class DistTensorType(_PlacedTensor, TypeAttribute):
     """`!dist.tensor<64x32xf32, #mesh, [shard(0), partial(sum)]>`: a global shape and a placement for each axis."""
 
     name = "dist.tensor"
+
+    @staticmethod
+    def of(shape: Sequence[int], dtype: str, dist_attr: TensorDistAttr) -> DistTensorType:
+        return DistTensorType(Spec(tuple(shape), dtype_named(dtype), dist_attr))
+
+    @property
+    def dist_attr(self) -> TensorDistAttr:
+        return self.data.placed
 
     @property
     def global_shape(self) -> tuple[int, ...]:
@@ -211,23 +101,6 @@ class LayoutAttr(_PlacedTensor):
 
 
 @irdl_attr_definition
-class PlacementsAttr(Wrapper[TensorDistAttr]):
-    """`#dist.placements<#mesh, [shard(0), replicate]>`: a `TensorDistAttr`."""
-
-    name = "dist.placements"
-
-    @classmethod
-    def read(cls, parser: AttrParser) -> TensorDistAttr:
-        mesh = _mesh(parser)
-        parser.parse_punctuation(",")
-        return TensorDistAttr(mesh, _placements(parser))
-
-    @staticmethod
-    def render(data: TensorDistAttr, name_mesh: MeshNamer) -> str:
-        return f"{name_mesh(data.mesh)}, {describe(data.placements)}"
-
-
-@irdl_attr_definition
 class OpAttr(Wrapper[OpDistAttr]):
     """`#dist.op<#mesh, ([shard(0)], none) -> ([replicate] on #other), chunk_id = 1>`: an op's `op_dist_attr`.
 
@@ -238,13 +111,13 @@ class OpAttr(Wrapper[OpDistAttr]):
 
     @classmethod
     def read(cls, parser: AttrParser) -> OpDistAttr:
-        mesh = _mesh(parser)
+        mesh = parse_mesh(parser)
 
         def entry() -> TensorDistAttr | None:
             if parser.parse_optional_keyword("none"):
                 return None
-            placements = _placements(parser)
-            return TensorDistAttr(_mesh(parser) if parser.parse_optional_keyword("on") else mesh, placements)
+            placements = parse_placements(parser)
+            return TensorDistAttr(parse_mesh(parser) if parser.parse_optional_keyword("on") else mesh, placements)
 
         operands: list[TensorDistAttr | None] = []
         results: list[TensorDistAttr | None] = []
@@ -252,7 +125,7 @@ class OpAttr(Wrapper[OpDistAttr]):
         while parser.parse_optional_punctuation(","):
             if parser.parse_optional_keyword("chunk_id"):
                 parser.parse_punctuation("=")
-                chunk_id = _integer(parser)
+                chunk_id = parse_int(parser)
             else:
                 operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, entry)
                 parser.parse_punctuation("->")
@@ -280,9 +153,9 @@ class GroupAttr(Wrapper[Group]):
 
     @classmethod
     def read(cls, parser: AttrParser) -> Group:
-        mesh = _mesh(parser)
+        mesh = parse_mesh(parser)
         parser.parse_punctuation(",")
-        names = _list(parser, lambda: _name(parser))
+        names = parse_list(parser, lambda: parse_name(parser))
         for name in names:
             require(name in mesh.names, f"the mesh has no axis '{name}'; it has {', '.join(mesh.names)}")
         require(len(set(names)) == len(names), "the group repeats an axis")
@@ -309,7 +182,7 @@ class OffsetAttr(Wrapper[Offset]):
             key = parser.parse_identifier()
             require(key in numbers, f"an offset has size, plus and sign, not '{key}'")
             parser.parse_punctuation("=")
-            numbers[key] = _integer(parser)
+            numbers[key] = parse_int(parser)
         return Offset(group, *numbers.values())
 
     @staticmethod
@@ -322,8 +195,11 @@ WRAPPERS: dict[type, type[Wrapper[Any]]] = {
     Mesh: MeshAttr,
     Ranks: RanksAttr,
     Spec: LayoutAttr,
-    TensorDistAttr: PlacementsAttr,
     OpDistAttr: OpAttr,
     Group: GroupAttr,
     Offset: OffsetAttr,
 }
+
+
+PlacementsAttr = TensorDistAttr
+ATTRIBUTES: list[type[Attribute]] = [DistTensorType, TensorDistAttr, Shard, Replicate, Partial, *WRAPPERS.values()]

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..diagnostics import PirError, require
-from ..interning import Interned
+from ...core.diagnostics import PirError, require
+from ...core.interning import Interned
 
 MAX_RANKS = 1 << 20
 MAX_AXES = 8
@@ -94,6 +94,10 @@ def describe_ranks(ranks: Sequence[int]) -> str:
     """Ranks with runs shortened, as in `0-3, 8`."""
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {describe_ranks(ranks)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,11 @@
-"""The ops of the `dist` dialect. To the global tensor, each is a copy."""
+"""The ops of the `dist` dialect."""
 
-from ..definition import define
-from ..pir import Move
+from __future__ import annotations
+
+from ...core.diagnostics import require
+from ..opdef.definition import OpDef, define
+from ..opdef.schema import Call, Inferred
+from ..pir.ops import Move
 
 define("dist.shard_tensor", Move, "Says how an input, parameter or initial value is placed.", views={"out": "x"})
 define("dist.reshard", Move, "Moves a tensor to the mesh and placements of the result type.")
@@ -18,5 +22,27 @@ STEPS = {
     "to_partial": "Axes become partial: ranks fill what they do not contribute with the reduction's identity.",
     "relabel": "The type changes and every rank's tile stays as it is.",
 }
+_LOCAL_STEPS = ("slice", "to_partial", "relabel")
 for _name, _doc in STEPS.items():
-    define(f"dist.{_name}", Move, _doc)
+    define(f"dist.{_name}", Move, _doc, is_step=True, moves_data=_name not in _LOCAL_STEPS)
+
+
+class _TileCast(OpDef):
+    """Joins the distributed part of a program to a part that works on each rank's own tiles."""
+
+    views = {"out": "x"}
+    is_tile_cast = True
+
+    def infer(self, c: Call) -> Inferred:
+        require(c.results, "needs a result type")
+        require(
+            c.x.dtype == c.out.dtype and c.x.ndim == c.out.ndim, f"{c.x} and {c.out} cannot be a tensor and its tile"
+        )
+        return c.out
+
+    def flops(self, c: Call) -> int:
+        return 0
+
+
+define("dist.dtensor_to_local", _TileCast, "The rank's own tile of a distributed tensor.")
+define("dist.dtensor_from_local", _TileCast, "The distributed tensor of which each rank gives its tile.")

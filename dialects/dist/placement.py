@@ -6,22 +6,50 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
-from ..diagnostics import PirError, require
-from ..interning import Interned
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
+from xdsl.ir import Attribute, ParametrizedAttribute
+from xdsl.irdl import ParamAttrDef
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from ...core.diagnostics import PirError, require
+from ...core.interning import Interned
 from .mesh import Mesh
+from .syntax import MeshAttr, inline_mesh, parameters_of, parse_int, parse_list, parse_mesh
 
 # In the order of Paddle's ReduceType.
 REDUCE_TYPES = ("sum", "max", "min", "prod", "avg", "any", "all")
 
 
-class Placement(Interned):
+class _InternedAttr(Interned, ParametrizedAttribute):
+    """An xDSL attribute whose fields are plain values."""
+
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+    __hash__ = object.__hash__  # pyright: ignore[reportAssignmentType]
+
+    def __post_init__(self) -> None:
+        pass
+
+    @classmethod
+    def get_irdl_definition(cls) -> ParamAttrDef:
+        return ParamAttrDef(cls.name, [])
+
+    @classmethod
+    def new(cls, params: Sequence[Any]) -> Self:
+        return cls(*(parameter.data for parameter in params))
+
+
+class Placement(_InternedAttr):
     """What one mesh axis does to a tensor."""
 
 
 @dataclass(frozen=True, eq=False)
 class Replicate(Placement):
-    """Every rank on the axis holds the same values."""
+    """`#dist.replicate`: every rank on the axis holds the same values."""
+
+    name = "dist.replicate"
 
     def __str__(self) -> str:
         return "replicate"
@@ -29,9 +57,23 @@ class Replicate(Placement):
 
 @dataclass(frozen=True, eq=False)
 class Shard(Placement):
-    """The axis splits dimension `dim`."""
+    """`#dist.shard<0>`: the axis splits dimension `dim`."""
+
+    name = "dist.shard"
 
     dim: int
+
+    @property
+    def parameters(self) -> tuple[Attribute, ...]:
+        return (IntAttr(self.dim),)
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parameters_of(parser):
+            return (IntAttr(parse_int(parser)),)
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.dim}>")
 
     def __str__(self) -> str:
         return f"shard({self.dim})"
@@ -39,13 +81,27 @@ class Shard(Placement):
 
 @dataclass(frozen=True, eq=False)
 class Partial(Placement):
-    """The tensor is the reduction of what the ranks on the axis hold. Later axes reduce first."""
+    """`#dist.partial<sum>`: the tensor is the reduction of what the ranks on the axis hold. Later axes reduce first."""
+
+    name = "dist.partial"
 
     reduce_type: str = "sum"
 
     def __post_init__(self) -> None:
         if self.reduce_type not in REDUCE_TYPES:
             raise PirError(f"unknown reduce type '{self.reduce_type}'", hint=f"use {', '.join(REDUCE_TYPES)}")
+
+    @property
+    def parameters(self) -> tuple[Attribute, ...]:
+        return (StringAttr(self.reduce_type),)
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parameters_of(parser):
+            return Partial(parser.parse_identifier()).parameters
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.reduce_type}>")
 
     def __str__(self) -> str:
         return f"partial({self.reduce_type})"
@@ -73,6 +129,27 @@ def parse_placement(text: str) -> Placement:
     return Shard(int(found["dim"])) if found["dim"] else Partial(found["reduce"] or "sum")
 
 
+def parse_placements(parser: AttrParser) -> Placements:
+    """Reads `[shard(0), replicate, partial(sum)]`."""
+
+    def placement() -> Placement:
+        kind = parser.parse_identifier().lower()
+        if kind == "replicate":
+            return REPLICATE
+        if kind == "shard":
+            with parser.in_parens():
+                return Shard(parse_int(parser))
+        if kind != "partial":
+            raise PirError(f"'{kind}' is not a placement", hint="write replicate, shard(DIM) or partial(sum)")
+        if not parser.parse_optional_punctuation("("):
+            return Partial()
+        found = Partial(parser.parse_identifier().lower())
+        parser.parse_punctuation(")")
+        return found
+
+    return tuple(parse_list(parser, placement))
+
+
 def describe(placements: Placements) -> str:
     return f"[{', '.join(map(str, placements))}]"
 
@@ -83,19 +160,36 @@ def splitting_axes(placements: Placements, dim: int) -> tuple[int, ...]:
     return tuple(axis for axis, placement in enumerate(placements) if placement is shard)
 
 
-@dataclass(frozen=True, eq=False)
-class TensorDistAttr(Interned):
-    """A mesh, and a placement for each of its axes."""
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorDistAttr(_InternedAttr):
+    """`#dist.placements<#mesh, [shard(0), replicate]>`: a mesh, and a placement for each of its axes."""
+
+    name = "dist.placements"
 
     mesh: Mesh
     placements: Placements
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "placements", tuple(self.placements))
         if len(self.placements) != self.mesh.ndim:
             raise PirError(
                 f"{len(self.placements)} placements for a mesh of rank {self.mesh.ndim}",
                 hint=f"give one placement for each axis: {', '.join(self.mesh.names)}",
             )
+
+    @property
+    def parameters(self) -> tuple[Attribute, ...]:
+        return MeshAttr(self.mesh), ArrayAttr(self.placements)
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parameters_of(parser):
+            mesh = parse_mesh(parser)
+            parser.parse_punctuation(",")
+            return TensorDistAttr(mesh, parse_placements(parser)).parameters
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{inline_mesh(self.mesh)}, {describe(self.placements)}>")
 
     @staticmethod
     def replicated(mesh: Mesh) -> TensorDistAttr:
@@ -157,6 +251,8 @@ class TensorDistAttr(Interned):
 
     def __repr__(self) -> str:
         return f"{describe(self.placements)} on {self.mesh}"
+
+    __str__ = __repr__
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..interning import Interned
+from ...core.interning import Interned
 from .mesh import Group
 from .placement import Placements, Shard, TensorDistAttr
 

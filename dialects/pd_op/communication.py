@@ -6,12 +6,11 @@ A send or receive names its peer by the layouts `src` and `dst`, or by `ring_id`
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..definition import Attr, Call, OpDef, define
-from ..diagnostics import require
+from ...core.diagnostics import require
 from ..dist.placement import REDUCE_TYPES
-from ..tensors import DYNAMIC
+from ..dist.tensors import DYNAMIC
+from ..opdef.definition import OpDef, define
+from ..opdef.schema import Attr, Call, Inferred
 
 _RING = {"ring_id": Attr("i32", 0)}
 _STREAM = {"use_calc_stream": Attr("bool", True)}
@@ -40,7 +39,7 @@ class AllReduce(Communication):
     communicates = "all_reduce"
     has_inplace_form = True
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         self.reduction(c)
         return c.x
 
@@ -58,7 +57,7 @@ class AllGather(Communication):
     attrs = _NRANKS
     communicates = "all_gather"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.nranks > 0, "nranks must be positive")
         if not c.x.ndim:
             return c.x if c.nranks == 1 else c.x.with_shape([c.nranks])
@@ -73,7 +72,7 @@ class ReduceScatter(Communication):
     communicates = "reduce_scatter"
     fixed_reduction = "sum"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.nranks > 0 and c.x.ndim, "needs a positive nranks and a tensor with a dimension")
         rows = c.x.shape[0]
         require(rows == DYNAMIC or rows % c.nranks == 0, f"{rows} rows do not divide among {c.nranks} ranks")
@@ -114,7 +113,7 @@ class Receive(Communication):
     attrs = {**_PEER, "out_shape": Attr("i32[]", None), "dtype": Attr("dtype", None)}
     communicates = "recv"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.results, "needs a result type")
         return c.out
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..definition import Call, define
+from ..opdef.definition import define
+from ..opdef.schema import Call
 from .elementwise import Elementwise
 
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
-from ..pir import Declaration, Publication
-from ..rule import Rule, factors
-from ..tensors import Spec
-
-if TYPE_CHECKING:
-    from ..local import Local
+from ...core.diagnostics import require
+from ..dist.tensors import Spec
+from ..opdef.definition import Emitted, OpDef
+from ..opdef.local import Local
+from ..opdef.rule import Rule, factors
+from ..opdef.schema import Attr, Call, Inferred
+from ..pir.ops import Declaration, Publication
 
 _LARGEST_SETTING = 64
 
@@ -33,13 +30,13 @@ def declared_type(c: Call) -> Spec:
 class _Typed(OpDef):
     signature = "-> out"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return declared_type(c)
 
     def rule(self, c: Call) -> Rule:
         return Rule({"out": factors(c.out.ndim)})
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if c.shape is not None:
             local.update(shape=local.local_shape("out"))
 
@@ -71,7 +68,7 @@ class Full(_Typed):
     name = "pd_op.full"
     attrs = {**TYPE_ATTRS, "value": Attr("scalar")}
 
-    def constant(self, c: Call) -> Any:
+    def constant(self, c: Call) -> tuple[float, ...] | None:
         if not c.out.is_static or c.out.size > _LARGEST_SETTING:
             return None
         is_whole = not c.out.is_float and isinstance(c.value, int | float) and c.value % 1 == 0
@@ -85,11 +82,11 @@ class FullIntArray(OpDef):
     signature = "-> out"
     attrs = {"value": Attr("i64[]"), "dtype": Attr("dtype", None), "place": Attr("place", "cpu")}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return Spec((len(c.value),), c.dtype or (c.out.dtype if c.results else "int64"))
 
     def rule(self, c: Call) -> Rule:
         return Rule({"out": "."})
 
-    def constant(self, c: Call) -> Any:
+    def constant(self, c: Call) -> tuple[float, ...] | None:
         return c.value

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..definition import Call, OpDef, define
-from ..diagnostics import require
-from ..tensors import Spec
+from ...core.diagnostics import require
+from ..dist.tensors import Spec
+from ..opdef.definition import OpDef, define
+from ..opdef.schema import Call, Inferred
 
 
 class _Branching(OpDef):
@@ -15,7 +14,7 @@ class _Branching(OpDef):
     has_regions = True
     has_effect = True
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         condition = c.inputs[0] if c.inputs else None
         is_flag = isinstance(condition, Spec) and condition.dtype == "bool" and condition.size == 1
         require(is_flag, "the first operand should be one boolean")

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from ..definition import Attr, Call, OpDef, define
-from ..diagnostics import require
-from ..rule import WHOLE, Rule, factors
-from ..tensors import DYNAMIC, Spec
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
+from ..opdef.definition import Emitted, OpDef, define
+from ..opdef.local import Local
+from ..opdef.rule import WHOLE, Rule, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .constants import TYPE_ATTRS, declared_type
 from .indexing import require_indices
 from .reshaping import Movement
-
-if TYPE_CHECKING:
-    from ..local import Local
 
 PLACE = TYPE_ATTRS["place"]
 _LARGEST_SETTING = 64
@@ -27,14 +26,14 @@ def dtype_or(dtype: str | None, default: str) -> str:
 class Shaped(OpDef):
     """An op that fills a tensor of the given `shape`, so that each rank can make its own tile."""
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(min(c.shape, default=0) >= 0, f"the shape {list(c.shape)} holds a negative size")
         return Spec(c.shape, dtype_or(c.dtype, c.out.dtype if c.results else "float32"))
 
     def rule(self, c: Call) -> Rule:
         return Rule({"out": factors(len(c.shape))})
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if local.is_split("out"):
             local.update(shape=local.local_shape("out"))
 
@@ -43,16 +42,16 @@ class _ShapeOf(OpDef):
     signature = "input:shape -> out"
     dtype: ClassVar[str]
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return Spec((c.input.ndim,), self.dtype)
 
     def rule(self, c: Call) -> Rule:
         return Rule({"out": WHOLE})
 
-    def constant(self, c: Call) -> Any:
+    def constant(self, c: Call) -> tuple[float, ...] | None:
         return c.input.shape if c.input.is_static else None
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         def vector(values: Any) -> Any:
             return local.assign_value(shape=(len(values),), dtype=self.dtype, values=values)
 
@@ -81,7 +80,7 @@ class FullLike(Movement):
     signature = "x:shape, value:float -> out"
     attrs = {"dtype": Attr("dtype", None), "place": PLACE}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_dtype(dtype_or(c.dtype, c.x.dtype))
 
     def rule(self, c: Call) -> Rule:
@@ -95,7 +94,7 @@ class FullWithTensor(Shaped, Movement):
     signature = "value, shape:ints -> out"
     attrs = {"dtype": Attr("dtype", None)}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.value.size == 1, f"value should hold one element, but is {c.value}")
         return super().infer(c)
 
@@ -115,7 +114,7 @@ class Arange(Movement):
     signature = "start:float, end:float, step:float -> out"
     attrs = {"dtype": Attr("dtype", None), "place": PLACE}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         dtype = dtype_or(c.dtype, c.out.dtype if c.results else "float64")
         return Spec((range_length(c.start, c.end, c.step),), dtype)
 
@@ -132,10 +131,10 @@ class AssignValue(OpDef):
     signature = "-> out"
     attrs = {**TYPE_ATTRS, "shape": Attr("i32[]", None), "values": Attr("scalar[]")}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return _filled(c, declared_type(c))
 
-    def constant(self, c: Call) -> Any:
+    def constant(self, c: Call) -> tuple[float, ...] | None:
         if len(c.values) > _LARGEST_SETTING:
             return None
         return c.values if c.out.is_float else tuple(int(v) if isinstance(v, float) else v for v in c.values)
@@ -149,7 +148,7 @@ class AssignValueInPlace(Movement):
     attrs = AssignValue.attrs
     inplace = {"out": "output"}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return _filled(c, Spec(c.output.shape if c.shape is None else c.shape, dtype_or(c.dtype, c.output.dtype)))
 
 
@@ -159,7 +158,7 @@ class OneHot(Movement):
     name = "pd_op.one_hot"
     signature = "x, num_classes:int -> out"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require_indices("x", c.x)
         require(c.num_classes >= 0, f"num_classes is {c.num_classes}")
         return Spec((*c.x.shape, c.num_classes), "float32")

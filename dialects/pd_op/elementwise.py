@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from ..definition import DEFINITIONS, Attr, Call, NotConstant, OpDef, define
-from ..diagnostics import require
-from ..rule import ADDITIVE, ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors, whole_at
-from ..tensors import DYNAMIC, Spec
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
+from ..opdef.definition import Gradients, OpDef, define
+from ..opdef.emit import Emitter
+from ..opdef.rule import ADDITIVE, ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors, whole_at
+from ..opdef.schema import DEFINITIONS, Attr, Call, Inferred, NotConstant
 from .shapes import axis_of, broadcast_shapes, common_dtype, same_shape, same_size
-
-if TYPE_CHECKING:
-    from ..emit import Emitter
 
 
 def is_fractional(spec: Spec) -> bool:
@@ -49,7 +48,7 @@ class Elementwise(OpDef):
     def linear_in(self, c: Call) -> Sequence[str]:
         return self.linear
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         tensors = self.tensors(c)
         out = Spec(broadcast_shapes(*(spec.shape for spec in tensors.values())), self.result_dtype(c))
         for name in self.inplace.values():
@@ -74,7 +73,7 @@ class _Arithmetic(Binary):
     grad = "x, y, out_grad -> x_grad, y_grad"
     grad_attrs = {"axis": Attr("i32", -1)}
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         require(g.arguments.get("axis", -1) == -1, "only axis = -1, which is NumPy's broadcasting, is supported")
 
 
@@ -136,7 +135,7 @@ class Swiglu(OpDef):
     signature = "x, y? -> out"
     grad = "x, y?, out_grad -> x_grad, y_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.is_float, f"takes floats, not {c.x.dtype}")
         if c.y is not None:
             require(same_shape(c.x.shape, c.y.shape), f"mismatched shapes {c.x} and {c.y}")
@@ -190,7 +189,7 @@ class Scale(Elementwise):
         exact = is_fractional(c.x) or (scale is not NotConstant and scale % 1 == 0)
         return ["x"] if c.bias == 0 and exact else []
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         return {"x": b.scale(v.out_grad, v.scale)}
 
 
@@ -210,7 +209,7 @@ class Cast(Elementwise):
             return replace(rule, linear=["x"], carries=ANY_REDUCTION, keeps_partial=c.master_grad_cast)
         return replace(rule, linear=["x"], keeps_partial=c.master_grad_cast) if widens(c.x, c.out) else rule
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         return {"x": b.cast(v.out_grad, dtype=c.x.dtype)} if is_fractional(c.x) and is_fractional(c.out) else {}
 
 
@@ -222,7 +221,7 @@ class _Copy(Elementwise):
     def flops(self, c: Call) -> int:
         return 0
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         return {"x": b.assign(v.out_grad)}
 
 
@@ -239,7 +238,7 @@ class AssignOut(_Copy):
     inplace = {"out": "output"}
     linear = ["x+output"]
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(same_shape(c.x.shape, c.output.shape), f"{c.x} cannot be written over {c.output}")
         return super().infer(c)
 
@@ -251,7 +250,7 @@ class AddN(OpDef):
     signature = "inputs[] -> out"
     precision = "high"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.inputs, "the list is empty")
         first = c.inputs[0]
         for member in c.inputs:
@@ -265,7 +264,7 @@ class AddN(OpDef):
     def flops(self, c: Call) -> int:
         return (len(c.inputs) - 1) * super().flops(c)
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # Copies, because clipping and unscaling later write over each gradient.
         return {"inputs": [b.assign(v.out_grad) for _ in c.inputs]}
 
@@ -317,7 +316,7 @@ class SetValueWithTensor(OpDef):
         axes = [None] * c.values.ndim + assigned_axes(c.x.ndim, c.decrease_axes, c.none_axes)
         return axes[len(axes) - c.values.ndim :]
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         common_dtype(c.x, c.values)
         region = list(c.x.shape)
         bounds = [c.arguments[name] for name in ("starts", "ends", "steps")]

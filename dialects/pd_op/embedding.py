@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..definition import Attr, Call
-from ..diagnostics import require
-from ..rule import WHOLE, Rule, factors
-from ..tensors import DYNAMIC
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC
+from ..opdef.definition import Emitted
+from ..opdef.local import Local
+from ..opdef.rule import WHOLE, Rule, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .indexing import require_indices
 from .reshaping import Movement
-
-if TYPE_CHECKING:
-    from ..local import Local
 
 NO_PADDING = -1
 
@@ -20,7 +19,7 @@ NO_PADDING = -1
 class _Lookup(Movement):
     precision = "low"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require_indices("x", c.x)
         require(c.weight.ndim == 2, f"weight should be a matrix, not {c.weight}")
         return c.weight.with_shape((*c.x.shape, c.weight.shape[1]))
@@ -52,17 +51,17 @@ class Embedding(_Lookup):
     def rule(self, c: Call) -> Rule:
         return _lookup_rule(c, WHOLE if c.weight.shape[0] == DYNAMIC else "v")
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("weight", 0):
             return None
-        limit = c.weight.shape[0] + (c.padding_idx != NO_PADDING)
+        limit = c.weight.shape[0] if c.padding_idx == NO_PADDING else c.weight.shape[0] + 1
         ids, start = _ids_for_tile(c, local), local.offset("weight", 0)
         return local.c_embedding(local.value("weight"), ids, start_index=start, vocab_size=limit)
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"x": c.weight.shape[0]}
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if not local.is_split("weight_grad", 0):
             return None
         operands = local.value("weight"), _ids_for_tile(g, local), local.value("out_grad")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from ..definition import Attr, Call, define
-from ..diagnostics import require
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
-from ..rule import ANY_REDUCTION, WHOLE, Rule, factors, whole_at
-from ..tensors import DYNAMIC, Spec
+from ..opdef.definition import define
+from ..opdef.rule import ANY_REDUCTION, WHOLE, Rule, factors, whole_at
+from ..opdef.schema import Attr, Call, Inferred
 from .reshaping import Movement, moved
 from .shapes import axis_of
 
@@ -50,7 +50,7 @@ class Slice(Movement):
     attrs = {"axes": Attr("i64[]"), "infer_flags": Attr("i64[]", ()), "decrease_axis": Attr("i64[]", ())}
     grad = "input:shape, out_grad, starts:ints, ends:ints -> input_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         slices = slices_for(c.input.ndim, c.axes, c.starts, c.ends, dropped=c.decrease_axis)
         shape, dropped = sliced_shape(c.input.shape, slices), _dropped_axes(c)
         droppable = all(i < len(shape) and shape[i] in (1, DYNAMIC) for i in dropped)
@@ -70,7 +70,7 @@ class StridedSlice(Movement):
     attrs = {"axes": Attr("i32[]")}
     grad = "x:shape, out_grad, starts:ints, ends:ints, strides:ints -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(sliced_shape(c.x.shape, slices_for(c.x.ndim, c.axes, c.starts, c.ends, c.strides)))
 
     def rule(self, c: Call) -> Rule:
@@ -86,7 +86,7 @@ class Pad(Movement):
     attrs = {"paddings": Attr("i32[]")}
     grad = "x:shape, out_grad, pad_value:float -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         valid = len(c.paddings) == 2 * c.x.ndim and min(c.paddings, default=0) >= 0
         require(valid, f"paddings {list(c.paddings)} should hold two counts for each dimension of {c.x}")
         sizes = zip(c.paddings[::2], c.x.shape, c.paddings[1::2])
@@ -106,7 +106,7 @@ class Gather(Movement):
     signature = "x, index, axis:int -> out"
     grad = "x:shape, index, out_grad, axis:int -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require_indices("index", c.index)
         require(c.index.shape[1:] in ((), (1,)), f"index should be a scalar, a vector or a column, not {c.index}")
         require(c.x.ndim, "x needs at least one dimension")
@@ -126,7 +126,7 @@ class _Triangle(Movement):
     attrs = {"diagonal": Attr("i32", 0)}
     grad = "out_grad -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.ndim >= 2, f"x needs at least two dimensions, but is {c.x}")
         return c.x
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
 
-from ..definition import Attr, Call
-from ..diagnostics import require
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
-from ..rule import WHOLE, Rule, factors, whole_at
-from ..tensors import DYNAMIC, Spec
+from ..opdef.definition import Gradients
+from ..opdef.emit import Emitter
+from ..opdef.rule import WHOLE, Rule, factors, whole_at
+from ..opdef.schema import Attr, Call, Inferred
 from .reshaping import Permutation, moved
 from .shapes import axis_of, common_dtype, same_shape
-
-if TYPE_CHECKING:
-    from ..emit import Emitter
 
 
 def _shared_shape(members: Sequence[Spec], shapes: Sequence[Shape]) -> list[int]:
@@ -47,7 +45,7 @@ class Concat(Permutation):
     signature = "x[], axis:int -> out"
     grad = "x[]:shape, out_grad, axis:int -> x_grad[]"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return _concatenated(c.x, c.axis)
 
     def rule(self, c: Call) -> Rule:
@@ -62,7 +60,7 @@ class Stack(Permutation):
     attrs = {"axis": Attr("i32", 0)}
     grad = "x[]:shape, out_grad -> x_grad[]"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x, "the list is empty")
         shape = _shared_shape(c.x, [member.shape for member in c.x])
         shape.insert(axis_of(c.axis, len(shape) + 1), len(c.x))
@@ -81,7 +79,7 @@ class _Splitting(Permutation):
         """The pieces' sizes along the axis."""
         raise NotImplementedError
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.ndim, "a tensor of rank 0 cannot be split")
         axis, shape = axis_of(c.axis, c.x.ndim), c.x.shape
         return tuple(c.x.with_shape((*shape[:axis], n, *shape[axis + 1 :])) for n in self.sizes(c, shape[axis]))
@@ -89,11 +87,11 @@ class _Splitting(Permutation):
     def rule(self, c: Call) -> Rule:
         return _along(c.axis, c.x.ndim)
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         pieces = [b.zeros_like(out) if grad is None else grad for out, grad in zip(v.out, v.out_grad)]
         return {"x": b.concat(pieces, v.axis)}
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         return _concatenated(g.out_grad, g.axis)
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
-from ..rule import Rule, broadcast_dims, factors
-from ..tensors import Spec
+from ...core.diagnostics import require
+from ..dist.tensors import Spec
+from ..opdef.definition import OpDef
+from ..opdef.rule import Rule, broadcast_dims, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .shapes import broadcast_shapes, common_dtype, same_size
 
 
@@ -27,7 +26,7 @@ class Matmul(OpDef):
     grad = "x, y, out_grad -> x_grad, y_grad"
     precision = "low"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.ndim and c.y.ndim, "the operands need at least one dimension")
         x, y = (dict(zip(dims, spec.shape[-2:])) for dims, spec in zip(_matrix_dims(c), (c.x, c.y)))
         require(same_size(x["k"], y["k"]), f"mismatched shapes {c.x} and {c.y}: it contracts {x['k']} with {y['k']}")

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
-from ..rule import Rule, factors, whole_at
-from ..tensors import DYNAMIC, Spec
-from ..values import spec_of
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
+from ..opdef.definition import Emitted, Gradients, OpDef
+from ..opdef.emit import Emitter
+from ..opdef.local import Local
+from ..opdef.operation import spec_of
+from ..opdef.rule import Rule, factors, whole_at
+from ..opdef.schema import Attr, Call, Inferred
 from .indexing import require_indices
 from .normalization import less_maximum, require_floats, wide_operand
 from .shapes import axis_of, same_shape
-
-if TYPE_CHECKING:
-    from ..emit import Emitter
-    from ..local import Local
 
 
 def _loss_type(c: Call, scores: Spec) -> Spec:
@@ -70,7 +69,7 @@ class CrossEntropyWithSoftmax(OpDef):
     grad = "label, softmax, loss_grad -> input_grad"
     precision = "high"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return [c.input, _loss_type(c, c.input)]
 
     def rule(self, c: Call) -> Rule:
@@ -78,7 +77,7 @@ class CrossEntropyWithSoftmax(OpDef):
         dims = {"input": scores, "label": scores if c.soft_label else loss, "softmax": scores, "loss": loss}
         return Rule(dims, exchanged={} if scores == loss else {scores[c.axis]: 4 if c.soft_label else 3})
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("input", c.axis):
             return None
         axis = axis_of(c.axis, c.input.ndim)
@@ -105,11 +104,11 @@ class CrossEntropyWithSoftmax(OpDef):
     def index_limits(self, c: Call) -> dict[str, int]:
         return {} if c.soft_label else {"label": c.input.shape[c.axis]}
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # As in Paddle, no gradient flows back through the result `softmax`.
         return {} if v.loss_grad is None else super().backward(c, b, v, needed)
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         loss = _loss_type(g, g.softmax)
         require(same_shape(loss.shape, g.loss_grad.shape), f"loss_grad is {g.loss_grad}, but the loss is {loss}")
         return g.softmax
@@ -124,7 +123,7 @@ class CrossEntropyWithSoftmax(OpDef):
         }
         return Rule(dims, linear=["loss_grad"])
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if g.soft_label or not local.is_split("softmax", g.axis):
             return None
         softmax = wide_operand(local, "softmax")

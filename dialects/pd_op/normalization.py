@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
-from ..rule import WHOLE, Rule, factors
-from ..tensors import Spec, wide
+from ...core.diagnostics import require
+from ..dist.tensors import Spec, wide
+from ..opdef.definition import Emitted, Gradients, OpDef
+from ..opdef.emit import Emitter
+from ..opdef.local import Local
+from ..opdef.rule import WHOLE, Rule, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .reshaping import product
 from .shapes import axis_of, same_shape
-
-if TYPE_CHECKING:
-    from ..emit import Emitter
-    from ..local import Local
 
 
 def require_floats(name: str, spec: Spec) -> None:
@@ -50,7 +49,7 @@ class _Softmax(OpDef):
     def emit_split_grad(self, local: Local, out: Any, out_grad: Any, axis: int) -> Any:
         raise NotImplementedError
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require_floats("x", c.x)
         axis_of(c.axis, c.x.ndim)
         return c.x
@@ -59,7 +58,7 @@ class _Softmax(OpDef):
         dims = factors(c.x.ndim)
         return Rule({"x": dims, "out": dims}, exchanged={dims[c.axis]: 2} if dims else {})
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not c.x.ndim or not local.is_split("x", c.axis):
             return None
         return local.as_dtype(self.emit_split(local, less_maximum(local, "x", c.axis), c.axis), c.out.dtype)
@@ -72,7 +71,7 @@ class _Softmax(OpDef):
         exchanged = {dims[g.axis]: 1} if dims else {}
         return Rule(dict.fromkeys(("out", "out_grad", "x_grad"), dims), linear=["out_grad"], exchanged=exchanged)
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if not g.out.ndim or not local.is_split("out", g.axis):
             return None
         x_grad = self.emit_split_grad(local, wide_operand(local, "out"), wide_operand(local, "out_grad"), g.axis)
@@ -114,7 +113,7 @@ class LayerNorm(OpDef):
     grad = "x, scale?, bias?:shape, mean, variance, out_grad -> x_grad, scale_grad, bias_grad"
     precision = "high"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require_floats("x", c.x)
         require(c.x.ndim, "x needs at least one dimension")
         axis = axis_of(c.begin_norm_axis, c.x.ndim)
@@ -134,6 +133,6 @@ class LayerNorm(OpDef):
     def flops(self, c: Call) -> int:
         return 8 * c.x.size
 
-    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Mapping[str, Any]:
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # As in Paddle, no gradient flows back through the statistics.
         return {} if v.out_grad is None else super().backward(c, b, v, needed)

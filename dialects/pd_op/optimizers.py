@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import count, islice
 from typing import Any, ClassVar
 
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
-from ..rule import WHOLE, Rule, factors
-from ..tensors import Spec
+from ...core.diagnostics import require
+from ..dist.tensors import Spec
+from ..opdef.definition import OpDef
+from ..opdef.rule import WHOLE, Rule, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .shapes import same_shape
 
 # The operands that have an element for each of the parameter's. The others are scalars.
@@ -31,7 +32,7 @@ class _Optimizer(OpDef):
     is_optimizer = True
     flops_per_element: ClassVar[int] = 2
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         for port in self.operands:
             spec = c.arguments[port.name]
             if port.name in _PER_ELEMENT and spec is not None:
@@ -76,7 +77,7 @@ class Momentum(_Optimizer):
     inplace = _updating("param", "velocity", "master_param")
     flops_per_element = 4
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.regularization_method in ("", "l2_decay"), "regularization_method should be l2_decay or empty")
         return super().infer(c)
 
@@ -127,7 +128,7 @@ class CheckFiniteAndUnscale(OpDef):
     inplace = {"out": "x"}
     spans_meshes = True
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         _require_scalars(c, "scale")
         require(all(member.is_float for member in c.x), "the list should hold floats")
         return [c.x, Spec((1,), "bool")]
@@ -161,7 +162,7 @@ class UpdateLossScaling(OpDef):
     }
     spans_meshes = True
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         _require_scalars(c, "found_infinite", "prev_loss_scaling", "in_good_steps", "in_bad_steps")
         require(c.found_infinite.dtype == "bool", f"found_infinite should be bool, not {c.found_infinite.dtype}")
         return [c.arguments[name] for name in self.inplace.values()]

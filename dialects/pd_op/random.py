@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..definition import Attr, Call, NotConstant, OpDef
-from ..diagnostics import require
-from ..rule import Rule, factors
-from ..tensors import Spec
+from ...core.diagnostics import require
+from ..dist.tensors import Spec
+from ..opdef.definition import OpDef
+from ..opdef.rule import Rule, factors
+from ..opdef.schema import Attr, Call, Inferred, NotConstant
 from .constants import declared_type
 from .creation import PLACE, Shaped
 from .shapes import same_shape
@@ -46,7 +45,7 @@ class TruncatedGaussianRandom(_Draw):
     signature = "-> out"
     attrs = {"shape": Attr("i32[]", None), "a": Attr("f32", -2.0), "b": Attr("f32", 2.0), **_NORMAL_ATTRS}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.a < c.b and c.std > 0, f"it needs a < b and std > 0, but has a={c.a}, b={c.b} and std={c.std}")
         return declared_type(c)
 
@@ -66,7 +65,7 @@ class Seed(OpDef):
         "force_cpu": Attr("bool", False),
     }
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return Spec((1,), "int32")
 
     def is_random(self, c: Call) -> bool:
@@ -82,7 +81,7 @@ class Dropout(OpDef):
     grad = "mask?, out_grad, p:float -> x_grad"
     grad_attrs = _DROPOUT_ATTRS
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.is_float, f"x should hold floats, not {c.x.dtype}")
         require(c.mode in _DROPOUT_MODES, f"mode should be {' or '.join(_DROPOUT_MODES)}, not '{c.mode}'")
         require(c.seed_tensor is None or c.seed_tensor.size == 1, f"seed_tensor is {c.seed_tensor}, not one number")
@@ -97,7 +96,7 @@ class Dropout(OpDef):
     def is_random(self, c: Call) -> bool:
         return not c.is_test and c.arguments["p"] != 0
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         if not g.is_test:
             fits = g.mask is not None and same_shape(g.mask.shape, g.out_grad.shape)
             require(fits, f"the mask is {g.mask or 'null'}, but out_grad is {g.out_grad}")

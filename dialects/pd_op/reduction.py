@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from ..definition import Attr, Call, NotConstant, OpDef, define
-from ..diagnostics import require
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
-from ..rule import WHOLE, Rule, factors, whole_at
-from ..tensors import DYNAMIC, Spec
+from ..opdef.definition import Emitted, OpDef, define
+from ..opdef.local import Local
+from ..opdef.rule import WHOLE, Rule, factors, whole_at
+from ..opdef.schema import Attr, Call, Inferred, NotConstant
 from .elementwise import additive_for, is_fractional, widens
 from .shapes import axis_of, same_shape
-
-if TYPE_CHECKING:
-    from ..local import Local
 
 _KEEPDIM = {"keepdim": Attr("bool", False)}
 _REDUCE_ALL = {**_KEEPDIM, "reduce_all": Attr("bool", False)}
@@ -57,7 +56,7 @@ class _Reduction(OpDef):
         """The reduced dimensions that cannot be split. `c` may be a call of the gradient op."""
         return ()
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return Spec(_reduced_shape(c.x.shape, _axes(c), c.keepdim), self.result_dtype(c))
 
     def _dims(self, c: Call) -> tuple[str, str]:
@@ -73,7 +72,7 @@ class _Reduction(OpDef):
         return c.x.size if c.x.is_float else 0
 
     # The forward call that a gradient op rebuilds lacks its `reduce_all`, so these two read the gradient's own.
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         if g.arguments["axis"] is not NotConstant:
             shape = _reduced_shape(g.x.shape, _axes(g), g.keepdim)
             require(same_shape(g.out_grad.shape, shape), f"out_grad is {g.out_grad}, not of shape {list(shape)}")
@@ -134,7 +133,7 @@ class Mean(_Reduction):
         # A mean of integers is rounded, and the shards of a dynamic dimension have unknown weights.
         return [i for i in _axes(c) if not is_fractional(c.x) or c.x.shape[i] == DYNAMIC]
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("x"):
             return None
         held, total = _share(c, local, "x")
@@ -147,7 +146,7 @@ class Mean(_Reduction):
         mean = local.mean(local.value("x"), local.value("axis"), keepdim=c.keepdim)
         return _scaled(local, mean, held * ways / total, c.x.dtype)
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if not local.is_split("x_grad"):
             return None
         held, total = _share(g, local, "x_grad")
@@ -172,7 +171,7 @@ class _Extreme(_Reduction):
         counted = {factors(g.x.ndim)[i]: 1 for i in _axes(g)}
         return replace(super().grad_rule(g, derived), exchanged=counted)
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if not local.is_split("x") or not local.is_split("x", *_axes(g)):
             return None
         x, axes = local.value("x"), _axes(g)
@@ -223,7 +222,7 @@ class _Position(OpDef):
     def _searched(c: Call) -> tuple[int, ...]:
         return reduced_axes(c.x.ndim, () if c.flatten else (c.axis,))
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         dtype = "int64" if c.dtype == "Undefined" else c.dtype
         require(dtype in ("int32", "int64"), f"dtype should be int32 or int64, not {dtype}")
         axes = self._searched(c)
@@ -250,7 +249,7 @@ class Cumsum(OpDef):
     has_inplace_form = True
     precision = "high"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         axis_of(c.axis, 1 if c.flatten else c.x.ndim)
         return c.x.with_shape([c.x.size if c.x.is_static else DYNAMIC]) if c.flatten else c.x
 
@@ -266,7 +265,7 @@ class SquaredL2Norm(OpDef):
     grad = "x, out_grad -> x_grad"
     precision = "high"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         require(c.x.is_float, f"takes floats, not {c.x.dtype}")
         return c.x.with_shape([1])
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-from ..definition import Attr, Call, OpDef
-from ..diagnostics import require
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
-from ..rule import ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors
-from ..tensors import DYNAMIC, Spec
+from ..opdef.definition import Emitted, OpDef
+from ..opdef.local import Local
+from ..opdef.rule import ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors
+from ..opdef.schema import Attr, Call, Inferred
 from .shapes import axis_of, same_size
-
-if TYPE_CHECKING:
-    from ..local import Local
 
 # Stands for a dynamic size, which no product of static sizes should equal.
 _UNKNOWN_SIZE = (1 << 89) - 1
@@ -75,7 +73,7 @@ class _Regrouping(Permutation):
     def rule(self, c: Call) -> Rule:
         return moved(*_regrouped(c.x.shape, c.out.shape))
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         sizes = product(g.x.shape), product(g.out_grad.shape)
         require(same_size(*sizes), f"out_grad is {g.out_grad}, which cannot be reshaped to {g.x}")
         return g.x
@@ -107,10 +105,10 @@ class Reshape(_Regrouping):
     signature = "x, shape:ints -> out"
     grad = "x:shape, out_grad -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(reshaped(c.x.shape, c.shape))
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("out"):
             return None
         shape = local.local_shape("out")
@@ -133,7 +131,7 @@ class Flatten(_Regrouping):
     grad = "x:shape, out_grad -> x_grad"
     grad_attrs = {}
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(flattened(c.x.shape, c.start_axis, c.stop_axis))
 
 
@@ -149,7 +147,7 @@ class Squeeze(_Regrouping):
     signature = "x, axis:ints -> out"
     grad = "x:shape, out_grad, axis:ints -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         dropped = squeezed_axes(c.x.shape, c.axis)
         return c.x.with_shape([size for i, size in enumerate(c.x.shape) if i not in dropped])
 
@@ -160,7 +158,7 @@ class Squeeze(_Regrouping):
             "".join(factor for i, factor in dims if i not in dropped),
         )
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("out"):
             return None
         # A tile may have size 1 where the tensor does not, and that dimension must stay.
@@ -183,7 +181,7 @@ class Unsqueeze(_Regrouping):
     signature = "x, axis:ints -> out"
     grad = "x:shape, out_grad, axis:ints -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(unsqueezed(c.x.shape, c.axis))
 
     def rule(self, c: Call) -> Rule:
@@ -206,14 +204,14 @@ class Transpose(Permutation):
     attrs = {"perm": Attr("i32[]")}
     grad = "out_grad -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape([c.x.shape[axis] for axis in _permutation(c.perm, c.x.ndim)])
 
     def rule(self, c: Call) -> Rule:
         dims = factors(c.x.ndim)
         return moved(dims, "".join(dims[axis] for axis in c.perm))
 
-    def grad_infer(self, g: Call) -> Any:
+    def grad_infer(self, g: Call) -> Inferred:
         order = _permutation(g.perm, g.out_grad.ndim)
         return g.out_grad.with_shape([size for _, size in sorted(zip(order, g.out_grad.shape))])
 
@@ -234,7 +232,7 @@ class Expand(Movement):
     signature = "x, shape:ints -> out"
     grad = "x:shape, out_grad, shape:ints -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(expanded(c.x.shape, c.shape))
 
     def rule(self, c: Call) -> Rule:
@@ -244,11 +242,11 @@ class Expand(Movement):
         dims = "".join(WHOLE if i in unsure else factor for i, factor in enumerate(factors(len(shape)), -len(shape)))
         return moved(broadcast_dims(c.x.shape, shape, dims), dims)
 
-    def localize(self, c: Call, local: Local) -> Any:
+    def localize(self, c: Call, local: Local) -> Emitted:
         if local.is_split("out"):
             local.update(shape=local.local_shape("out"))
 
-    def grad_localize(self, g: Call, local: Local) -> Any:
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
         if local.is_split("out_grad"):
             local.update(shape=local.local_shape("out_grad"))
 
@@ -267,7 +265,7 @@ class Tile(Movement):
     signature = "x, repeat_times:ints -> out"
     grad = "x:shape, out_grad, repeat_times:ints -> x_grad"
 
-    def infer(self, c: Call) -> Any:
+    def infer(self, c: Call) -> Inferred:
         return Spec(tuple(map(product, tiling(c.x.shape, c.repeat_times))), c.x.dtype)
 
     def rule(self, c: Call) -> Rule:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from ..diagnostics import PirError, require
+from ...core.diagnostics import PirError, require
+from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
-from ..tensors import DYNAMIC, Spec
 
 
 def axis_of(axis: int, ndim: int) -> int:

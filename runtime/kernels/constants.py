@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...dialects.tensors import Spec
+from ...dialects.dist.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape
 from ...dialects.pd_op.creation import range_length
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 from .indexing import check_indices

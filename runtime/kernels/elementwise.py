@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.pd_op.elementwise import assigned_axes
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape
 from ...dialects.pd_op.embedding import NO_PADDING
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 from .indexing import check_indices

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...dialects.diagnostics import PirError
+from ...core.diagnostics import PirError
+from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape
 from ...dialects.pd_op.indexing import slices_for
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 from .reshaping import shape_like

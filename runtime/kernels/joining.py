@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape
 from ...dialects.pd_op.joining import section_sizes
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 from .reshaping import shape_like

@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 from ..random import Random

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.pd_op.reduction import reduced_axes
-from ...dialects.tensors import Spec
 from ..dispatch import kernel
 from ..dtypes import Array, numpy_dtype, reduction_identity, widened
 

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...dialects.dist.tensors import DYNAMIC, Spec
 from ...dialects.dist.tiles import Shape
 from ...dialects.pd_op.reshaping import expanded, flattened, reshaped, squeezed_axes, tiling, unsqueezed
-from ...dialects.tensors import DYNAMIC, Spec
 from ..dispatch import kernel
 from ..dtypes import Array
 

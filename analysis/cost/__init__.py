@@ -1,0 +1,1 @@
+"""What a dense program costs in time and memory."""

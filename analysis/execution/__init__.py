@@ -1,0 +1,1 @@
+"""The order in which ops run, the buffers that they share, and which ranks meet."""

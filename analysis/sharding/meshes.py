@@ -1,0 +1,88 @@
+"""Tells which mesh each op runs on, in a program that is only partly annotated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects.dist.mesh import Mesh
+from ...dialects.opdef.operation import Op, kind_of, spec_of
+from ...dialects.pir.module import dist_attr_of, inputs_of, is_variable, meshes_in
+from ..slots import members_of, written_values
+from ..training import maker_of, users_of_op
+
+
+def stated_mesh(op: Op) -> Mesh | None:
+    """The mesh that the op's annotation or result types give. A reshard is on its result's."""
+    annotation = dist_attr_of(op)
+    if annotation is not None and not op.definition.is_reshard and not op.definition.declares:
+        return annotation.mesh
+    if not op.definition.spans_meshes:
+        for result in op.results:
+            kind = kind_of(result)
+            spec = next(iter(kind), None) if isinstance(kind, tuple) else kind
+            if spec and spec.dist:
+                return spec.dist.mesh
+    return annotation and annotation.mesh
+
+
+def tensor_inputs(op: Op) -> list[SSAValue]:
+    inputs = inputs_of(op)
+    if tuple in map(type, map(spec_of, inputs)):
+        inputs = [member for value in inputs for member in members_of(value)]
+    return list(filter(spec_of, inputs))
+
+
+class _Assignment:
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops = [op for op in ops if not op.definition.is_plumbing]
+        self.meshes = {op: mesh for op in self.ops if (mesh := stated_mesh(op))}
+        self.position = {op: index for index, op in enumerate(self.ops)}
+
+    def is_first_user(self, op: Op, maker: Op) -> bool:
+        return all(self.position.get(user, len(self.ops)) >= self.position[op] for user in users_of_op(maker))
+
+    def from_inputs(self, op: Op) -> Mesh | None:
+        makers = [maker for maker in map(maker_of, tensor_inputs(op)) if maker in self.meshes]
+        found = list(dict.fromkeys(self.meshes[maker] for maker in makers))
+        if len(found) < 2:
+            return found[0] if found else None
+        if op.definition.spans_meshes:
+            return Mesh.union(found)
+        written = set(map(maker_of, written_values(op)))
+        smallest = min(len(mesh.ranks) for mesh in found)
+
+        def claim(maker: Op) -> tuple[int, ...]:
+            # A gradient op runs where its forward op did, and a forward op in the later of its operands' stages.
+            is_activation = op.role == "backward" and maker.role == "forward" and bool(maker.operand_values)
+            is_stage = len(self.meshes[maker].ranks) == smallest
+            # A weight draws its first user to its stage. A tied one is sent to its later users.
+            draws = is_variable(maker) and is_stage and self.is_first_user(op, maker)
+            return maker in written, draws, is_activation, is_stage, not is_variable(maker), self.position[maker]
+
+        return self.meshes[max(makers, key=claim)]
+
+    def from_users(self, op: Op) -> Mesh | None:
+        users = [user for user in users_of_op(op) if user in self.meshes]
+        return self.meshes[min(users, key=self.position.__getitem__)] if users else None
+
+
+def assign_meshes(ops: Sequence[Op]) -> dict[Op, Mesh]:
+    """Empty for a single-device program. The program's lists must be in normal form."""
+    state = _Assignment(ops)
+    if not state.meshes or len(state.meshes) == len(state.ops):
+        return state.meshes
+    known = list(dict.fromkeys(state.meshes.values()))
+    if len(known) == 1 and set(meshes_in(ops)) <= set(known):
+        return dict.fromkeys(state.ops, known[0])
+    # A value that only constants and unplaced inputs feed must not draw its later users to its first user's mesh.
+    unplaced = [op for op in state.ops if op not in state.meshes]
+    for order, find in ((unplaced, state.from_inputs), (unplaced[::-1], state.from_users)):
+        for op in order:
+            if op not in state.meshes and (mesh := find(op)):
+                state.meshes[op] = mesh
+    for op in unplaced:
+        if op not in state.meshes:
+            state.meshes[op] = state.from_inputs(op) or known[0]
+    return state.meshes

@@ -1,0 +1,1 @@
+"""Is a lowered program right?"""

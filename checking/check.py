@@ -1,0 +1,40 @@
+"""Shows that a lowered program computes what its source does, and cannot hang."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.pir.adoption import adopted
+from ..dialects.pir.module import (
+    programs_of,
+    ranks_of,
+)
+from ..runtime.running import runnable
+from ..transforms.framework.driver import transform
+from .numeric import CheckResult, compare_runs, placed, why_not_run
+from .paddle_layouts import borrow_layouts, lacks_layouts
+from .static import check_communication, unset_variables, unshared_randomness
+
+
+def check(source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: int = 0) -> CheckResult:
+    """Raises `PirError` at the first fault. It needs no data: inputs are generated from `seed`."""
+    result = CheckResult()
+    source, lowered = runnable(adopted(source)), runnable(adopted(lowered))
+    if lacks_layouts(lowered):
+        lowered = transform(lowered)
+        result.warnings += borrow_layouts(placed(source), lowered)
+    if programs_of(lowered):
+        check_communication(lowered)
+        ranks = sum(len(ranks_of(program)) for program in programs_of(lowered))
+        result.passed.append(f"the collectives, sends and receives of {ranks} ranks match, and none deadlocks")
+    else:
+        result.not_made.append("communication, since the second program is not lowered")
+    for error in (*unset_variables(source, lowered), *unshared_randomness(lowered)):
+        raise error
+    result.passed += ["every variable is set before it is read", "recomputed random ops share their randomness"]
+    reason = why_not_run(source, lowered) if numeric else "it was not asked for"
+    if reason:
+        result.not_made.append(f"the numerical comparison, because {reason}")
+    else:
+        compare_runs(source, lowered, seed, result)
+    return result

@@ -1,0 +1,258 @@
+"""Runs a program and its lowering on generated inputs, and compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ..analysis.cost.memory import memory_profile
+from ..analysis.training import GRADIENT_SUFFIX
+from ..core.diagnostics import PirError, PirWarning, position_of, without_warnings
+from ..dialects.dist.tensors import DYNAMIC, FLOATS
+from ..dialects.opdef.calls import call_of
+from ..dialects.opdef.operation import Op, walk
+from ..dialects.pir.module import (
+    all_blocks,
+    body_ops,
+    is_variable,
+    is_weight,
+    layout_of,
+    main_blocks,
+    name_of,
+    programs_of,
+    random_ids,
+    ranks_of,
+    schedule_of,
+    specs_in,
+    startup_setters,
+)
+from ..runtime.backends.simulator import simulate
+from ..runtime.dispatch import kernel_for
+from ..runtime.dtypes import Array, is_float, widened
+from ..runtime.inputs import Inputs, declarations
+from ..runtime.interpreter import needs_kernel
+from ..runtime.results import Result
+from ..runtime.running import micro_batches_of
+from ..transforms.framework.driver import transform
+from ..transforms.gradient_merge import GradientMerge
+from ..transforms.propagate import Propagate
+from ..transforms.set_shapes import set_shapes
+from .comparison import TOLERANCES, difference, first_wrong_value
+from .sampling import index_limits, sample
+
+UPDATES = 2
+MOST_BYTES = 2 << 30
+MOST_FLOPS = 2 * 10**11
+MOST_OP_RUNS = 400_000
+_DYNAMIC_SIZE = 4
+# Paddle's text rounds constants to six digits, so even float64 runs can differ this much.
+_EXACT_TOLERANCE = 2e-5
+
+
+@dataclass
+class CheckResult:
+    """What a check that found no fault did and did not cover."""
+
+    passed: list[str] = field(default_factory=list)
+    not_made: list[str] = field(default_factory=list)
+    warnings: list[PirWarning] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [*(f"ok: {line}" for line in self.passed), *(f"not checked: {line}" for line in self.not_made)]
+        )
+
+
+def _all_ops(module: ModuleOp) -> Iterator[Op]:
+    return (op for block in all_blocks(module) for op in walk(body_ops(block)))
+
+
+def _trains(module: ModuleOp) -> bool:
+    return any(op.definition.is_optimizer for op in _all_ops(module))
+
+
+def _float_dtypes(module: ModuleOp) -> set[str]:
+    return {spec.dtype for op in _all_ops(module) for spec in specs_in(op.results) if spec and spec.is_float}
+
+
+def why_not_run(source: ModuleOp, lowered: ModuleOp) -> str | None:
+    for op in (*_all_ops(source), *_all_ops(lowered)):
+        if needs_kernel(op) and kernel_for(op.definition) is None:
+            return f"{op.name} has no kernel"
+    main_ops = {op for block in main_blocks(lowered) for op in walk(body_ops(block))}
+    if programs_of(lowered) and any("rng_id" not in op.attributes and op in main_ops for op in random_ids(lowered)):
+        return "Paddle's random ops draw other numbers on each mesh"
+    runs = UPDATES * micro_batches_of(lowered)
+    counts = [len(ranks_of(program)) for program in programs_of(lowered)] or [1]
+    sized = list(zip(map(body_ops, main_blocks(lowered)), counts))
+    if runs * sum(len(ops) * count for ops, count in sized) > MOST_OP_RUNS:
+        return f"the program is too large to run: more than {MOST_OP_RUNS} ops over all ranks and micro-batches"
+    if runs * sum(op.definition.flops(call_of(op)) * count for ops, count in sized for op in ops) > MOST_FLOPS:
+        return f"the program is too large to run: more than {MOST_FLOPS:.0e} FLOPs"
+    if sum(memory_profile(block).peak * count for block, count in zip(main_blocks(lowered), counts)) > MOST_BYTES:
+        return f"the program is too large to run: its ranks hold more than {MOST_BYTES >> 30} GiB"
+    return None
+
+
+def _set_by_startup(module: ModuleOp) -> set[str]:
+    return {name for block in main_blocks(module) for name in startup_setters(block)}
+
+
+def _made_up_inputs(source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool) -> Inputs:
+    limits = index_limits([op for block in main_blocks(source) for op in body_ops(block)])
+    initialised = _set_by_startup(source) & (
+        _set_by_startup(lowered) | (declarations(source).keys() - declarations(lowered).keys())
+    )
+    params, feeds = {}, {}
+    for name, op in declarations(source).items():
+        if is_weight(op) or not is_variable(op) or name not in initialised:
+            (params if is_variable(op) else feeds)[name] = sample(op, micro_batches, limits.get(name), seed, positive)
+    return Inputs(params, feeds, micro_batches, seed, noisy_partials=True)
+
+
+def _finite_share(result: Result) -> float:
+    arrays = [a for a in (*result.outputs.values(), *result.parameters.values()) if is_float(a.dtype) and a.size]
+    return min((float(np.isfinite(widened(array)).mean()) for array in arrays), default=1.0)
+
+
+def _mismatch(
+    expected: Result, actual: Result, tolerance: float, before: Mapping[str, Array], whole: bool
+) -> tuple[str, str] | None:
+    """The first name whose values differ, and how. Without `whole`, only outputs count."""
+    for name, array in expected.outputs.items():
+        # An optimizer takes the gradients away.
+        if not whole and name.endswith(GRADIENT_SUFFIX) and name not in actual.outputs:
+            continue
+        found = difference(array, actual.outputs[name], tolerance) if name in actual.outputs else "it is missing"
+        if found:
+            return name, found
+    variables = actual.state | actual.parameters
+    for name, array in (expected.parameters | expected.state).items() if whole else ():
+        start = before[name].astype(array.dtype) if name in before else None
+        if name in variables:
+            found = difference(array, variables[name], tolerance, start)
+        else:
+            # Pruning drops state that nothing uses.
+            found = (
+                "it is missing" if name in expected.parameters and (start is None or (start != array).any()) else None
+            )
+        if found:
+            return name, found
+    return None
+
+
+class _Comparison:
+    def __init__(self, source: ModuleOp, lowered: ModuleOp, seed: int, result: CheckResult) -> None:
+        self.source, self.lowered, self.seed, self.result = source, lowered, seed, result
+        self.whole = _trains(source) or not _trains(lowered)
+        merged = micro_batches_of(lowered)
+        if self.whole and _trains(source) and merged != micro_batches_of(source):
+            if micro_batches_of(source) != 1 or programs_of(source):
+                raise PirError(
+                    f"a step has {micro_batches_of(source)} micro-batches in the source, but {merged} when lowered"
+                )
+            holder = (programs_of(lowered) or [schedule_of(lowered.body.block)])[0]
+            self.source = transform(source, GradientMerge(steps=merged, avg=bool(holder and holder.flag("avg", True))))
+        self.runs = UPDATES * merged if self.whole else 1
+        self.dtypes = _float_dtypes(source)
+        theirs = declarations(lowered)
+        if any(
+            name in theirs and layout_of(op).dtype != layout_of(theirs[name]).dtype
+            for name, op in declarations(source).items()
+        ):
+            self.dtypes |= _float_dtypes(lowered)
+
+    def run(self) -> None:
+        tolerance = max((TOLERANCES[dtype] for dtype in self.dtypes), default=0.0)
+        inputs, expected = self._reference()
+        is_exact = tolerance > TOLERANCES["float32"]
+        found = self._difference(inputs, expected, tolerance)
+        if found or is_exact:
+            # Rounding can grow without bound, as in Adam's first steps. Float64 tells it from a fault.
+            inputs, tolerance, is_exact = replace(inputs, exact=self.dtypes & set(FLOATS)), _EXACT_TOLERANCE, True
+            found = self._difference(inputs, simulate(self.source, inputs), tolerance)
+        if found:
+            raise self._explained(found, inputs, tolerance)
+        what = f"{len(expected.outputs)} outputs"
+        if self.whole:
+            what += f" and {len(expected.parameters) + len(expected.state)} variables over {self.runs} micro-batches"
+        else:
+            self.result.not_made.append("the updates, since the source does not train")
+        self.result.passed.append(
+            f"{what} match within {tolerance:g}" + (" when both run in float64" if is_exact else "")
+        )
+        self._compare_startups(inputs)
+
+    def _reference(self) -> tuple[Inputs, Result]:
+        tries: list[tuple[Inputs, Result]] = []
+        for positive in (False, True):
+            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive)
+            tries.append((inputs, simulate(self.source, inputs)))
+            if _finite_share(tries[-1][1]) == 1:
+                return tries[-1]
+        self.result.not_made.append("values that are NaN or infinite in the source too, on the generated inputs")
+        return max(tries, key=lambda pair: _finite_share(pair[1]))
+
+    def _difference(self, inputs: Inputs, expected: Result, tolerance: float) -> PirError | None:
+        try:
+            found = _mismatch(expected, simulate(self.lowered, inputs), tolerance, inputs.params, self.whole)
+        except PirError as error:
+            return error
+        named = (op for op in _all_ops(self.source) if op.definition.declares or op.definition.publishes)
+        at = found and next((op for op in reversed(list(named)) if name_of(op) == found[0]), None)
+        return found and PirError(f"'{found[0]}' differs from the source's: {found[1]}", at)
+
+    def _explained(self, error: PirError, inputs: Inputs, tolerance: float) -> PirError:
+        try:
+            culprit = (
+                None
+                if programs_of(self.source)
+                else first_wrong_value(placed(self.source), self.lowered, inputs, tolerance)
+            )
+        except PirError:
+            culprit = None
+        if culprit is None:
+            return error
+        there = position_of(culprit.lowered_op)
+        message = f"the first wrong value is the result of {culprit.source_op.name}, on rank {culprit.ranks}"
+        return PirError(f"{message}{f' ({there})' if there else ''}\n  in the end, {error.message}", culprit.source_op)
+
+    def _compare_startups(self, inputs: Inputs) -> None:
+        """The runs above replace the weights, so their initial values are compared apart."""
+        shared = _set_by_startup(self.source) & _set_by_startup(self.lowered)
+        if shared.isdisjoint(inputs.params) or any("rng_id" not in op.attributes for op in random_ids(self.lowered)):
+            return
+        given = {name: array for name, array in inputs.params.items() if name not in shared}
+        start = Inputs(given, {}, 0, self.seed, self.dtypes)
+        found = _mismatch(simulate(self.source, start), simulate(self.lowered, start), _EXACT_TOLERANCE, {}, whole=True)
+        if found:
+            raise PirError(f"startup sets '{found[0]}' otherwise than the source's does: {found[1]}")
+        self.result.passed.append("startup sets the same initial values")
+
+
+def placed(source: ModuleOp) -> ModuleOp:
+    with without_warnings():
+        return source if programs_of(source) else transform(source, Propagate())
+
+
+def _with_static_shapes(source: ModuleOp, lowered: ModuleOp) -> ModuleOp:
+    """The source, with the sizes that the lowered program has for its dynamic dimensions."""
+    theirs = declarations(lowered)
+    dynamic = {
+        name: layout_of(theirs.get(name, op)).shape
+        for name, op in declarations(source).items()
+        if not layout_of(op).is_static
+    }
+    if dynamic:
+        source = transform(source)
+        set_shapes(
+            source, {name: [_DYNAMIC_SIZE if n == DYNAMIC else n for n in shape] for name, shape in dynamic.items()}
+        )
+    return source
+
+
+def compare_runs(source: ModuleOp, lowered: ModuleOp, seed: int, result: CheckResult) -> None:
+    _Comparison(_with_static_shapes(source, lowered), _with_static_shapes(lowered, source), seed, result).run()

@@ -1,0 +1,160 @@
+"""`Spec`: the shape, dtype and distribution of a tensor, as plain data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...core.caching import bounded_cache
+from ...core.diagnostics import PirError, require
+from ...core.interning import Interned
+from .placement import TensorDistAttr, describe
+from .tiles import Shape, box_shape, tile
+
+DYNAMIC = -1
+MAX_TENSOR_RANK = 16
+
+# Paddle's name for each dtype: its spelling in MLIR, its spelling in Paddle's text, and its size.
+DTYPES = {
+    "bool": ("i1", "b", 1),
+    "uint8": ("ui8", "u8", 1),
+    "int8": ("i8", "i8", 1),
+    "int16": ("i16", "i16", 2),
+    "int32": ("i32", "i32", 4),
+    "int64": ("i64", "i64", 8),
+    "float16": ("f16", "f16", 2),
+    "bfloat16": ("bf16", "bf16", 2),
+    "float32": ("f32", "f32", 4),
+    "float64": ("f64", "f64", 8),
+    "complex64": ("complex<f32>", "c64", 8),
+    "complex128": ("complex<f64>", "c128", 16),
+}
+LOW = ("float16", "bfloat16")
+FLOATS = (*LOW, "float32", "float64")
+_SPELLINGS = {spelling: name for name, (mlir, paddle, _) in DTYPES.items() for spelling in (name, mlir, paddle)}
+
+
+def dtype_named(spelling: str) -> str:
+    if spelling not in _SPELLINGS:
+        raise PirError(f"unknown dtype '{spelling}'", hint=f"use one of {', '.join(DTYPES)}")
+    return _SPELLINGS[spelling]
+
+
+def wide(dtype: str) -> str:
+    return "float32" if dtype in LOW else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Spec(Interned):
+    """A tensor type. `shape` is global where there is a `dist`.
+
+    A Paddle type that is no tensor has rank 0, and its text as `dtype`.
+    """
+
+    shape: Shape
+    dtype: str
+    dist: TensorDistAttr | None = None
+
+    def __post_init__(self) -> None:
+        require(len(self.shape) <= MAX_TENSOR_RANK, f"a tensor has at most {MAX_TENSOR_RANK} dimensions")
+        require(all(DYNAMIC <= size < 1 << 62 for size in self.shape), f"{list(self.shape)} is not a shape")
+        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+        if self.dist is not None:
+            object.__setattr__(self, "dist", self.dist.for_rank(len(self.shape)))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def is_static(self) -> bool:
+        return DYNAMIC not in self.shape
+
+    @cached_property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @cached_property
+    def size(self) -> int:
+        """The number of elements, counting a dynamic dimension as 1."""
+        return abs(math.prod(self.shape))
+
+    @cached_property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][2] if self.dtype in DTYPES else 0
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @cached_property
+    def plain(self) -> Spec:
+        """The global tensor, with no distribution."""
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def placed(self) -> TensorDistAttr:
+        """`dist`, for code that runs once every tensor has one."""
+        if self.dist is None:
+            raise PirError(f"a tensor of type {self} has no placements", hint="run --propagate first")
+        return self.dist
+
+    def with_dist(self, dist: TensorDistAttr | None) -> Spec:
+        return Spec(self.shape, self.dtype, dist)
+
+    def with_dtype(self, dtype: str) -> Spec:
+        return Spec(self.shape, dtype, self.dist)
+
+    def with_shape(self, shape: Shape | list[int]) -> Spec:
+        return Spec(tuple(shape), self.dtype)
+
+    def local(self, rank: int) -> Spec:
+        """The dense tensor that `rank` holds."""
+        return self if self.dist is None else _local(self, rank)
+
+    @cached_property
+    def largest_tile(self) -> Spec:
+        return self if self.dist is None else self.local(self.dist.mesh.ranks[0])
+
+    @cached_property
+    def is_even(self) -> bool:
+        """Whether all ranks' tiles have one shape."""
+        return self.dist is None or self.largest_tile is self.local(self.dist.mesh.ranks[-1])
+
+    @cached_property
+    def shape_text(self) -> str:
+        sizes = ("?" if size == DYNAMIC else str(size) for size in self.shape)
+        return "x".join([*sizes, DTYPES[self.dtype][0] if self.dtype in DTYPES else self.dtype])
+
+    def __repr__(self) -> str:
+        return self.shape_text + (f" {describe(self.dist.placements)}" if self.dist else "")
+
+
+@bounded_cache
+def _local(spec: Spec, rank: int) -> Spec:
+    sizes = box_shape(tile(tuple(map(abs, spec.shape)), spec.placed, rank))
+    return Spec(tuple(DYNAMIC if whole == DYNAMIC else n for whole, n in zip(spec.shape, sizes)), spec.dtype)
+
+
+# A tensor, a list of tensors, or null.
+Kind = Spec | tuple[Spec, ...] | None
+
+
+def specs_of(kind: Kind) -> tuple[Spec, ...]:
+    """The tensors that a kind stands for."""
+    return tuple(filter(None, kind if isinstance(kind, tuple) else (kind,)))
+
+
+def plain_kind(kind: Kind) -> Kind:
+    """The same without any distribution."""
+    if isinstance(kind, Spec):
+        return kind.plain
+    return kind and tuple(member and member.plain for member in kind)
+
+
+def local_kind(kind: Kind, rank: int) -> Kind:
+    """What `rank` holds of it."""
+    if isinstance(kind, Spec):
+        return kind.local(rank)
+    return kind and tuple(member and member.local(rank) for member in kind)

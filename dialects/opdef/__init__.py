@@ -1,0 +1,1 @@
+"""How ops are defined, built and linked."""

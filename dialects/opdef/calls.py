@@ -1,0 +1,189 @@
+"""The view of an op that definitions get, and the check of an op against its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.ir import Attribute, SSAValue
+
+from ...core.caching import Memo
+from ...core.diagnostics import PirError, require
+from ..dist.tensors import DYNAMIC, Spec, dtype_named, plain_kind
+from ..dist.tiles import Offset
+from ..pir.types import ForeignType
+from .operation import Op, kind_of, users_of, written_operands
+from .schema import REQUIRED, Attr, Call, NotConstant, OpSchema, Port
+
+
+def constant_of(value: SSAValue) -> tuple[Any, ...] | None:
+    """The flat elements of a small tensor, if they are known at compile time."""
+    op = value.owner
+    while isinstance(op, Op) and op.definition.is_reshard:
+        value = op.operand_values[0]
+        op = value.owner
+    if not isinstance(op, Op):
+        return None
+    if op.definition.packs:
+        parts = [constant_of(member) for member in op.operand_values]
+        return None if None in parts else tuple(element for part in parts for element in part or ())
+    if type(op.definition).constant is OpSchema.constant:
+        return None
+    for user in users_of(value):
+        is_writer = isinstance(user, Op) and user.definition.may_write
+        if is_writer and any(user.operand_values[i] is value for i in written_operands(user)):
+            return None
+    elements = op.definition.constant(call_of(op))
+    return None if elements is None or Offset in map(type, elements) else elements
+
+
+def setting_from(port: Port, elements: Sequence[Any]) -> Any:
+    """A setting as definitions and kernels see it: a tuple of ints, an int or a float."""
+    if port.mark != "ints":
+        require(len(elements) == 1, f"{port.name} holds {len(elements)} values instead of one")
+        if port.mark == "float":
+            return elements[0]
+    require(all(abs(element) < 1 << 64 for element in elements), f"{port.name} is not an integer")
+    return tuple(map(int, elements)) if port.mark == "ints" else int(elements[0])
+
+
+def _integer(value: Any) -> Any:
+    if isinstance(value, Offset) or (isinstance(value, int | float) and value % 1 == 0):
+        return value if isinstance(value, Offset) else int(value)
+    raise TypeError
+
+
+def _of_type(expected: Any, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if not isinstance(value, expected):
+            raise TypeError
+        return convert(value)
+
+    return check
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "bool": _of_type(int, bool),
+    "i32": _integer,
+    "i64": _integer,
+    "f32": _of_type(int | float, float),
+    "f64": _of_type(int | float, float),
+    "str": _of_type(str, str),
+    "place": _of_type(str, str),
+    "dtype": _of_type(str, lambda name: "Undefined" if name.startswith("Undefined") else dtype_named(name)),
+    "scalar": _of_type(int | float | Offset, lambda value: value),
+    "any": lambda value: value,
+}
+
+
+def attribute_value(name: str, attr: Attr, value: Any) -> Any:
+    """Checks a value against its declaration, and gives it in the declared form."""
+    if value is None:
+        require(attr.default is not REQUIRED, f"the attribute '{name}' is missing")
+        return attr.default
+    kind = "i64[]" if attr.kind == "int_array" else attr.kind
+    try:
+        if kind.endswith("[]"):
+            return tuple(map(_CONVERTERS[kind[:-2]], value if isinstance(value, tuple | list) else [value]))
+        return _CONVERTERS[kind](value)
+    except TypeError:
+        raise PirError(f"the attribute '{name}' should be of type {kind}, not {value!r}") from None
+
+
+# The key holds the attributes' ids, so the entry keeps them alive.
+_CALLS = Memo[tuple[object, ...], tuple[Call, list[Attribute | None]]]()
+
+
+def call_of(op: Op) -> Call:
+    definition, operands = op.definition, op.operand_values
+    inputs: list[object] = [plain_kind(kind_of(value)) for value in operands]
+    results = [plain_kind(kind_of(value)) for value in op.results]
+    for index, port in definition.settings:
+        if index < len(inputs) and inputs[index] is not None:
+            elements = constant_of(operands[index])
+            inputs[index] = NotConstant if elements is None else setting_from(port, elements)
+    attributes = list(map(op.attributes.get, definition.attrs))
+    key = (definition, len(inputs), *inputs, *results, *map(id, attributes))
+    found = _CALLS.get(key)
+    if found is None:
+        arguments = {name: attribute_value(name, attr, op.attr(name)) for name, attr in definition.attrs.items()}
+        if definition.variadic:
+            arguments["inputs"] = tuple(inputs)
+        else:
+            arguments |= dict.fromkeys(definition.operand_index) | dict(zip(definition.operand_index, inputs))
+        found = _CALLS.keep(key, (Call(definition, arguments, results), attributes))
+    return found[0]
+
+
+def check_operands(definition: OpSchema, c: Call) -> None:
+    for port in definition.operands:
+        kind = c.arguments[port.name]
+        require(kind is not None or port.optional, f"the operand '{port.name}' cannot be null")
+        if kind is not None and not port.is_setting and isinstance(kind, tuple) != port.is_list:
+            raise PirError(f"the operand '{port.name}' should be a {'list' if port.is_list else 'tensor'}")
+
+
+def inferred_results(c: Call) -> list[Any]:
+    definition = c.definition
+    check_operands(definition, c)
+    if not definition.results and not definition.variadic:
+        return []
+    inferred = definition.infer(c)
+    return inferred if isinstance(inferred, list) else [inferred]
+
+
+def _agrees(declared: Any, inferred: Any) -> bool:
+    if declared is None or declared is inferred:
+        return True
+    if isinstance(declared, tuple) or isinstance(inferred, tuple):
+        both = isinstance(declared, tuple) and isinstance(inferred, tuple)
+        return both and len(declared) == len(inferred) and all(map(_agrees, declared, inferred))
+    if inferred is None or declared.dtype != inferred.dtype or declared.ndim != inferred.ndim:
+        return False
+    return all(a == b or DYNAMIC in (a, b) for a, b in zip(declared.shape, inferred.shape))
+
+
+def verify_op(op: Op) -> None:
+    """Checks the op's operands, attributes and result types against its definition."""
+    definition = op.definition
+    try:
+        if not definition.variadic:
+            count, ports = len(op.operand_values), definition.operands
+            if count != len(ports) and (count > len(ports) or not all(port.optional for port in ports[count:])):
+                names = ", ".join(port.name for port in ports)
+                raise PirError(f"takes {len(ports)} operands ({names}), not {count}")
+            if len(op.results) != len(definition.results):
+                raise PirError(f"has {len(definition.results)} results, not {len(op.results)}")
+        call = call_of(op)
+        if not call.is_verified:
+            _verify_call(call)
+            call.is_verified = True
+    except PirError as error:
+        raise PirError(f"{op.name}: {error.message}", op, error.hint) from None
+
+
+def _verify_call(call: Call) -> None:
+    results = call.results or []
+    for kind in (*call.arguments.values(), *results) if not call.definition.variadic else ():
+        if isinstance(kind, Spec) and isinstance(kind.dtype, ForeignType):
+            raise PirError(
+                f"{kind} is not a tensor type of Paddle's", hint="write tensor<4x8xf32> or !dist.tensor<...>"
+            )
+    for port, kind in zip(call.definition.results, results):
+        if kind is not None and isinstance(kind, tuple) != port.is_list:
+            raise PirError(f"the result '{port.name}' should be a {'list' if port.is_list else 'tensor'}")
+    if len(results) == 1 and results[0] is None and call.definition.results:
+        raise PirError("its only result cannot be null")
+    if any(isinstance(value, tuple) and Offset in map(type, value) for value in call.arguments.values()):
+        return
+    try:
+        inferred = inferred_results(call)
+    except NotConstant:
+        return
+    require(len(inferred) == len(results), f"yields {len(inferred)} results, not {len(results)}")
+    for index, (declared, expected) in enumerate(zip(results, inferred)):
+        if not _agrees(declared, expected):
+            raise PirError(
+                f"result {index} is declared as {declared}, but the operands give {expected}",
+                hint="make the result's shape and dtype match",
+            )

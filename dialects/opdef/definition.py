@@ -1,0 +1,76 @@
+"""`OpDef`: everything that passes know about an op, stated once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import SimpleNamespace
+
+from xdsl.ir import SSAValue
+
+from ...core.caching import bounded_cache
+from .emit import Emitter
+from .gradient import emit_gradient, gradient_of
+from .local import Local
+from .schema import DEFINITIONS, Call, OpSchema, register
+
+# What stands for an op's results: a value, a list of them for a list or for several results, or None.
+Emitted = SSAValue | Sequence[SSAValue | Sequence[SSAValue] | None] | None
+Gradients = Mapping[str, SSAValue | list[SSAValue] | None]
+
+
+class OpDef(OpSchema):
+    """Subclass this with a `name` to add an op. `OpSchema` lists the other fields and hooks."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in cls.__dict__:
+            return
+        definition = cls()
+        register(definition)
+        if cls.pure_form is not None:
+            return
+        if cls.grad is not None:
+            register(gradient_of(definition))
+        if cls.has_inplace_form:
+            written = {definition.results[0].name: definition.operands[0].name}
+            doc = f"`{definition.short_name}`, written over its first operand."
+            define(f"{cls.name}_", cls, doc, inplace=written, pure_form=definition)
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        """Adapts the op to one rank's tiles, where running it on them unchanged would be wrong.
+
+        Either updates it through `local` and returns None, or emits other ops and returns their results.
+        """
+        return None
+
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
+        """Emits the gradients of the `needed` operands, and returns them by operand name.
+
+        `v` has the op's operands, its results and each `<result>_grad`, which is None where there is none.
+        The default emits the op that `grad` declares.
+        """
+        return emit_gradient(c, b, v, needed)
+
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
+        """The gradient op's `localize`."""
+        return None
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.grad is not None or type(self).backward is not OpDef.backward
+
+
+def define(name: str, base: type[OpDef], doc: str, **fields: object) -> OpSchema:
+    """Defines an op that differs from `base` only in data."""
+    type(base.__name__, (base,), {"name": name, "__doc__": doc, **fields})
+    return DEFINITIONS[name]
+
+
+@bounded_cache
+def localizer_of(definition: OpSchema) -> Callable[[Call, Local], Emitted] | None:
+    """The hook that adapts an op to one rank's tiles, if it has one."""
+    forward = definition.forward
+    if isinstance(forward, OpDef) and type(forward).grad_localize is not OpDef.grad_localize:
+        return forward.grad_localize
+    if isinstance(definition, OpDef) and type(definition).localize is not OpDef.localize:
+        return definition.localize
+    return None

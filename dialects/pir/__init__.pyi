@@ -1,0 +1,107 @@
+# `make reference` writes this file from the ops' definitions.
+from collections.abc import Sequence
+
+from xdsl.ir import OpResult, SSAValue
+
+from ..opdef.classes import Attributes, DefinedOp, Operand, ResultTypes
+from .types import ListType as ListType
+from .types import OpaqueType as OpaqueType
+from .types import RawAttr as RawAttr
+
+class CombineOp(DefinedOp):
+    """Makes a list of its operands. A write to the list reaches them."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ExchangeOp(DefinedOp):
+    """Each rank receives the boxes of its `dst` tile that its `src` tile lacks."""
+
+    src: object
+    dst: object
+    def __init__(
+        self,
+        *inputs: Operand | Sequence[Operand],
+        src: object,
+        dst: object,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class KeywordArgumentOp(DefinedOp):
+    """A keyword argument of Paddle's top block: a variable, found by `name`."""
+
+    name_: str
+    out: OpResult
+    def __init__(self, *, name: str, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class NullOp(DefinedOp):
+    """Stands for an optional operand that is left out."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ParameterOp(DefinedOp):
+    """A variable that lives from step to step."""
+
+    parameter_name: str
+    out: OpResult
+    def __init__(self, *, parameter_name: str, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class ProgramOp(DefinedOp):
+    """Holds the program that the listed `ranks` run. `jobs` is its schedule, and `rings` its concrete groups."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ScheduleOp(DefinedOp):
+    """Says that a step has `micro_batches` micro-batches and one update. `order` lists each of `stages`' jobs."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class SetParameterOp(DefinedOp):
+    """Gives a variable its value."""
+
+    parameter_name: str
+    x: SSAValue
+    def __init__(
+        self, x: Operand, *, parameter_name: str, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ShadowOutputOp(DefinedOp):
+    """Names an output. In a startup program, it gives a variable its value."""
+
+    output_name: str
+    x: SSAValue
+    def __init__(
+        self, x: Operand, *, output_name: str, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class SliceOp(DefinedOp):
+    """Yields one member of a list."""
+
+    index: int
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self, x: Operand | Sequence[Operand], *, index: int, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class SplitOp(DefinedOp):
+    """Yields each member of a list."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class StartupOp(DefinedOp):
+    """Holds the startup program, which runs once and sets the variables."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class YieldOp(DefinedOp):
+    """Ends a region of `if` or `while`. It is Paddle's `cf.yield`."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...

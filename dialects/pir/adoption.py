@@ -1,0 +1,104 @@
+"""Takes in what xDSL's own parser, builders and passes leave: other dialects' ops, and a program in a function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.ir import Block, Operation
+
+from ...core.diagnostics import PirError
+from ..opdef.catalog import definition_named
+from ..opdef.classes import class_for, op_class
+from ..opdef.emit import Emitter
+from ..opdef.operation import Op, kind_of, ops_of, replace_uses, walk
+from ..opdef.values import from_attribute
+from .module import body_ops, set_body, specs_in
+
+_FUNCTION, _RETURN = "func.func", "func.return"
+
+
+def adopt(module: ModuleOp) -> None:
+    """Afterwards every op is an `Op`. One of another dialect is also still an instance of its own class."""
+    _adopt_block(module.body.block)
+    functions = [op for op in ops_of(module.body.block) if op.name == _FUNCTION]
+    if functions:
+        _inline(functions, module.body.block)
+
+
+def adopted(module: ModuleOp) -> ModuleOp:
+    """For a function that must leave its argument as it is. It copies only a module with other dialects' ops."""
+    ops = list(walk(ops_of(module.body.block)))
+    for op in ops:
+        if isinstance(op, Op) and op.helpers:
+            op.insert_helpers()
+    if not all(isinstance(op, Op) for op in ops):
+        module = module.clone()
+        adopt(module)
+    return module
+
+
+@cache
+def _adopted_class(native: type[Operation]) -> type[Op]:
+    def verify_(op: Op) -> None:
+        # Its dialect does not know distributed types, which it has again lost by the end of lowering.
+        if not any(spec and spec.dist for spec in specs_in([*op.operand_values, *op.results])):
+            native.verify_(op)
+
+    bases: tuple[type, ...] = native, Op
+    return type(native.__name__, bases, {"definition": definition_named(native.name), "verify_": verify_})
+
+
+def _adopt_op(op: Operation) -> Op:
+    if op.successors:
+        raise PirError("an op cannot branch to a block", op)
+    if isinstance(op, UnregisteredOp):
+        name = from_attribute(op.attributes.pop("op_name__"))
+        return op_class(name).take_over(op)
+    definition = definition_named(op.name)
+    return (class_for(definition) if definition.is_known else _adopted_class(type(op))).take_over(op)
+
+
+def _adopt_block(block: Block) -> None:
+    for op in ops_of(block):
+        if not isinstance(op, Op):
+            op = _adopt_op(op)
+        if op.helpers:
+            op.insert_helpers()
+        if op.properties and op.definition.is_known:
+            op.attributes, op.properties = op.properties | op.attributes, {}
+        for region in op.regions:
+            for inner in region.blocks:
+                _adopt_block(inner)
+
+
+def _given_names(function: Op, key: str, count: int) -> list[str | None]:
+    entries = function.get_attr_or_prop(key)
+    names = [entry.data.get("pir.name") for entry in from_attribute(entries)] if entries else []
+    return [name and from_attribute(name) for name in names] or [None] * count
+
+
+def _inline(functions: Sequence[Op], block: Block) -> None:
+    """The arguments become inputs, and the results outputs. `pir.name` on either gives its name."""
+    function, *others = functions
+    if others or len(body_ops(block)) > 1:
+        extra = next(op for op in body_ops(block) if op is not function)
+        raise PirError("a module with a function holds nothing else", extra, "keep one function, with no calls")
+    blocks = [inner for region in function.regions for inner in region.blocks]
+    ops = ops_of(blocks[0]) if len(blocks) == 1 else []
+    if not ops or ops[-1].name != _RETURN:
+        raise PirError("the function should be one block that ends in func.return", function)
+    b, end, taken = Emitter().like(function), ops.pop(), set[str]()
+    for argument, name in zip(blocks[0].args, _given_names(function, "arg_attrs", len(blocks[0].args))):
+        name = name or argument.name_hint or f"arg{argument.index}"
+        if name in taken:
+            raise PirError(f"two arguments are called '{name}'", function, 'name each: %x: T {pir.name = "x"}')
+        taken.add(name)
+        replace_uses(argument, b.raw("pd_op.data", [], [kind_of(argument)], {"name": name}).results[0])
+    b.ops += ops
+    names = _given_names(function, "res_attrs", len(end.operand_values))
+    for index, (value, name) in enumerate(zip(end.operand_values, names)):
+        b.like(end).raw("pir.shadow_output", [value], [], {"output_name": name or f"out{index or ''}"})
+    end.discard()
+    set_body(block, b.ops)

@@ -1,0 +1,154 @@
+"""Verifies a whole module: each op, and what xDSL's own verifier lets pass."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+
+from ...core.caching import Memo
+from ...core.diagnostics import PirError, require
+from ..dist.attributes import Ranks
+from ..dist.mesh import Group, Mesh
+from ..dist.placement import OpDistAttr
+from ..dist.tensors import Spec
+from ..opdef.calls import verify_op
+from ..opdef.operation import ROLES, Op, kind_of, ops_of, spec_of
+from ..opdef.values import from_attribute
+from . import ProgramOp, ScheduleOp, StartupOp
+from .module import name_of, program_of, programs_of, ranks_of, specs_in
+
+MAX_NESTING = 32
+MAX_MICRO_BATCHES = 1 << 16
+_JOB = re.compile(r"\w+:\d{1,5}")
+
+
+def _all(value: object, check: Callable[[object], object]) -> bool:
+    return isinstance(value, tuple) and all(map(check, value))
+
+
+def _is_jobs(value: object) -> bool:
+    return _all(value, lambda job: isinstance(job, str) and _JOB.fullmatch(job))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and 0 < value <= MAX_MICRO_BATCHES
+
+
+# The attributes that passes read from any op.
+_COMMON: dict[str, tuple[str, Any]] = {
+    "op_dist_attr": ("a #dist.op", OpDistAttr),
+    "op_role": (f"one of {', '.join(ROLES)}", (int, str)),
+    "layout": ("a #dist.layout", (Spec, str)),
+    **dict.fromkeys(("struct_name", "job"), ("a string", str)),
+    **dict.fromkeys(("chunk_id", "fwd_recompute_id", "bwd_recompute_id", "rng_id"), ("an integer", int)),
+}
+_STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
+    ProgramOp: {
+        "ranks": lambda value: isinstance(value, Ranks) and value,
+        "jobs": lambda value: value is None or _is_jobs(value),
+        "rings": lambda value: value is None or _all(value, lambda ring: _all(ring, lambda n: isinstance(n, int))),
+    },
+    ScheduleOp: {
+        "micro_batches": _is_count,
+        "stages": lambda value: value is None or _all(value, lambda mesh: isinstance(mesh, Mesh)),
+        "order": lambda value: value is None or _all(value, _is_jobs),
+    },
+    StartupOp: {},
+}
+_CHECKED = Memo[tuple[object, ...], bool]()
+
+
+def verify_module(module: ModuleOp) -> None:
+    _verify_block(module.body.block, set(), 0)
+    seen: set[int] = set()
+    for program in programs_of(module):
+        repeated = seen.intersection(ranks_of(program))
+        if repeated:
+            raise PirError(f"rank {min(repeated)} has two programs", program)
+        seen.update(ranks_of(program))
+
+
+def _verify_block(block: Block, visible: set[SSAValue], depth: int) -> None:
+    visible.update(block.args)
+    previous = None
+    for op in ops_of(block):
+        try:
+            if not visible.issuperset(op.operand_values):
+                raise PirError(f"{op.name} uses a value before its definition", hint="define the value first")
+            verify_op(op)
+            _verify_attributes(op)
+            if type(op) in _STRUCTURE or isinstance(previous, ProgramOp):
+                _verify_structure(op, previous)
+            if op.regions:
+                require(op.definition.has_regions, f"{op.name} cannot hold regions")
+                require(depth < MAX_NESTING, f"{op.name} cannot hold regions {depth} deep")
+        except PirError as error:
+            raise error.located(op) from None
+        for region in op.regions:
+            for inner in region.blocks:
+                _verify_block(inner, set() if op.definition.is_isolated else set(visible), depth + 1)
+        visible.update(op.results)
+        previous = op
+
+
+def _verify_attributes(op: Op) -> None:
+    definition = op.definition
+    for name, attribute in op.attributes.items():
+        if name in _COMMON and (
+            not isinstance(from_attribute(attribute), _COMMON[name][1]) or (name == "op_role" and op.role not in ROLES)
+        ):
+            raise PirError(f"the attribute '{name}' should be {_COMMON[name][0]}")
+    if (definition.declares or definition.publishes) and not isinstance(name_of(op), str):
+        raise PirError(f"{op.name} needs a string attribute '{definition.declares or definition.publishes}'")
+    if definition.communicates and not isinstance(op.attr("group"), Group | None):
+        raise PirError("the attribute 'group' should be a #dist.group")
+    if definition.is_reshard and spec_of(op.results[0]).dist is None:
+        raise PirError(f"{op.name} must yield a !dist.tensor")
+    if definition.is_tile_cast and program_of(op) is None:
+        raise PirError(f"{op.name} can stand only in a pruned program")
+    annotation = op.attr("op_dist_attr")
+    if annotation is not None and annotation.is_complete:
+        key = (annotation, len(op.results), *map(kind_of, op.operand_values), *map(kind_of, op.results))
+        if key not in _CHECKED:
+            _verify_annotation(op, annotation)
+            _CHECKED.keep(key, True)
+
+
+def _verify_annotation(op: Op, annotation: OpDistAttr) -> None:
+    sides = (("operand", annotation.operands, op.operand_values), ("result", annotation.results, op.results))
+    for side, entries, values in sides:
+        specs = specs_in(values)
+        # Paddle lists no operand for shard_tensor.
+        if len(entries) != len(specs) and (entries or not op.definition.is_reshard):
+            raise PirError(f"op_dist_attr places {len(entries)} {side}s, but {op.name} has {len(specs)}")
+        for entry, spec in zip(entries, specs):
+            if entry is not None and spec is not None:
+                entry.for_rank(spec.ndim)
+
+
+def _verify_structure(op: Op, previous: Op | None) -> None:
+    parent = op.parent_op()
+    if isinstance(op, ProgramOp) or isinstance(previous, ProgramOp):
+        is_listed = (
+            isinstance(parent, ModuleOp) and isinstance(op, ProgramOp) and isinstance(previous, ProgramOp | None)
+        )
+        require(is_listed, "a module holds either one main program or only pir.program ops")
+    else:
+        is_first = previous is None or (isinstance(previous, StartupOp) and isinstance(op, ScheduleOp))
+        if not is_first or not isinstance(parent, ModuleOp | ProgramOp):
+            raise PirError(f"{op.name} must come first in its program, with pir.startup before pir.schedule")
+    regions = int(op.definition.has_regions)
+    if len(op.regions) != regions or any(len(region.blocks) > 1 for region in op.regions) or op.operand_values:
+        raise PirError(f"{op.name} takes no operands and holds {regions} block")
+    for region in op.regions:
+        if not region.blocks:
+            region.add_block(Block())
+    for name, check in _STRUCTURE[type(op)].items():
+        if not check(op.attr(name)):
+            raise PirError(f"{op.name} has a missing or malformed attribute '{name}'")
+    if len(op.attr("stages", ())) != len(op.attr("order", ())):
+        raise PirError("pir.schedule needs one order for each stage")

@@ -1,0 +1,1 @@
+"""The `.mlir` text form."""

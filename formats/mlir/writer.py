@@ -1,0 +1,178 @@
+"""Writes `.mlir`: aliases first, then one line for each op."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, Block, Region, SSAValue, TypeAttribute
+
+from ...core.diagnostics import position_of
+from ...dialects.dist.attributes import LayoutAttr, OpAttr
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import Partial, Placement, Shard
+from ...dialects.dist.syntax import MeshAttr, Wrapper, bare_or_quoted, inline_mesh, quote
+from ...dialects.dist.tensors import DTYPES, Kind, Spec
+from ...dialects.opdef.operation import Op, kind_of, ops_of
+from ...dialects.pir.module import name_of
+from ...dialects.pir.types import render_type
+
+_NOT_IN_NAMES = re.compile(r"[^\w.]|^(?=[\d.]|$)", re.ASCII)
+
+
+def _letter(placement: Placement) -> str:
+    if isinstance(placement, Partial):
+        return "P" + placement.reduce_type.removeprefix("sum")
+    return f"S{placement.dim}" if isinstance(placement, Shard) else "R"
+
+
+class _Writer:
+    def __init__(self, debug_info: bool, generic: bool) -> None:
+        self.debug_info, self.generic = debug_info, generic
+        self.meshes: dict[Mesh, str] = {}
+        self.aliases: dict[str, str] = {}
+        self.alias_stems: Counter[str] = Counter()
+        self.types: dict[Kind, str] = {}
+        self.entries: dict[tuple[str, int], str] = {}
+        self.lines: list[str] = []
+        self.names: dict[SSAValue, str] = {}
+        self.taken: set[str] = set()
+        self.count = 0
+
+    def mesh_alias(self, mesh: Mesh) -> str:
+        return self.meshes.setdefault(mesh, f"#mesh{len(self.meshes) or ''}")
+
+    def mesh(self, mesh: Mesh) -> str:
+        """LLVM keeps an unknown dialect's types as text, in which an alias would dangle. The generic form has none."""
+        return inline_mesh(mesh) if self.generic else self.mesh_alias(mesh)
+
+    def alias(self, stem: str, text: str, numbered: bool = False) -> str:
+        if text not in self.aliases:
+            count = self.alias_stems[stem]
+            self.alias_stems[stem] += 1
+            self.aliases[text] = f"{stem}{count}" if numbered else f"{stem}_{count}" if count else stem
+        return self.aliases[text]
+
+    def stem(self, spec: Spec) -> str:
+        """A name that tells the type, as in `f32_8x16_S0_R`."""
+        sizes, _, dtype = spec.shape_text.replace("complex", "c").rpartition("x")
+        mesh = self.mesh_alias(spec.placed.mesh).removeprefix("#mesh")
+        words = [dtype, sizes.replace("?", "n"), *map(_letter, spec.placed.placements), mesh and f"mesh{mesh}"]
+        return re.sub(r"\W", "", "_".join(filter(None, words)))
+
+    def type(self, kind: Kind) -> str:
+        text = self.types.get(kind)
+        if text is None:
+            if isinstance(kind, tuple):
+                members = [render_type(member, self.mesh) if self.generic else self.type(member) for member in kind]
+                text = self.alias("!list", f"!pir.list<[{', '.join(members)}]>", numbered=True)
+            else:
+                text = render_type(kind, self.mesh)
+                text = self.alias(f"!{self.stem(kind)}", text) if kind and kind.dist and kind.dtype in DTYPES else text
+            self.types[kind] = text
+        return text
+
+    def attribute(self, attribute: Any) -> str:
+        if isinstance(attribute, builtin.StringAttr):
+            return quote(attribute.data)
+        if isinstance(attribute, MeshAttr):
+            return self.mesh(attribute.data)
+        if isinstance(attribute, Wrapper) and not isinstance(attribute, TypeAttribute):
+            text = f"#{attribute.name}<{attribute.render(attribute.data, self.mesh)}>"
+            if isinstance(attribute, LayoutAttr):
+                return self.alias(f"#{self.stem(attribute.data)}", text)
+            return self.alias("#op", text, numbered=True) if isinstance(attribute, OpAttr) else text
+        if isinstance(attribute, builtin.ArrayAttr):
+            return f"[{', '.join(map(self.attribute, attribute.data))}]"
+        if isinstance(attribute, builtin.IntegerAttr) and attribute.type == builtin.i64:
+            return str(attribute.value.data)
+        if isinstance(attribute, builtin.FloatAttr) and attribute.type == builtin.f64:
+            value = attribute.value.data
+            if math.isfinite(value):
+                return repr(value) if "." in repr(value) else repr(value).replace("e", ".0e")
+        # For a placement, `str` gives the short form that only stands inside a type.
+        return Attribute.__str__(attribute)
+
+    def attributes(self, attributes: dict[str, Attribute]) -> str:
+        entries: list[str] = []
+        for name in sorted(attributes):
+            key = (name, id(attributes[name]))
+            entry = self.entries.get(key)
+            if entry is None:
+                entry = self.entries[key] = f"{bare_or_quoted(name)} = {self.attribute(attributes[name])}"
+            entries.append(entry)
+        return f" {{{', '.join(entries)}}}" if entries else ""
+
+    def define(self, values: Iterable[SSAValue], hint: str | None = None) -> str:
+        defined: list[str] = []
+        for value in values:
+            name = hint and "%" + _NOT_IN_NAMES.sub("_", hint)
+            if not name or name in self.taken:
+                name = f"%{self.count}"
+                self.count += 1
+            else:
+                self.taken.add(name)
+            self.names[value] = name
+            defined.append(name)
+        return ", ".join(defined)
+
+    def type_list(self, values: Iterable[SSAValue]) -> str:
+        return ", ".join([self.type(kind_of(value)) for value in values])
+
+    def op(self, op: Op, indent: str) -> None:
+        definition = op.definition
+        results = self.define(op.results, name_of(op) if definition.declares else None)
+        head = f"{indent}{results} = " if results else indent
+        operands = ", ".join([self.names[value] for value in op.operand_values])
+        attributes, types = self.attributes(op.attributes), self.type_list(op.results)
+        if definition.is_known and not self.generic:
+            self.lines.append(f"{head}{op.name}({operands}){attributes}" + (f" : {types}" if types else ""))
+            self.regions(op, indent)
+        else:
+            properties = f" <{self.attributes(op.properties).lstrip()}>" if op.properties else ""
+            self.lines.append(f'{head}"{op.name}"({operands}){properties}')
+            self.regions(op, indent)
+            types = types if len(op.results) == 1 else f"({types})"
+            self.lines[-1] += f"{attributes} : ({self.type_list(op.operand_values)}) -> {types}"
+        if self.debug_info and (at := position_of(op)):
+            self.lines[-1] += f" loc({quote(at.file)}:{at.line}:{at.column})"
+
+    def regions(self, op: Op, indent: str) -> None:
+        if not op.regions:
+            return
+        outer = self.count, self.taken
+        is_program = op.definition.is_isolated
+        if is_program:
+            self.count, self.taken = 0, set()
+        for index, region in enumerate(op.regions):
+            self.lines[-1] += ", {" if index else " ({"
+            self.region(region, indent)
+            self.lines.append(indent + "}")
+        self.lines[-1] += ")"
+        if is_program:
+            self.count, self.taken = outer
+
+    def region(self, region: Region, indent: str) -> None:
+        for index, block in enumerate(region.blocks):
+            if block.args or index:
+                arguments = (f"{self.define([a])}: {self.type(kind_of(a))}" for a in block.args)
+                self.lines.append(f"{indent}^bb{index}({', '.join(arguments)}):")
+            self.block(block, indent + "  ")
+
+    def block(self, block: Block, indent: str) -> None:
+        for op in ops_of(block):
+            self.op(op, indent)
+
+
+def write_mlir(module: builtin.ModuleOp, debug_info: bool = False, generic: bool = False) -> str:
+    writer = _Writer(debug_info, generic)
+    writer.block(module.body.block, "")
+    header = [f"{name} = {inline_mesh(mesh)}" for mesh, name in writer.meshes.items()]
+    header += [f"{name} = {text}" for text, name in writer.aliases.items()]
+    if header:
+        header.append("")
+    return "\n".join([*header, *writer.lines, ""])

@@ -1,0 +1,1 @@
+"""Paddle's text, JSON, folders of per-rank programs and live models."""

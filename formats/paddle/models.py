@@ -1,0 +1,138 @@
+"""Takes a model out of a running Paddle. It needs the extra `paddle`, and no GPU."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import ModuleOp
+
+from ...core.diagnostics import PirError, UsageError
+from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import spec_of
+from ...dialects.pir.module import body_ops, has_effect, is_variable, layout_of, name_of, set_body
+from ..detect import parse_text
+
+
+def _paddle() -> Any:
+    try:
+        import paddle
+    except ImportError:
+        raise PirError("this needs PaddlePaddle", hint="install the extra: pip install '.[paddle]'") from None
+    return paddle
+
+
+def _read(program: Any) -> ModuleOp:
+    """Through JSON, since the text rounds floats."""
+    program = program.clone()
+    for op in program.global_block().ops:
+        if op.name() == "builtin.parameter" and op.has_attr("chunk_id"):
+            op.erase_attr("chunk_id")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.json")
+        _paddle().base.core.serialize_pir_program(program, str(path))
+        return parse_text(path.read_text("utf-8"), "<paddle>")
+
+
+def _input_spec(name: str, entry: Any) -> Any:
+    spec_class = _paddle().static.InputSpec
+    if isinstance(entry, spec_class):
+        return spec_class(entry.shape, entry.dtype, entry.name or name)
+    if hasattr(entry, "dtype"):
+        return spec_class(list(entry.shape), entry.dtype, name)
+    if isinstance(entry, Sequence) and not isinstance(entry, str):
+        shape, dtype = entry if len(entry) == 2 and isinstance(entry[0], Sequence) else (entry, "float32")
+        return spec_class(list(shape), dtype, name)
+    raise UsageError(f"cannot tell the shape of the input '{name}' from {entry!r}", hint="write {'x': [4, 16]}")
+
+
+def _arguments(layer: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+    """A key that names an argument of `forward` goes to it. Other inputs fill the first places, in order."""
+    named = dict(inputs) if isinstance(inputs, Mapping) else {f"x{i or ''}": entry for i, entry in enumerate(inputs)}
+    specs, signature = (
+        {name: _input_spec(name, entry) for name, entry in named.items()},
+        inspect.signature(layer.forward),
+    )
+    by_name = {
+        name: spec for name, spec in specs.items() if name in signature.parameters and isinstance(inputs, Mapping)
+    }
+    try:
+        bound = signature.bind(*(spec for name, spec in specs.items() if name not in by_name), **by_name)
+    except TypeError as error:
+        raise UsageError(f"the inputs do not fit forward{signature}: {error}") from None
+    if not by_name:
+        return list(bound.args)
+    last = max(map(list(signature.parameters).index, bound.arguments))
+    bound.apply_defaults()
+    if last >= len(bound.args):
+        raise UsageError("Paddle cannot trace a keyword-only argument", hint="wrap the layer in one that passes it")
+    return list(bound.args[: last + 1])
+
+
+def _as_array(tensor: Any, dtype: str) -> NDArray[Any]:
+    array = np.array(tensor)
+    # Paddle hands bfloat16 to NumPy as raw 16-bit words.
+    return array.view(ml_dtypes.bfloat16) if dtype == "bfloat16" else array
+
+
+def _name_outputs(module: ModuleOp) -> None:
+    """A bare `Program` names no outputs, so they are the values that nothing uses."""
+    b = Emitter(body_ops(module.body.block))
+    ends = [op for op in b.ops if op.operand_values and not has_effect(op) and not any(r.first_use for r in op.results)]
+    for index, op in enumerate(op for op in ends if op.results and isinstance(spec_of(op.results[0]), Spec)):
+        b.like(op).raw("pir.shadow_output", op.results[:1], [], {"output_name": f"out{index or ''}"})
+    set_body(module.body.block, b.ops)
+
+
+def from_paddle(
+    model: Any, inputs: Mapping[str, Any] | Sequence[Any] | None = None
+) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
+    """Returns the program and its weights by name.
+
+    `model` is a `paddle.nn.Layer` or a `Program`. For a layer, `inputs` gives each argument of `forward` as a shape,
+    a (shape, dtype) pair or an `InputSpec`, with None for a dynamic size. Its weights get their `state_dict` names,
+    and its outputs are `out`, `out1`, ... A program's weights come from Paddle's global scope.
+    """
+    paddle = _paddle()
+    if not isinstance(model, paddle.nn.Layer):
+        if not hasattr(model, "global_block"):
+            raise UsageError(f"from_paddle takes a paddle.nn.Layer or a Program, not {type(model).__name__}")
+        module, scope = _read(model), paddle.static.global_scope()
+        if not any(op.definition.publishes for op in body_ops(module.body.block)):
+            _name_outputs(module)
+        held = ((op, scope.find_var(name_of(op))) for op in body_ops(module.body.block) if is_variable(op))
+        tensors = ((op, variable.get_tensor()) for op, variable in held if variable is not None)
+        return module, {name_of(op): _as_array(t, layout_of(op).dtype) for op, t in tensors if t._is_initialized()}
+    if inputs is None:
+        raise UsageError("a layer needs the shapes of its inputs", hint="write from_paddle(layer, {'x': [4, 16]})")
+    specs = _arguments(model, inputs)
+    try:
+        # A copy, because tracing rewrites the `forward` of a layer and of all its parts.
+        model = copy.deepcopy(model)
+        traced = paddle.jit.to_static(model, input_spec=specs, full_graph=True).forward.concrete_program
+    except Exception as error:
+        raise PirError(f"Paddle cannot trace the layer: {str(error).strip()}") from error
+    with paddle.pir_utils.IrGuard():
+        program = traced.main_program
+        for index, output in enumerate(paddle.utils.flatten(traced.outputs)):
+            with paddle.static.program_guard(program):
+                paddle._pir_ops.set_persistable_value(output, f"out{index or ''}")
+        module = _read(program)
+    keys = {tensor.name: (key, tensor) for key, tensor in reversed(model.state_dict().items())}
+    others = [tensor for tensor in (*model.buffers(), *traced.parameters[0]) if tensor.name not in keys]
+    keys = {tensor.name: (f"constant_{index}", tensor) for index, tensor in enumerate(others)} | keys
+    weights: dict[str, NDArray[Any]] = {}
+    for op in body_ops(module.body.block):
+        if op.definition.declares and name_of(op) in keys:
+            key, tensor = keys[name_of(op)]
+            op.set_attr(op.definition.declares, key)
+            weights[key] = _as_array(tensor.numpy(), layout_of(op).dtype)
+    return module, weights

@@ -1,0 +1,115 @@
+"""The figures of a report."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..analysis.cost.cluster import Cluster
+from ..analysis.execution.timeline import Span
+from ..dialects.dist.mesh import name_ranks
+from ..dialects.dist.tensors import Spec
+
+
+@dataclass
+class Collective:
+    kind: str
+    axis: str
+    # The local tensor, and for the whole step how often it runs, what the class's busiest rank receives, and the time.
+    tensor: str
+    count: int
+    bytes: float
+    seconds: float
+    role: str
+    cause: str
+    source: str
+    annotations: list[str]
+
+
+@dataclass
+class RankClass:
+    """Ranks that run the same program. Figures are for one step, with all its micro-batches."""
+
+    ranks: list[int]
+    peak_bytes: int
+    peak_op: str
+    # By category: the bytes held at the peak, and the most that the category holds at any time.
+    at_peak: dict[str, int]
+    most: dict[str, int]
+    flops: int
+    recv_bytes: list[float]
+    compute_seconds: float
+    communication_seconds: float
+    idle_seconds: float
+    collectives: list[Collective]
+    memory_over_time: list[tuple[int, ...]] = field(repr=False)
+    timeline: list[Span] = field(repr=False)
+
+    @property
+    def label(self) -> str:
+        return name_ranks(self.ranks)
+
+    @property
+    def by_axis(self) -> dict[str, dict[str, float]]:
+        totals: dict[str, dict[str, float]] = {}
+        for one in self.collectives:
+            total = totals.setdefault(one.axis, {"count": 0, "bytes": 0})
+            total["count"] += one.count
+            total["bytes"] += one.bytes
+        return totals
+
+
+@dataclass
+class Figures:
+    """All times are estimates."""
+
+    name: str
+    cluster: Cluster
+    micro_batches: int
+    step_seconds: float
+    classes: list[RankClass]
+    # The inputs and weights that have each layout.
+    layouts: dict[Spec, list[str]] = field(repr=False)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(one.peak_bytes for one in self.classes)
+
+    @property
+    def recv_bytes(self) -> float:
+        return max(max(one.recv_bytes) for one in self.classes)
+
+    @property
+    def flops(self) -> int:
+        return max(one.flops for one in self.classes)
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long the least idle rank waits for others."""
+        return min(one.idle_seconds for one in self.classes)
+
+    def to_dict(self) -> dict[str, Any]:
+        ranks = [
+            {
+                "rank": rank,
+                "class": index,
+                "recv_bytes": int(n) if n % 1 == 0 else n,
+                "peak_bytes": one.peak_bytes,
+                "flops": one.flops,
+            }
+            for index, one in enumerate(self.classes)
+            for rank, n in zip(one.ranks, one.recv_bytes)
+        ]
+        bulky = ("memory_over_time", "timeline", "recv_bytes", "collectives")
+        classes = [
+            {key: value for key, value in vars(one).items() if key not in bulky}
+            | {"by_axis": one.by_axis, "collectives": list(map(vars, one.collectives))}
+            for one in self.classes
+        ]
+        totals = {"step_seconds": self.step_seconds, "idle_seconds": self.idle_seconds, "times_are_estimates": True}
+        facts = {"name": self.name, "cluster": asdict(self.cluster), "micro_batches": self.micro_batches}
+        return facts | totals | {"ranks": sorted(ranks, key=lambda entry: entry["rank"]), "classes": classes}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())

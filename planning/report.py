@@ -1,0 +1,122 @@
+"""What a program costs, from its shapes alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from os import PathLike
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ..analysis.cost.cluster import Cluster
+from ..analysis.cost.explaining import axes_of, origins_of
+from ..analysis.cost.memory import CATEGORIES, memory_profile
+from ..analysis.cost.timing import Timing, communication_seconds, time_step
+from ..analysis.execution.communication import payload, received_bytes, rings_of
+from ..analysis.execution.order import Execution
+from ..core.caching import without_collection
+from ..core.diagnostics import PirError, position_of, warn
+from ..dialects import pir
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.calls import call_of
+from ..dialects.opdef.operation import Op
+from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
+from ..transforms.dist_to_dense import lower
+from .figures import Collective, Figures, RankClass
+from .page import page
+from .table import table
+
+_MOST_SAMPLES = 400
+
+
+class Report(Figures):
+    """`str()` gives the table that `pir-report` prints."""
+
+    def to_html(self, other: Report | None = None) -> str:
+        """One self-contained page, with `other` beside this report if it is given."""
+        return page([self, other] if other else [self])
+
+    def __str__(self) -> str:
+        return table(self)
+
+
+def _at(op: Op) -> str:
+    return str(position_of(op) or "")
+
+
+def _collectives(program: Op, runs: Counter[Op], cluster: Cluster) -> tuple[list[Collective], list[float]]:
+    ranks, rings = ranks_of(program), rings_of(program)
+    found, shared, exchanges = [], 0.0, {}
+    for op, count in ((op, count) for op, count in runs.items() if op.definition.communicates):
+        if isinstance(op, pir.ExchangeOp):
+            # Only here do the ranks of a class differ.
+            key = op.attr("src"), op.attr("dst")
+            if key not in exchanges:
+                exchanges[key] = [[received_bytes(op, rank, rings) for rank in ranks], 0]
+            exchanges[key][1] += count
+            most, tensor = max(exchanges[key][0]), op.attr("src").plain
+        else:
+            most, tensor = received_bytes(op, ranks[0], rings), payload(op)
+            shared += most * count
+        axis = ",".join(axes_of(op)) or ("stages" if op.attr("src") else f"ring {op.attr('ring_id', 0)}")
+        seconds, cause = communication_seconds(op, program, cluster) * count, op.attr("cause", "")
+        kind = op.definition.communicates or ""
+        found.append(
+            Collective(kind, axis, str(tensor), count, most * count, seconds, op.role, cause, _at(op), origins_of(op))
+        )
+    return found, [
+        shared + sum(each[index] * count for each, count in exchanges.values()) for index in range(len(ranks))
+    ]
+
+
+def _sampled(series: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The highest of each stretch, so that no peak is lost."""
+    width = max(1, -(-len(series) // _MOST_SAMPLES))
+    return [max(series[start : start + width], key=sum) for start in range(0, len(series), width)]
+
+
+def _rank_class(program: Op, timing: Timing, step_seconds: float, cluster: Cluster) -> RankClass:
+    execution, memory = Execution(inside(program)), memory_profile(inside(program), keep_series=True)
+    jobs = Counter(job.name for job in execution.jobs)
+    runs = Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
+    collectives, received = _collectives(program, runs, cluster)
+    peak = memory.at_peak.op
+    return RankClass(
+        list(ranks_of(program)),
+        memory.peak,
+        "the start" if peak is None else " at ".join(filter(None, (f"{peak.name} in {peak.role}", _at(peak)))),
+        dict(zip(CATEGORIES, memory.at_peak.held)),
+        dict(zip(CATEGORIES, memory.most)),
+        sum(op.definition.flops(call_of(op)) * count for op, count in runs.items()),
+        received,
+        timing.compute,
+        timing.communication,
+        max(0.0, round(step_seconds - timing.compute - timing.communication, 15)),
+        collectives,
+        _sampled(memory.series),
+        timing.spans,
+    )
+
+
+@without_collection()
+def report(module: ModuleOp, cluster: Cluster | str | PathLike[str] | None = None, name: str = "program") -> Report:
+    """Lowers the program if need be. `cluster` is `a100`, `h100` or a TOML file."""
+    cluster, programs = Cluster.load(cluster), programs_of(lower(module))
+    layouts: dict[Spec, dict[str, None]] = {}
+    for op in (op for program in programs for op in body_ops(inside(program)) if op.definition.declares):
+        if not layout_of(op).is_static:
+            raise PirError(
+                f"'{name_of(op)}' has a dynamic size, so the cost is unknown", op, "fix it with --set-shapes"
+            )
+        if layout_of(op).dist and (is_weight(op) or not is_variable(op)):
+            layouts.setdefault(layout_of(op), {})[name_of(op)] = None
+    unknown = {op.name: op for program in programs for op in body_ops(inside(program)) if not op.definition.is_known}
+    if unknown:
+        warn(f"the FLOPs of unknown ops are not counted in full: {', '.join(sorted(unknown))}")
+    timings = time_step(programs, cluster)
+    seconds = max(timing.end for timing in timings)
+    classes = [_rank_class(program, timing, seconds, cluster) for program, timing in zip(programs, timings)]
+    micro_batches = 1 + max(span.job.micro_batch for timing in timings for span in timing.spans)
+    return Report(
+        name, cluster, micro_batches, seconds, classes, {spec: list(names) for spec, names in layouts.items()}
+    )

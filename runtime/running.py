@@ -1,0 +1,103 @@
+"""Running a program at any stage of lowering."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ..analysis.execution.order import Execution
+from ..checking.static import check_communication
+from ..core.diagnostics import PirError, UsageError, warn, without_warnings
+from ..dialects.pir.adoption import adopted
+from ..dialects.pir.module import body_ops, inside, is_variable, layout_of, main_blocks, name_of, programs_of
+from ..transforms.dist_to_dense import lower
+from ..transforms.framework.driver import transform
+from ..transforms.set_shapes import set_shapes
+from .backends import mpi
+from .backends.mpi_launch import launch
+from .backends.simulator import simulate
+from .inputs import checked_inputs
+from .results import Result
+
+
+def runnable(module: ModuleOp) -> ModuleOp:
+    """A pruned program is made dense. One that is not split into ranks yet runs as it is, on one device."""
+    if not programs_of(module):
+        return module
+    with without_warnings():
+        return lower(module)
+
+
+def micro_batches_of(module: ModuleOp) -> int:
+    """How many micro-batches make one step."""
+    return max(Execution(block).micro_batches for block in main_blocks(module))
+
+
+def _with_fed_shapes(module: ModuleOp, feeds: Mapping[str, Any]) -> ModuleOp:
+    ops = body_ops(module.body.block)
+    dynamic = [op for op in ops if op.definition.declares and not is_variable(op) and not layout_of(op).is_static]
+    shapes = {name_of(op): np.shape(feeds[name_of(op)])[1:] for op in dynamic if name_of(op) in feeds}
+    if not shapes:
+        return module
+    copy = transform(module)
+    set_shapes(copy, shapes)
+    return copy
+
+
+def _require_layouts(module: ModuleOp) -> None:
+    programs = programs_of(module)
+    ops = [op for program in programs for op in body_ops(inside(program)) if op.definition.declares]
+    if len(programs) > 1 and ops and not any("layout" in op.attributes for op in ops):
+        hint = "compare them with their source program instead: pir-check SOURCE FOLDER"
+        raise PirError("these per-rank programs do not say how their inputs are placed", ops[0], hint)
+
+
+def run(
+    module: ModuleOp,
+    params: Mapping[str, Any] | None = None,
+    feeds: Mapping[str, Any] | None = None,
+    *,
+    backend: Literal["sim", "mpi"] = "sim",
+    steps: int | None = None,
+    seed: int = 0,
+    variables: bool = True,
+    plugins: Sequence[str] = (),
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Result:
+    """Runs startup, then the main program once for each micro-batch of the feeds, on global arrays.
+
+    `steps` limits the micro-batches. `variables=False` spares MPI the gathering of the final parameters.
+    `plugins` are Python files with the user's own ops, which processes that we start must load too.
+    Under the user's own `mpiexec`, a failing rank prints its error and aborts all of them.
+    """
+    if backend not in ("sim", "mpi") or (steps is not None and steps < 1):
+        raise UsageError("backend is sim or mpi, and steps is at least 1")
+    module = adopted(module)
+    inputs = checked_inputs(module, params or {}, feeds or {}, steps, seed)
+    module = runnable(_with_fed_shapes(module, inputs.feeds))
+    _require_layouts(module)
+    left_over = inputs.micro_batches % micro_batches_of(module)
+    if left_over:
+        warn(f"a step has {micro_batches_of(module)} micro-batches, so the last {left_over} lead to no update")
+    report = on_progress and (lambda done: on_progress(done, inputs.micro_batches))
+    if backend == "sim":
+        return simulate(module, inputs, report)
+    module = lower(module)
+    # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
+    check_communication(module)
+    if not mpi.is_launched():
+        return launch(module, inputs, variables, plugins, report)
+    world = mpi.library().COMM_WORLD
+    try:
+        return mpi.run_own_rank(module, inputs, variables, report if world.rank == 0 else None)
+    except Exception as caught:
+        error = caught if isinstance(caught, PirError) else PirError(f"{type(caught).__name__}: {caught}")
+        if world.size != mpi.world_size(module):
+            raise
+        print(PirError(f"rank {world.rank}: {error.message}", error.position, error.hint), file=sys.stderr, flush=True)
+        world.Abort(1)
+        raise

@@ -1,0 +1,106 @@
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...core.diagnostics import PirError
+from ...dialects.dist.attributes import Ranks
+from ...dialects.dist.placement import Shard
+from ...dialects.dist.tensors import DYNAMIC, Kind, Spec, specs_of
+from ...dialects.opdef.operation import Op, kind_of, set_ops, walk
+from ...dialects.pir.adoption import adopted
+from ...dialects.pir.module import (
+    all_blocks,
+    body_ops,
+    clone_op,
+    is_dense,
+    programs_of,
+    ranks_of,
+    set_body,
+    without_dead_ops,
+)
+from ..framework.base import Pass
+from ..framework.driver import transform
+from ..framework.patterns import LoweringRewriter, rewrite_block
+from ..lower_reshard import expand_reshards
+from ..prune_ranks import prune_ranks
+from ..remove_useless_comm import remove_useless_comm
+from .patterns import PATTERNS, EraseDistributedTypes
+from .placing import PlaceNewOp
+
+
+def _distributed_specs(program: Op) -> dict[Spec, Op]:
+    kinds: dict[Kind, Op] = {}
+    for op in walk([program]):
+        for result in op.results:
+            kinds.setdefault(kind_of(result), op)
+    return {spec: op for kind, op in kinds.items() for spec in specs_of(kind) if spec.dist}
+
+
+def _shape_classes(program: Op) -> list[list[int]]:
+    """Ranks share a dense program only if all their local shapes agree, which uneven shards prevent."""
+    ranks, uneven = ranks_of(program), {}
+    for spec, op in _distributed_specs(program).items():
+        dist = spec.placed
+        if ranks[0] not in dist.mesh:
+            raise PirError(f"rank {ranks[0]} is outside the mesh of this op's result", op)
+        for dim in {p.dim for ways, p in zip(dist.mesh.shape, dist.placements) if ways > 1 and isinstance(p, Shard)}:
+            if spec.shape[dim] == DYNAMIC:
+                raise PirError(f"dimension {dim} of {spec} is both dynamic and sharded", op, "fix it with --set-shapes")
+            if spec.largest_tile.shape[dim] != spec.local(dist.mesh.ranks[-1]).shape[dim]:
+                uneven[dist.mesh, spec.shape[dim], tuple(p is Shard(dim) for p in dist.placements)] = spec, dim
+    classes: dict[tuple[int, ...], list[int]] = {}
+    for rank in ranks:
+        classes.setdefault(tuple(spec.local(rank).shape[dim] for spec, dim in uneven.values()), []).append(rank)
+    return list(classes.values())
+
+
+def split_by_tile_shape(module: ModuleOp) -> None:
+    """Gives ranks whose tiles differ in shape programs of their own, as the patterns need."""
+    programs: list[Op] = []
+    for program in programs_of(module):
+        classes = _shape_classes(program)
+        for copy, ranks in zip([*(clone_op(program, {}) for _ in classes[1:]), program], classes):
+            copy.set_attr("ranks", Ranks(ranks))
+            programs.append(copy)
+    set_ops(module.body.block, sorted(programs, key=ranks_of))
+
+
+def dist_to_dense(module: ModuleOp) -> None:
+    if programs_of(module):
+        for block in all_blocks(module):
+            rewrite_block(block, [PlaceNewOp()])
+        expand_reshards(module)
+    prune_ranks(module)
+    split_by_tile_shape(module)
+    for block in all_blocks(module):
+        rewrite_block(block, PATTERNS, LoweringRewriter)
+        rewrite_block(block, [EraseDistributedTypes()], LoweringRewriter)
+        set_body(block, without_dead_ops(body_ops(block)))
+    remove_useless_comm(module)
+
+
+@dataclass(frozen=True)
+class DistToDense(Pass):
+    """Produces every rank's dense program. It first runs whichever earlier lowering steps the input still needs.
+
+    Each value gets its local type, shapes in attributes and operands become local, and reshard steps become
+    Paddle's collectives. Inputs and outputs keep a `layout`, so that the program still runs on global arrays.
+    """
+
+    name = "dist-to-dense"
+    accepts_pruned = True
+
+    def run(self, module: ModuleOp) -> None:
+        dist_to_dense(module)
+
+
+def lower(module: ModuleOp) -> ModuleOp:
+    """Every rank's dense program. A module that is dense already is returned as it is."""
+    module = adopted(module)
+    return module if is_dense(module) or _has_concrete_rings(module) else transform(module, DistToDense())
+
+
+def _has_concrete_rings(module: ModuleOp) -> bool:
+    """Paddle's per-rank startup programs keep distributed types, although there is nothing left to lower."""
+    first = module.body.block.first_op
+    return first is not None and "rings" in first.attributes

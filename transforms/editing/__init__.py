@@ -1,0 +1,1 @@
+"""How whole-program passes change a program: its normal form, its meshes and the editor."""

@@ -1,0 +1,89 @@
+"""Dynamic loss scaling."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block, SSAValue
+
+from ...analysis.sharding.stages import chunk_of
+from ...analysis.training import maker_of, raw_gradients
+from ...core.diagnostics import PirError
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import OpDistAttr
+from ...dialects.dist.tensors import wide
+from ...dialects.opdef.calls import constant_of
+from ...dialects.opdef.operation import Op, retype, spec_of
+from ...dialects.pd_op import FullLikeOp
+from ...dialects.pir.module import dist_attr_of
+from ..editing.editor import Editor, redirect
+from ..editing.meshes import put_on
+
+
+def give_operand(editor: Editor, op: Op, name: str, value: SSAValue) -> None:
+    """Fills an optional operand of an optimizer op, and the result that stands for it."""
+    definition, b = op.definition, editor.before(op)
+    missing = definition.operands[len(op.operand_values) :]
+    op.operands = [*op.operand_values, *(b.operand(port, None) for port in missing)]
+    op.operands[definition.operand_index[name]] = value
+    for port, result in zip(definition.results, op.results):
+        if definition.inplace[port.name] == name:
+            retype(result, spec_of(value))
+    if dist_attr_of(op) is not None:
+        op.set_attr("op_dist_attr", OpDistAttr(editor.meshes[op], (), (), chunk_of(op)))
+
+
+def _seed_of(ops: list[Op]) -> Op:
+    """The op that fills the loss's gradient with ones."""
+    for op in ops:
+        if op.role == "backward" and isinstance(op, FullLikeOp) and constant_of(op.operand_values[1]) != (0,):
+            return op
+    raise PirError(
+        "cannot find where the backward pass starts, so its loss cannot be scaled", ops[-1], "use dtype=bf16"
+    )
+
+
+def _skip_when(editor: Editor, update: Op, overflowed: SSAValue) -> None:
+    """The gradients are zero by now, which is enough for plain descent but not for an op with state."""
+    if "skip_update" in update.definition.operand_index:
+        give_operand(editor, update, "skip_update", overflowed)
+        return
+    velocity = update.operand("velocity") if "velocity" in update.definition.operand_index else None
+    if velocity is not None:
+        b, rate = editor.before(update), update.operand("learning_rate")
+        assert rate is not None
+        flag, saved = b.reshape(overflowed, []), b.assign(velocity)
+        update.operands[update.definition.operand_index["learning_rate"]] = b.where(flag, b.zeros_like(rate), rate)
+        b = editor.after(update)
+        b.assign_out_(b.where(flag, saved, velocity), velocity)
+
+
+def add_loss_scaling(block: Block, initial_scale: float) -> None:
+    """One flag and one scale serve all stages, so every rank skips the same updates."""
+    editor = Editor(block)
+    gradients, seed = raw_gradients(editor.ops), _seed_of(editor.ops)
+    everywhere = Mesh.union(list(dict.fromkeys(editor.meshes.values()))) if editor.meshes else None
+    scale = editor.scalar("loss_scaling_0", "float32", everywhere, initial_scale, seed)
+    b = editor.after(seed)
+    scaled = b.multiply(seed.results[0], b.as_dtype(b.reshape(scale, []), spec_of(seed.results[0]).dtype))
+    redirect(seed.results[0], scaled, lambda user: user not in b.ops)
+
+    first = next(iter(gradients.values()))
+    widened: list[SSAValue] = []
+    for gradient in gradients:
+        b = editor.before(first, maker_of(gradient), op_role="optimize")
+        copy = b.cast(gradient, dtype=wide(spec_of(gradient).dtype), master_grad_cast=True)
+        redirect(gradient, copy, lambda user: user.role == "optimize")
+        widened.append(copy)
+    copies = set(widened)
+    for op in editor.ops:
+        if op.flag("master_grad_cast") and op.operand_values[0] in copies:
+            op.results[0].replace_all_uses_with(op.operand_values[0])
+            editor.remove(op)
+    b = editor.before(first)
+    _, overflowed = b.check_finite_and_unscale_(widened, scale)
+    counters = [editor.scalar(f"num_{kind}_steps_0", "int32", everywhere, 0, seed) for kind in ("good", "bad")]
+    b.update_loss_scaling_(widened, overflowed, scale, *counters, b.constant(0, "bool", (1,), place="cpu"))
+    put_on(b.ops, everywhere)
+    for op in editor.ops:
+        if op.definition.is_optimizer:
+            _skip_when(editor, op, overflowed)
+    editor.finish()

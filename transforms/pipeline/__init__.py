@@ -1,0 +1,205 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from ...analysis.execution.timeline import Job, check_coverage, play
+from ...analysis.sharding.stages import micro_batch_ops, places_of, stage_meshes
+from ...analysis.slots import written_values
+from ...analysis.training import content_inputs, readers_of, users_of_op
+from ...core.diagnostics import PirError, UsageError, nearest
+from ...dialects import pir
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import OpDistAttr
+from ...dialects.opdef.operation import Op, producer, replace_uses, retype, spec_of, users_of
+from ...dialects.pir import CombineOp, ScheduleOp
+from ...dialects.pir.module import (
+    body_ops,
+    clone_op,
+    dist_attr_of,
+    holder,
+    is_variable,
+    name_of,
+    schedule_of,
+    set_body,
+    set_header,
+)
+from ...dialects.pir.verify import MAX_MICRO_BATCHES
+from ..editing.editor import Editor
+from ..framework.base import Pass, option
+from ..gradient_merge import merge_gradients
+from ..prune_ranks.transfers import dependencies
+from ..split_stages import assign_stages
+from .schedules import SCHEDULES, Work
+
+_KINDS = ("forward", "backward", "backward_w")
+_WEIGHTS = "backward_w"
+
+
+def _keep_results(op: Op, kept: Sequence[bool]) -> None:
+    for result, stays in zip(op.results, kept):
+        retype(result, spec_of(result) if stays else None)
+    given = dist_attr_of(op)
+    if given is not None and given.is_complete:
+        results = tuple(dist if stays else None for dist, stays in zip(given.results, kept))
+        op.set_attr("op_dist_attr", OpDistAttr(given.mesh, given.operands, results, given.chunk_id))
+
+
+def _split_weight_gradients(block: Block) -> None:
+    """Marks the backward ops that lead only to the update. A gradient op that also yields an input's is made two."""
+    editor, late = Editor(block), set[Op]()
+
+    def is_late(users: Sequence[Op]) -> bool:
+        return all(user.role == "optimize" or (user in late and user.definition.forward is None) for user in users)
+
+    for op in reversed(micro_batch_ops(editor.ops)):
+        if (
+            op.role != "backward"
+            or "bwd_recompute_id" in op.attributes
+            or op.definition.publishes
+            or not op.operand_values
+        ):
+            continue
+        if is_late(users_of_op(op)):
+            late.add(op)
+        elif op.definition.forward is not None and not op.definition.has_lists:
+            for_weights = [result.first_use is not None and is_late(readers_of(result)) for result in op.results]
+            if any(for_weights):
+                twin = clone_op(op, {})
+                editor.after(op).ops.append(twin)
+                for old, new in (pair for pair, moves in zip(zip(op.results, twin.results), for_weights) if moves):
+                    replace_uses(old, new)
+                _keep_results(twin, for_weights)
+                _keep_results(op, [not moves for moves in for_weights])
+                late.add(twin)
+    for op in late:
+        op.set_attr("job", _WEIGHTS)
+    editor.finish()
+
+
+def _job_name(kind: str, chunk: int, chunks: int) -> str:
+    return f"{kind}{chunk}" if chunks > 1 else kind
+
+
+def _mark_jobs(editor: Editor, stages: Sequence[Mesh], chunks: int) -> None:
+    """Also puts the ops in the order of their jobs, so that a copy is made by the first job that needs it."""
+    keys: dict[Op, tuple[int, int]] = {}
+    for op, place in places_of(editor.ops, editor.meshes, stages).items():
+        kind = _WEIGHTS if op.attr("job") == _WEIGHTS else op.role
+        op.set_attr("job", _job_name(kind, place // len(stages), chunks))
+        keys[op] = _KINDS.index(kind), place if kind == "forward" else -place
+
+    def key(op: Op) -> tuple[int, int]:
+        if isinstance(op, CombineOp | pir.SplitOp):
+            op = users_of(op.results[0])[0] if isinstance(op, CombineOp) else producer(op.operand_values[0])
+        return keys.get(op) or (-1 if is_variable(op) or op.definition.is_plumbing else len(_KINDS), 0)
+
+    ordered, seen = sorted(editor.ops, key=key), set[Op]()
+    for op in ordered:
+        if any(producer(value) not in seen for value in op.operand_values):
+            hint = "check any chunk_id, and split into stages or chunks before --recompute"
+            raise PirError(f"{op.name} reads a value from later in the pipeline", op, hint)
+        seen.add(op)
+    set_body(editor.block, ordered)
+
+
+def _refuse_shared_variables(editor: Editor) -> None:
+    """Between two jobs of one micro-batch, other micro-batches run, and they would change the variable."""
+    for op in micro_batch_ops(editor.ops):
+        for value in (value for value in written_values(op) if is_variable(producer(value))):
+            for user in readers_of(value):
+                is_apart = user.attr("job") != op.attr("job") or editor.meshes[user] is not editor.meshes[op]
+                if is_apart and user.role != "optimize" and value in content_inputs(user):
+                    message = f"{user.name} reads '{name_of(producer(value))}', which another job overwrites"
+                    raise PirError(message, user, "read a copy, made with assign next to the write")
+
+
+@dataclass(frozen=True)
+class Pipeline(Pass):
+    """Splits each stage into jobs and orders them. It includes the gradient merge over the micro-batches.
+
+    A schedule that would deadlock under blocking sends is refused with its cycle. If `chunks` is above 1 and the
+    program has one chunk for each stage, its layers are dealt out to the stages afresh.
+    """
+
+    name = "pipeline"
+
+    schedule: str = option("1f1b", "gpipe, 1f1b, interleaved, zero-bubble, or one that you have registered")
+    micro_batches: int | None = option(None, "micro-batches for each update")
+    chunks: int | None = option(None, "chunks for each stage (default: what the ops' chunk_id says)")
+
+    def __post_init__(self) -> None:
+        if self.schedule.lower().replace("_", "-") not in {name.replace("_", "-") for name in SCHEDULES}:
+            raise UsageError(
+                f"--pipeline: there is no schedule '{self.schedule}'", hint=nearest(self.schedule, SCHEDULES)
+            )
+        self.check(
+            self.micro_batches is None or 0 < self.micro_batches <= MAX_MICRO_BATCHES,
+            f"micro-batches lies from 1 to {MAX_MICRO_BATCHES}",
+        )
+        self.check(self.chunks is None or self.chunks > 0, "chunks starts at 1")
+
+    def _count(self, block: Block) -> int:
+        merged = schedule_of(block)
+        if merged is None:
+            self.check(self.micro_batches, "give micro-batches=M")
+            return self.micro_batches or 1
+        count = merged.attr("micro_batches")
+        if merged.attr("stages") or self.micro_batches not in (None, count):
+            raise PirError(f"the program has a schedule of {count} micro-batches already", body_ops(block)[0])
+        return count
+
+    def _shape(self, block: Block) -> tuple[list[Mesh], int]:
+        editor = Editor(block)
+        stages = stage_meshes(editor.ops, editor.meshes) if editor.meshes else []
+        if not stages:
+            raise PirError(
+                "the program has no stages", next(iter(editor.ops), None), "run --split-stages or --shard first"
+            )
+        if sum(len(mesh.ranks) for mesh in stages) != len({rank for mesh in stages for rank in mesh.ranks}):
+            raise PirError("the stages' meshes share ranks", editor.ops[0], "give each stage ranks of its own")
+        chunks = 1 + max(places_of(editor.ops, editor.meshes, stages).values()) // len(stages)
+        if self.chunks not in (None, chunks):
+            if chunks > 1 or len({mesh.shape for mesh in stages}) > 1 or schedule_of(block) is not None:
+                hint = f'run --split-stages="stages={len(stages)} chunks={self.chunks}" on the program with one mesh'
+                raise PirError(
+                    f"the program has {chunks} chunks for each stage, not {self.chunks}", editor.ops[0], hint
+                )
+            assign_stages(block, stages, self.chunks or 1)
+        return stages, self.chunks or chunks
+
+    def _orders(self, stages: int, count: int, chunks: int) -> list[list[Work]]:
+        function = next(
+            f for name, f in SCHEDULES.items() if name.replace("_", "-") == self.schedule.lower().replace("_", "-")
+        )
+        orders = [list(function(stage, stages, count, chunks)) for stage in range(stages)]
+        if not all(isinstance(work, Work) and 0 <= work.chunk < chunks for order in orders for work in order):
+            raise PirError(f"the schedule '{self.schedule}' should list F, B and W jobs of {chunks} chunks")
+        if len({work.chunk for order in orders for work in order}) < chunks:
+            raise PirError(
+                f"the schedule '{self.schedule}' does not run all {chunks} chunks of a stage",
+                hint="use schedule=interleaved",
+            )
+        return orders
+
+    def run(self, module: ModuleOp) -> None:
+        block = module.body.block
+        count = self._count(block)
+        stages, chunks = self._shape(block)
+        orders = self._orders(len(stages), count, chunks)
+        if schedule_of(block) is None and any(op.definition.is_optimizer for op in body_ops(block)):
+            merge_gradients(block, count, avg=True, needed_by=self.name)
+        if any(work.kind == _WEIGHTS for order in orders for work in order):
+            _split_weight_gradients(block)
+        editor, merged = Editor(block), schedule_of(block)
+        _mark_jobs(editor, stages, chunks)
+        if count > 1:
+            _refuse_shared_variables(editor)
+        found = dependencies(body_ops(block), stages, editor.meshes)
+        jobs = [[Job(_job_name(work.kind, work.chunk, chunks), work.micro_batch) for work in order] for order in orders]
+        check_coverage(jobs, set(found.parts.values()), count)
+        play(jobs, found.needs, lambda stage, name: 1)
+        order = [list(map(str, stage)) for stage in jobs]
+        avg = merged is None or merged.flag("avg", True)
+        set_header(block, holder(ScheduleOp, micro_batches=count, avg=avg, stages=stages, order=order))

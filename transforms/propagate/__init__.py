@@ -1,0 +1,109 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from ...analysis.sharding.reshard_plan import equivalent
+from ...analysis.slots import written_values
+from ...core.diagnostics import PirError
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import REPLICATE, OpDistAttr, describe
+from ...dialects.opdef.operation import Op, plain_of, producer, retype, spec_of, walk
+from ...dialects.pir.module import dist_attr_of, is_variable
+from ..editing.meshes import forget, settle_meshes
+from ..framework.base import Pass, option
+from .startup import place_startup
+from .sweep import Node, complete_placements
+
+
+def _place_state_like_parameter(op: Op) -> None:
+    """State that is split further than its parameter, as under ZeRO, stays so."""
+    parameter = op.operand("param")
+    like = parameter and spec_of(parameter)
+    for state in written_values(op):
+        spec = spec_of(state)
+        if like and like.dist and spec and spec.dist and spec.shape == like.shape and is_variable(producer(state)):
+            dist = spec.dist
+            for axis, placement in enumerate(like.dist.placements if dist.mesh is like.dist.mesh else ()):
+                dist = dist.with_axis(axis, placement) if dist.placements[axis] is REPLICATE else dist
+            retype(state, spec.with_dist(dist))
+
+
+def forget_placements(ops: Sequence[Op], meshes: dict[Op, Mesh]) -> None:
+    """Leaves each op its mesh, and placements only on declarations and explicit reshards."""
+    for op in ops:
+        if op.definition.declares or op.definition.is_reshard:
+            continue
+        if (
+            not op.definition.is_plumbing
+            and op in meshes
+            and not op.definition.is_known
+            and (dist_attr_of(op) or OpDistAttr(meshes[op])).is_complete
+        ):
+            # Nothing else tells how an unknown op can be split.
+            continue
+        forget(op, meshes.get(op))
+        if op.definition.is_optimizer:
+            _place_state_like_parameter(op)
+
+
+def _refuse_implicit_reshards(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        annotation = dist_attr_of(node.op)
+        if annotation is None or node.op.definition.is_reshard:
+            continue
+        sides = (
+            ("needs", node.space.operands, node.operands, annotation.operands),
+            ("yields", node.space.results, node.results, annotation.results),
+        )
+        for verb, slots, values, dists in sides:
+            for slot, value, dist in zip(slots, values, dists):
+                if dist and not slot.port.mark and not equivalent(dist, has := spec_of(value).placed):
+                    ours, theirs = (describe(d.placements) if has.mesh is dist.mesh else d for d in (dist, has))
+                    message = f"{node.op.name} {verb} '{slot.port.name}' as {ours}, but its type says {theirs}"
+                    raise PirError(f"implicit reshard: {message}", node.op, "add a dist.reshard, or drop strict=true")
+
+
+def _clear_regions(ops: Sequence[Op]) -> None:
+    """Every rank runs a region on whole tensors."""
+    for op in (op for op in ops if op.regions):
+        for inner in walk([op]):
+            if inner is not op and inner.definition.is_reshard:
+                raise PirError("a reshard inside a region is not supported", inner, "move it before the if or while")
+            arguments = [a for region in inner.regions for block in region.blocks for a in block.args]
+            for value in arguments if inner is op else (*arguments, *inner.results):
+                retype(value, plain_of(value))
+            if inner is not op:
+                inner.set_attr("op_dist_attr", None)
+
+
+def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]]:
+    """Returns the nodes of the main and startup programs. A single-device program has none."""
+    ops, meshes = settle_meshes(block)
+    if not meshes:
+        return [], []
+    _clear_regions(ops)
+    if reset:
+        forget_placements(ops, meshes)
+    nodes = complete_placements(ops)
+    return nodes, place_startup(block, nodes[0].mesh)
+
+
+@dataclass(frozen=True)
+class Propagate(Pass):
+    """Completes every op's placements from the sharding rules, with the fewest bytes moved.
+
+    It keeps what is annotated already. An `op_dist_attr` that the op's rule does not allow is derived afresh,
+    with a warning. The startup program is placed after the main program's declarations.
+    """
+
+    name = "propagate"
+
+    reset: bool = option(False, "keep only the placements of inputs, variables and explicit reshards")
+    strict: bool = option(False, "make any implicit reshard an error")
+
+    def run(self, module: ModuleOp) -> None:
+        nodes, _ = propagate(module.body.block, self.reset)
+        if self.strict:
+            _refuse_implicit_reshards(nodes)

@@ -1,1 +1,0 @@
-"""What several passes share. Unlike its neighbours, a module here is no pass."""
