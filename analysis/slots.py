@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ..dialects import pir
-from ..dialects.opdef.operation import Op, is_list, producer, users_of, written_operands
+from ..dialects.opdef.operation import Op, is_list, kinds_of, producer, users_of, written_operands
 from ..dialects.opdef.schema import OpSchema, Port
 from ..dialects.pir import CombineOp
 
@@ -28,9 +28,8 @@ def members_of(value: SSAValue) -> Sequence[SSAValue]:
 
 def operand_slots(op: Op) -> Sequence[SSAValue]:
     operands = op.operand_values
-    for value in operands:
-        if is_list(value):
-            return [member for operand in operands for member in members_of(operand)]
+    if tuple in map(type, kinds_of(operands)):
+        return [member for operand in operands for member in members_of(operand)]
     return operands
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
@@ -27,7 +28,7 @@ from ..dialects.pir.verify import verify_module
 from .tensor import GivenPlacements, Tensor
 
 
-def _dtype(dtype: Any) -> str:
+def _dtype(dtype: DTypeLike) -> str:
     return dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
 
 
@@ -70,7 +71,7 @@ class Builder:
             mesh, tuple(p if isinstance(p, Placement) else parse_placement(str(p)) for p in placements)
         )
 
-    def _declared(self, name: str, shape: Sequence[int | None], dtype: Any, dist: TensorDistAttr | None) -> Spec:
+    def _declared(self, name: str, shape: Sequence[int | None], dtype: DTypeLike, dist: TensorDistAttr | None) -> Spec:
         require(name not in self._names, f"the name '{name}' is taken")
         spec = Spec(tuple(DYNAMIC if size is None else size for size in shape), _dtype(dtype), dist)
         self._names.add(name)
@@ -81,7 +82,7 @@ class Builder:
         name: str,
         shape: Sequence[int | None],
         placements: GivenPlacements | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         *,
         mesh: Mesh | None = None,
         stop_gradient: bool = True,
@@ -97,7 +98,7 @@ class Builder:
         name: str,
         shape: Sequence[int],
         placements: GivenPlacements | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         *,
         mesh: Mesh | None = None,
         fill: float | None = None,
@@ -116,7 +117,7 @@ class Builder:
             attrs = {"parameter_name": name, "trainable": None if trainable else (False,)}
             return Tensor(self, b.raw("pir.parameter", [], [spec], attrs).results[0])
 
-    def constant(self, value: Any, dtype: Any = None) -> Tensor:
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A number, or a small array whose elements are written into the program."""
         array = np.asarray(value)
         name = _dtype(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..core.caching import without_collection
@@ -57,7 +57,7 @@ def export_paddle(module: ModuleOp, folder: FilePath) -> None:
     write_paddle_folder(Path(folder), map(binder.bind, sorted(binder.programs)))
 
 
-def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, Any]:
+def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, np.ndarray]:
     """Reads `.npz` or `.safetensors`. A `.pdiparams` file holds no names, so it needs its `module`."""
     if module is None and Path(path).suffix == ".pdiparams":
         raise PirError("a .pdiparams file can be read only with its program", Position(str(path)))

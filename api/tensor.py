@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 from xdsl.ir import SSAValue
 
 from ..core.diagnostics import PirError
@@ -173,10 +174,10 @@ class Tensor:
         x = b.squeeze(x, dropped) if dropped else x
         return b.unsqueeze(x, added) if added else x
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return self.builder.reshape(self, _listed(shape))
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         return self.builder.transpose(self, perm=_listed(axes) or list(reversed(range(self.ndim))))
 
     @property
@@ -194,7 +195,7 @@ class Tensor:
     def argmax(self, axis: int | None = None) -> Tensor:
         return self.builder.argmax(self, axis or 0, flatten=axis is None)
 
-    def astype(self, dtype: Any) -> Tensor:
+    def astype(self, dtype: DTypeLike) -> Tensor:
         return self if dtype == self.dtype else self.builder.cast(self, dtype=dtype)
 
     def detach(self) -> Tensor:

@@ -45,7 +45,7 @@ def main():
                 fitting |= {label: cost.step_seconds} if fits else {}
                 print(
                     f"  {label:<20}{cost.step_seconds:8.3f} s{cost.peak_bytes / 1e9:8.1f} GB",
-                    "does not fit" * (not fits),
+                    "" if fits else "does not fit",
                 )
                 gc.collect()
             if fitting:

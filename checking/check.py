@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.execution.matching import check_communication
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import (
     programs_of,
@@ -13,7 +14,7 @@ from ..runtime.running import runnable
 from ..transforms.framework.driver import transform
 from .numeric import CheckResult, compare_runs, placed, why_not_run
 from .paddle_layouts import borrow_layouts, lacks_layouts
-from .static import check_communication, unset_variables, unshared_randomness
+from .static import unset_variables, unshared_randomness
 
 
 def check(source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: int = 0) -> CheckResult:

@@ -38,7 +38,7 @@ def pass_lines(found):
 
 
 def op_row(definition, siblings):
-    attrs = (f"`{name}`" + "*" * (attr.default is REQUIRED) for name, attr in definition.attrs.items())
+    attrs = (f"`{name}`" + ("*" if attr.default is REQUIRED else "") for name, attr in definition.attrs.items())
     also = [other.short_name for other in siblings if definition in (other.forward, other.pure_form)]
     signature = "any" if definition.variadic else f"`{definition.signature}`"
     return row(

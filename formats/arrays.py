@@ -38,13 +38,13 @@ def _reading(path: str | PathLike[str], what: str) -> Iterator[None]:
         raise PirError(f"cannot read {what}: {error}", at, hint) from None
 
 
-class _Npz(Mapping[str, Any]):
+class _Npz(Mapping[str, np.ndarray]):
     """Reads an array only when it is asked for."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path, self.archive = path, np.load(path, allow_pickle=False)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> np.ndarray:
         with _reading(self.path, f"the array '{name}'"):
             array = self.archive[name]
             require(array.dtype.kind in "biufc", f"the array '{name}' holds {array.dtype}, not numbers")
@@ -66,7 +66,7 @@ def _view(data: Any, start: int, shape: Sequence[int], dtype: Any) -> Any:
     return np.asarray(data[start : start + size]).view(dtype).reshape(shape)
 
 
-class _Safetensors(Mapping[str, Any]):
+class _Safetensors(Mapping[str, np.ndarray]):
     """One file, or the shards of a checkpoint. It reads an array only when it is asked for."""
 
     def __init__(self, paths: Iterable[str | PathLike[str]]) -> None:
@@ -76,7 +76,7 @@ class _Safetensors(Mapping[str, Any]):
                 file = safetensors.safe_open(path, "numpy")
             self.files |= dict.fromkeys(file.keys(), (path, file))
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> np.ndarray:
         path, file = self.files[name]
         with _reading(path, f"the array '{name}'"):
             return file.get_tensor(name)
@@ -100,7 +100,7 @@ def _varints(data: bytes) -> Iterator[int]:
             value = shift = 0
 
 
-def _pdiparams(data: Any, names: Sequence[str]) -> dict[str, Any]:
+def _pdiparams(data: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
     """The file has no names. It holds the tensors in the order of their sorted names."""
     arrays, at = {}, 0
     for name in sorted(names):
@@ -114,7 +114,7 @@ def _pdiparams(data: Any, names: Sequence[str]) -> dict[str, Any]:
     return arrays
 
 
-def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) -> Mapping[str, Any]:
+def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) -> Mapping[str, np.ndarray]:
     """The format is told from the content. An array is loaded only when it is asked for."""
     with _reading(path, "the arrays"):
         with open(path, "rb") as file:
@@ -128,13 +128,13 @@ def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) 
         raise PirError("this is not an .npz or .safetensors file", hint="use numpy.savez; pickles are never loaded")
 
 
-def storable(array: Any) -> Any:
+def storable(array: np.ndarray) -> np.ndarray:
     """NumPy's files have no bfloat16."""
     array = np.asarray(array)
     return array.astype(np.float32) if array.dtype == _BFLOAT16 else array
 
 
-def write_npz(path: str | PathLike[str], arrays: Mapping[str, Any]) -> None:
+def write_npz(path: str | PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # A fixed date keeps the file the same from run to run.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 
 from ..core.diagnostics import PirError, nearest, warn
@@ -30,15 +31,15 @@ from .tiling import scatter
 class Inputs:
     """Global arrays by name. A feed's first axis counts micro-batches."""
 
-    params: Mapping[str, Any] = field(default_factory=dict)
-    feeds: Mapping[str, Any] = field(default_factory=dict)
+    params: Mapping[str, Array] = field(default_factory=dict)
+    feeds: Mapping[str, Array] = field(default_factory=dict)
     micro_batches: int = 1
     seed: int = 0
     # For checks: the dtypes to compute in float64, and whether partial inputs get addends of mixed sign.
     exact: Collection[str] = ()
     noisy_partials: bool = False
 
-    def tile(self, array: Any, layout: Spec, rank: int | None) -> Array:
+    def tile(self, array: ArrayLike, layout: Spec, rank: int | None) -> Array:
         """The rank's own copy of its part of `array`, in the declared dtype. With no rank, all of it."""
         array = np.asarray(array)
         if array.size == 1 and layout.is_static:
@@ -81,7 +82,7 @@ def _check_array(kind: str, name: str, array: Array, op: Op) -> None:
         raise PirError(f"the {kind} '{name}' holds {array.dtype} values that do not fit the declared {spec.dtype}", op)
 
 
-def _check_names(module: ModuleOp, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> None:
+def _check_names(module: ModuleOp, params: Mapping[str, ArrayLike], feeds: Mapping[str, ArrayLike]) -> None:
     declared = declarations(module)
     for block in main_blocks(module):
         is_set = startup_setters(block)
@@ -105,12 +106,12 @@ def _check_names(module: ModuleOp, params: Mapping[str, Any], feeds: Mapping[str
         warn(f"the program has no use for '{name}'", hint=nearest(name, declared))
 
 
-def _among(name: str, given: Mapping[str, Any], flag: str) -> str:
+def _among(name: str, given: Mapping[str, ArrayLike], flag: str) -> str:
     return f"of those given, {nearest(name, given)}" if given else f"give it with {flag}"
 
 
 def checked_inputs(
-    module: ModuleOp, params: Mapping[str, Any], feeds: Mapping[str, Any], steps: int | None, seed: int
+    module: ModuleOp, params: Mapping[str, ArrayLike], feeds: Mapping[str, ArrayLike], steps: int | None, seed: int
 ) -> Inputs:
     """`steps` counts micro-batches. By default it is what the feeds hold."""
     _check_names(module, params, feeds)
@@ -128,4 +129,4 @@ def checked_inputs(
     available = next(iter(counts), None)
     if available == 0 or (steps is not None and available is not None and steps > available):
         raise PirError(f"the feeds hold {available} micro-batches, but {steps or 1} are to be run")
-    return Inputs(params, arrays, steps if steps is not None else available or 1, seed)
+    return Inputs(cast("Mapping[str, Array]", params), arrays, steps if steps is not None else available or 1, seed)

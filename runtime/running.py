@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.execution.matching import check_communication
 from ..analysis.execution.order import Execution
-from ..checking.static import check_communication
 from ..core.diagnostics import PirError, UsageError, warn, without_warnings
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import body_ops, inside, is_variable, layout_of, main_blocks, name_of, programs_of
@@ -37,7 +38,7 @@ def micro_batches_of(module: ModuleOp) -> int:
     return max(Execution(block).micro_batches for block in main_blocks(module))
 
 
-def _with_fed_shapes(module: ModuleOp, feeds: Mapping[str, Any]) -> ModuleOp:
+def _with_fed_shapes(module: ModuleOp, feeds: Mapping[str, ArrayLike]) -> ModuleOp:
     ops = body_ops(module.body.block)
     dynamic = [op for op in ops if op.definition.declares and not is_variable(op) and not layout_of(op).is_static]
     shapes = {name_of(op): np.shape(feeds[name_of(op)])[1:] for op in dynamic if name_of(op) in feeds}
@@ -58,8 +59,8 @@ def _require_layouts(module: ModuleOp) -> None:
 
 def run(
     module: ModuleOp,
-    params: Mapping[str, Any] | None = None,
-    feeds: Mapping[str, Any] | None = None,
+    params: Mapping[str, ArrayLike] | None = None,
+    feeds: Mapping[str, ArrayLike] | None = None,
     *,
     backend: Literal["sim", "mpi"] = "sim",
     steps: int | None = None,

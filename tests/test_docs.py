@@ -15,6 +15,8 @@ from commands import BIN, ROOT
 from pir_opt import api
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What each release's manual told its users must keep working.
+RELEASED = sorted((ROOT / "tests" / "stored").glob("*/manual/**/*.md"))
 BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -27,9 +29,15 @@ def run(command, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES + RELEASED if BLOCK.search(page.read_text())],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_blocks_run(page, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "examples").symlink_to(
+        next(folder / "examples" for folder in page.parents if (folder / "examples").is_dir())
+    )
     code = ""
     for file, language, text in BLOCK.findall(page.read_text()):
         if file:
@@ -57,3 +65,11 @@ def test_links_lead_somewhere():
 def test_the_reference_is_up_to_date():
     fresh = run([sys.executable, "-c", "import generate_reference as g; print(g.reference(), end='')"], ROOT / "docs")
     assert fresh == (ROOT / "docs" / "reference.md").read_text(), "run make reference"
+
+
+@pytest.mark.parametrize("dialect", ["dist", "pd_op", "pir"])
+def test_the_stubs_are_up_to_date(dialect):
+    fresh = run(
+        [sys.executable, "-c", f"import generate_stubs as g; print(g.stub('{dialect}'), end='')"], ROOT / "docs"
+    )
+    assert fresh == (ROOT / "dialects" / dialect / "__init__.pyi").read_text(), "run make reference"

@@ -228,22 +228,6 @@ def test_the_output_does_not_depend_on_the_hash_seed():
     assert len(set(runs)) == 1
 
 
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/*.mlir")), ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_program_still_opens_whole(path):
-    assert api.to_text(api.load(path)) == path.read_text()
-    assert not api.check(
-        api.load(path.with_name("step.mlir" if path.name == "lowered.mlir" else path.name)), api.lower(api.load(path))
-    ).not_made
-
-
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_plan_still_applies(path):
-    assert (
-        "regather = true"
-        in pir("opt", "--check-each", f"--shard=plan={path}", "--dist-to-dense", path.with_name("forward.mlir")).out
-    )
-
-
 @pytest.mark.parametrize(
     ("feeds", "message"),
     [

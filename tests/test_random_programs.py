@@ -1,20 +1,20 @@
 """Random programs on random meshes, with random training passes, against one device."""
 
-import os
-import random
-
 import pytest
+from drawing import for_random
 
 from pir_opt import api
 from pir_opt.api import Mesh, Partial, Replicate, Shard
 
-SEEDS = range(int(os.environ.get("PIR_OPT_TEST_SEEDS", 50)))
 SHAPES = [{"dp": 2}, {"dp": 3}, {"dp": 4}, {"dp": 2, "mp": 2}, {"dp": 2, "mp": 3}, {"dp": 2, "mp": 1, "sp": 2}]
 
 
+CLEAN_UPS = [api.CSE(), api.Canonicalize(), api.DCE()]
+
+
 class RandomProgram:
-    def __init__(self, seed, stages=1, partials=True):
-        self.rng, self.partials = random.Random(seed), partials
+    def __init__(self, rng, stages=1, partials=True):
+        self.rng, self.partials = rng, partials
         mesh = Mesh.of(self.rng.choice(SHAPES))
         self.meshes = [mesh.shifted(stage * len(mesh.ranks)) for stage in range(stages)]
         self.b, self.count, self.weights = api.Builder(mesh), 0, []
@@ -27,7 +27,7 @@ class RandomProgram:
         options = [
             Replicate(),
             *map(Shard, range(ndim)),
-            *[Partial(self.rng.choice(["sum", "avg", "max"]))] * partial,
+            *([Partial(self.rng.choice(["sum", "avg", "max"]))] if partial else []),
         ]
         return [self.rng.choice(options) for _ in self.b.mesh.shape]
 
@@ -36,9 +36,9 @@ class RandomProgram:
         if not weight:
             return self.b.input(f"x{self.count}", shape, self.placements(len(shape), self.partials))
         tied = [w for w in self.weights if list(w.shape) == list(shape)]
-        if tied and self.rng.random() < 0.3:
+        if tied and self.rng.randrange(10) < 3:
             return self.rng.choice(tied)
-        placements = self.placements(len(shape)) if self.rng.random() < 0.8 else None
+        placements = self.placements(len(shape)) if self.rng.randrange(10) < 8 else None
         self.weights.append(self.b.parameter(f"w{self.count}", shape, placements))
         return self.weights[-1]
 
@@ -46,8 +46,8 @@ class RandomProgram:
         alike = [v for v in self.values if v.shape == x.shape[x.ndim - v.ndim :]]
         return (
             self.rng.choice(alike)
-            if self.rng.random() < 0.6
-            else self.leaf(x.shape[self.rng.randint(0, x.ndim) :], self.rng.random() < 0.7)
+            if self.rng.randrange(10) < 6
+            else self.leaf(x.shape[self.rng.randint(0, x.ndim) :], self.rng.randrange(10) < 7)
         )
 
     def step(self):
@@ -66,7 +66,7 @@ class RandomProgram:
             lambda: x * 0.5 + 1,
             lambda: b.scale_(x + 0.25, 0.5),
             lambda: rng.choice([b.softmax, b.log_softmax])(x, axis=axis),
-            lambda: rng.choice([x.sum, x.mean])(axis, keepdims=rng.random() < 0.7),
+            lambda: rng.choice([x.sum, x.mean])(axis, keepdims=rng.randrange(10) < 7),
             lambda: x.transpose(rng.sample(range(x.ndim), x.ndim)),
             lambda: x.reshape(-1, x.shape[-1]) if x.ndim > 2 else x[:, None],
             lambda: x.reshape(x.shape[::-1]),
@@ -98,30 +98,37 @@ class RandomProgram:
         return self.b.build()
 
 
+def some_of(rng, passes):
+    return [one for one in passes if rng.randrange(5) < 3]
+
+
 def assert_checks(source, lowered):
     assert not api.check(source, api.parse(api.to_text(lowered))).not_made
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_forward_program(seed, tmp_path):
-    source = RandomProgram(seed, stages=1 + seed % 2).build(as_loss=False)
-    lowered = api.transform(source, *[api.OptimizeCollectives()] * (seed % 3 > 0), api.DistToDense())
+@pytest.mark.parametrize("stages", [1, 2])
+@for_random(25)
+def test_forward_program(stages, rng, tmp_path):
+    source = RandomProgram(rng, stages).build(as_loss=False)
+    lowered = api.transform(
+        source, *some_of(rng, [*CLEAN_UPS, api.OptimizeCollectives()]), api.DistToDense(), *some_of(rng, CLEAN_UPS)
+    )
     assert_checks(source, lowered)
-    if seed % 4 == 0:
+    if rng.randrange(4) == 0:
         api.export_paddle(lowered, tmp_path)
         assert_checks(source, api.load(tmp_path))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_training_step(seed):
-    rng = random.Random(seed)
-    stages, count = rng.choice([1, 1, 2, 4]), rng.randint(1, 4)
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@for_random(20)
+def test_training_step(stages, rng):
+    count = rng.randint(1, 4)
     optimizer = api.Optimizer(
         kind=rng.choice(["sgd", "momentum", "adam", "adamw"]), lr=0.05, epsilon=0.01, clip=rng.choice([None, 0.1])
     )
-    mixed = [api.MasterWeights(dtype=rng.choice(["bf16", "f16"]))] * (rng.random() < 0.3)
+    mixed = [api.MasterWeights(dtype=rng.choice(["bf16", "f16"]))] if rng.randrange(3) == 1 else []
     source = api.transform(
-        RandomProgram(seed, stages, partials=False).build(as_loss=True), api.Backward(), optimizer, *mixed
+        RandomProgram(rng, stages, partials=False).build(as_loss=True), api.Backward(), optimizer, *mixed
     )
     merging = rng.choice(
         [
@@ -136,4 +143,7 @@ def test_training_step(seed):
         api.Propagate(reset=True),
         api.OptimizeCollectives(),
     ]
-    assert_checks(source, api.transform(source, *(one for one in passes if rng.random() < 0.6), api.DistToDense()))
+    passes = [*some_of(rng, passes), *some_of(rng, [api.PruneRanks()]), api.DistToDense()]
+    for one in some_of(rng, CLEAN_UPS):
+        passes.insert(rng.randint(0, len(passes)), one)
+    assert_checks(source, api.transform(source, *passes))

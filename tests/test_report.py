@@ -132,7 +132,7 @@ def test_the_page_in_a_browser(tmp_path):
     (tmp_path / "driver.html").write_text(DRIVER)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync"
-    flags += " --allow-file-access-from-files --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    flags += " --allow-file-access-from-files --dump-dom" + (" --no-sandbox" if os.geteuid() == 0 else "")
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path}/profile", (tmp_path / "driver.html").as_uri()]
     found = json.loads(
         re.search(

@@ -2,7 +2,7 @@ import csv
 import random
 
 import numpy as np
-import pytest
+from drawing import for_random
 from reshard_peers import largest_buffer, lowered_reshard
 
 from pir_opt import api
@@ -35,9 +35,9 @@ def random_layout(rng, ndim, kinds, ranks):
     ]
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_any_placements_to_any_others(seed, tmp_path):
-    rng = random.Random(seed)
+@for_random(200)
+def test_any_placements_to_any_others(rng, tmp_path):
+    seed = rng.randrange(600)
     shape = [rng.choice([1, 2, 3, 5, 6, 7, 12]) for _ in range(rng.randint(0, 3))]
     dtype, kinds = rng.choice(
         [("float64", ["sum", "avg", "max", "min", "prod"]), ("bool", ["any", "all"]), ("int64", ["sum", "max"])]

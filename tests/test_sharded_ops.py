@@ -1,12 +1,11 @@
 """Every op, on random meshes and placements, against one device."""
 
 import itertools
-import os
-import random
 import warnings
 
 import numpy as np
 import pytest
+from drawing import for_random
 from op_case import all_cases, case_ids
 from op_evaluation import build_backward, members
 
@@ -28,7 +27,6 @@ CASES = all_cases()
 MESHES = [
     Mesh.of(axes) for axes in ({"a": 2}, {"a": 3}, {"a": 4}, {"a": 2, "b": 2}, {"a": 3, "b": 2}, {"a": 1, "b": 2})
 ]
-ROUNDS = int(os.environ.get("PIR_OPT_TEST_ROUNDS", 3))
 
 
 def program_for(case):
@@ -87,12 +85,15 @@ def force_strategies(rng, ops, mesh):
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_ids(CASES))
-def test_lowered_op_matches_one_device(case):
+@for_random(1, shrinks=False)
+def test_lowered_op_matches_one_device(case, rng):
     source, feeds = program_for(case)
     # In float64, a wrong rule cannot hide in the rounding, and rounding cannot pass for a wrong rule.
     inputs = Inputs({}, feeds, exact=("float16", "bfloat16", "float32"), noisy_partials=True)
-    expected, rng = simulate(source, inputs), random.Random(f"{case.op}{[a.shape for a in feeds.values()]}")
-    for index in range(ROUNDS):
+    expected = simulate(source, inputs)
+    # Each case gets meshes of its own.
+    rng.seed(f"{rng.random()}{case.op}{[array.shape for array in feeds.values()]}")
+    for index in range(3):
         module, mesh = clone_module(source), rng.choice(MESHES)
         ops = api.ops(module)
         place_at_random(rng, ops, mesh, feeds)

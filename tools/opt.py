@@ -30,6 +30,7 @@ from ..transforms.framework.driver import make_pass, parse_pipeline, register_pa
 from .command import argument_parser, run_compiling_command, write_stdout
 
 _SPLIT = re.compile(r"^[ \t]*// -----+[ \t]*$", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[ \t]*//.*$", re.MULTILINE)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -203,7 +204,8 @@ class _Session:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PirWarning)
             try:
-                output = self.process(text, file) or ""
+                # Only `.mlir` has comments, so for the other formats these lines are blanked.
+                output = self.process(_COMMENT_LINE.sub("", text), file) or ""
             except PirError as error:
                 errors.append(error)
         return output, unmet_expectations(

@@ -165,7 +165,7 @@ class _Differentiator:
                 if member in self.active:
                     self.add(member, addend, op)
 
-    def incoming(self, op: Op, name: str, result: SSAValue) -> Any:
+    def incoming(self, op: Op, name: str, result: SSAValue) -> SSAValue | list[SSAValue | None] | None:
         members = members_of(result)
         totals = [self.total(member, op) for member in members]
         if not any(totals):

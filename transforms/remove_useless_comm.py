@@ -10,7 +10,7 @@ from ..dialects.pd_op import AllGatherOp, CAllgatherOp, CastOp, ShareDataInplace
 from ..dialects.pir.module import all_blocks, program_of
 from .framework.base import Pass
 from .framework.hazards import replace_by_operand
-from .framework.patterns import DefinitionPattern, rewrite_block
+from .framework.patterns import DefinitionPattern, LoweringRewriter, rewrite_block
 
 
 def _has_one_rank(op: Op) -> bool:
@@ -60,7 +60,7 @@ PATTERNS = (RemoveAllGather(), RemoveCollectiveOfOne(), RemoveIdentityCast(), Re
 
 def remove_useless_comm(module: ModuleOp) -> None:
     for block in all_blocks(module):
-        rewrite_block(block, PATTERNS)
+        rewrite_block(block, PATTERNS, LoweringRewriter)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def _computed_sizes(op: Op, known: dict[SSAValue, tuple[int, ...]]) -> tuple[int
     operands = op.operand_values
     values = [known.get(value) or constant_of(value) for value in operands]
     if isinstance(op, ShapeOp | Shape64Op):
-        return constant_of(op.results[0])
+        return spec_of(operands[0]).shape if spec_of(operands[0]).is_static else None
     if not any(value in known for value in operands) or None in values:
         return None
     elements: Any = values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from ...core.diagnostics import PirError, require
@@ -29,7 +29,7 @@ class Event(NamedTuple):
     box: Box | None = None
 
     @property
-    def channel(self) -> Any:
+    def channel(self) -> Hashable:
         """Events on one channel meet in order."""
         return self.members if self.kind in ("send", "recv") else frozenset(self.members)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from xdsl.ir import SSAValue
 
@@ -38,7 +39,10 @@ class _Assignment:
     def __init__(self, ops: Sequence[Op]) -> None:
         self.ops = [op for op in ops if not op.definition.is_plumbing]
         self.meshes = {op: mesh for op in self.ops if (mesh := stated_mesh(op))}
-        self.position = {op: index for index, op in enumerate(self.ops)}
+
+    @cached_property
+    def position(self) -> dict[Op, int]:
+        return {op: index for index, op in enumerate(self.ops)}
 
     def is_first_user(self, op: Op, maker: Op) -> bool:
         return all(self.position.get(user, len(self.ops)) >= self.position[op] for user in users_of_op(maker))

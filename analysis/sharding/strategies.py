@@ -15,7 +15,7 @@ from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, kind_of, spec_of, written_operands
+from ...dialects.opdef.operation import Op, kinds_of, spec_of, written_operands
 from ...dialects.opdef.rule import WHOLE
 from ...dialects.opdef.schema import Port
 from ..slots import port_at
@@ -143,12 +143,15 @@ class Space:
         return total
 
 
-_SPACES = Memo[tuple[object, ...], Space]()
+_SPACES = Memo[object, Space]()
 
 
 def space_of(op: Op) -> Space:
     # A setting may come as one tensor or as a list of them, and its call is the same.
-    key = (call_of(op), *[len(kind) for kind in map(kind_of, op.operand_values) if type(kind) is tuple])
+    key: object = call_of(op)
+    kinds = kinds_of(op.operand_values) if op.definition.settings else ()
+    if tuple in map(type, kinds):
+        key = (key, *[len(kind) for kind in kinds if type(kind) is tuple])
     return _SPACES.get(key) or _SPACES.keep(key, Space(op))
 
 

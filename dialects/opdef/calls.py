@@ -9,14 +9,14 @@ from xdsl.ir import Attribute, SSAValue
 
 from ...core.caching import Memo
 from ...core.diagnostics import PirError, require
-from ..dist.tensors import DYNAMIC, Spec, dtype_named, plain_kind
+from ..dist.tensors import DYNAMIC, Kind, Spec, dtype_named, plain_kind
 from ..dist.tiles import Offset
 from ..pir.types import ForeignType
-from .operation import Op, kind_of, users_of, written_operands
+from .operation import Op, kinds_of, users_of, written_operands
 from .schema import REQUIRED, Attr, Call, NotConstant, OpSchema, Port
 
 
-def constant_of(value: SSAValue) -> tuple[Any, ...] | None:
+def constant_of(value: SSAValue) -> tuple[float, ...] | None:
     """The flat elements of a small tensor, if they are known at compile time."""
     op = value.owner
     while isinstance(op, Op) and op.definition.is_reshard:
@@ -37,7 +37,7 @@ def constant_of(value: SSAValue) -> tuple[Any, ...] | None:
     return None if elements is None or Offset in map(type, elements) else elements
 
 
-def setting_from(port: Port, elements: Sequence[Any]) -> Any:
+def setting_from(port: Port, elements: Sequence[float]) -> tuple[int, ...] | float:
     """A setting as definitions and kernels see it: a tuple of ints, an int or a float."""
     if port.mark != "ints":
         require(len(elements) == 1, f"{port.name} holds {len(elements)} values instead of one")
@@ -76,7 +76,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def attribute_value(name: str, attr: Attr, value: Any) -> Any:
+def attribute_value(name: str, attr: Attr, value: object) -> Any:
     """Checks a value against its declaration, and gives it in the declared form."""
     if value is None:
         require(attr.default is not REQUIRED, f"the attribute '{name}' is missing")
@@ -90,29 +90,39 @@ def attribute_value(name: str, attr: Attr, value: Any) -> Any:
         raise PirError(f"the attribute '{name}' should be of type {kind}, not {value!r}") from None
 
 
-# The key holds the attributes' ids, so the entry keeps them alive.
+# By the op's types as they stand, and by its plain types. The keys hold attributes' ids, so entries keep those alive.
 _CALLS = Memo[tuple[object, ...], tuple[Call, list[Attribute | None]]]()
+_PLAIN_CALLS = Memo[tuple[object, ...], tuple[Call, list[Attribute | None]]]()
 
 
 def call_of(op: Op) -> Call:
     definition, operands = op.definition, op.operand_values
-    inputs: list[object] = [plain_kind(kind_of(value)) for value in operands]
-    results = [plain_kind(kind_of(value)) for value in op.results]
+    kinds, results = kinds_of(operands), kinds_of(op.results)
+    settings: dict[int, object] = {}
     for index, port in definition.settings:
-        if index < len(inputs) and inputs[index] is not None:
+        if index < len(kinds) and kinds[index] is not None:
             elements = constant_of(operands[index])
-            inputs[index] = NotConstant if elements is None else setting_from(port, elements)
-    attributes = list(map(op.attributes.get, definition.attrs))
-    key = (definition, len(inputs), *inputs, *results, *map(id, attributes))
+            settings[index] = NotConstant if elements is None else setting_from(port, elements)
+    ids = tuple(map(id, map(op.attributes.get, definition.attrs)))
+    key = (definition, kinds, results, ids, *settings.values())
     found = _CALLS.get(key)
     if found is None:
-        arguments = {name: attribute_value(name, attr, op.attr(name)) for name, attr in definition.attrs.items()}
-        if definition.variadic:
-            arguments["inputs"] = tuple(inputs)
-        else:
-            arguments |= dict.fromkeys(definition.operand_index) | dict(zip(definition.operand_index, inputs))
-        found = _CALLS.keep(key, (Call(definition, arguments, results), attributes))
+        inputs = tuple(settings.get(index, plain_kind(kind)) for index, kind in enumerate(kinds))
+        outputs = tuple(map(plain_kind, results))
+        plain_key = (definition, inputs, outputs, ids)
+        found = _PLAIN_CALLS.get(plain_key) or _PLAIN_CALLS.keep(plain_key, _new_call(op, inputs, outputs))
+        _CALLS.keep(key, found)
     return found[0]
+
+
+def _new_call(op: Op, inputs: tuple[object, ...], results: Sequence[Kind]) -> tuple[Call, list[Attribute | None]]:
+    definition = op.definition
+    arguments = {name: attribute_value(name, attr, op.attr(name)) for name, attr in definition.attrs.items()}
+    if definition.variadic:
+        arguments["inputs"] = inputs
+    else:
+        arguments |= dict.fromkeys(definition.operand_index) | dict(zip(definition.operand_index, inputs))
+    return Call(definition, arguments, list(results)), list(map(op.attributes.get, definition.attrs))
 
 
 def check_operands(definition: OpSchema, c: Call) -> None:
@@ -123,7 +133,7 @@ def check_operands(definition: OpSchema, c: Call) -> None:
             raise PirError(f"the operand '{port.name}' should be a {'list' if port.is_list else 'tensor'}")
 
 
-def inferred_results(c: Call) -> list[Any]:
+def inferred_results(c: Call) -> list[Kind]:
     definition = c.definition
     check_operands(definition, c)
     if not definition.results and not definition.variadic:

@@ -6,7 +6,7 @@ import keyword
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from xdsl import irdl
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -176,7 +176,7 @@ def _infer(definition: OpSchema, inputs: Sequence[Any], declared: Mapping[str, o
         raise PirError(f"'{unknown}' must be a constant for the result's type to be inferred") from None
 
 
-def as_operand(port: Port, value: Any, make: Maker) -> SSAValue:
+def as_operand(port: Port, value: Argument, make: Maker) -> SSAValue:
     if isinstance(value, SSAValue):
         return value
     if value is None:
@@ -190,7 +190,8 @@ def as_operand(port: Port, value: Any, make: Maker) -> SSAValue:
             dtype = "float64"
         op = make("pd_op.full", [], [Spec((1,), dtype)], {"value": value, "place": "cpu"})
     else:
-        op = make("pir.combine", value, [tuple(map(spec_of, value))], {})
+        members = cast("list[SSAValue]", value)
+        op = make("pir.combine", members, [tuple(map(spec_of, members))], {})
     return op.results[0]
 
 
@@ -252,9 +253,9 @@ def class_for(definition: OpSchema) -> type[Op]:
     return type(class_name(definition), (DefinedOp,), body | _fields(definition))
 
 
-def op_class(name: str) -> type[Op]:
-    """The xDSL class of the op with this name, such as one that you have defined."""
-    return class_for(definition_named(name))
+def op_class(op: str | OpSchema) -> type[Op]:
+    """The xDSL class of the op with this name or definition, such as one of your own."""
+    return class_for(definition_named(op) if isinstance(op, str) else op)
 
 
 @cache

@@ -13,8 +13,7 @@ from ..dist.tensors import Kind, Spec
 from ..dist.tiles import Offset
 from .catalog import definition_named
 from .classes import Argument, as_attributes, as_operand, op_class, resolve
-from .fast_ir import NO_LOCATION
-from .operation import INHERITED, Op, kind_of, spec_of
+from .operation import INHERITED, NO_LOCATION, Op, kind_of, spec_of
 from .schema import Port
 from .values import to_attribute
 
@@ -62,7 +61,7 @@ class Emitter:
         outputs = [self._unpack(result) for result in op.results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def operand(self, port: Port, value: object) -> SSAValue:
+    def operand(self, port: Port, value: Argument) -> SSAValue:
         """`value` as an operand for `port`."""
         return as_operand(port, value, self.raw)
 

@@ -19,6 +19,7 @@ from ..pir.types import kind_from, type_for
 
 NO_LOCATION = UnknownLoc()
 _new = object.__new__
+_kind = attrgetter("kind")
 
 
 class _Values(SSAValues[Any]):
@@ -57,6 +58,13 @@ def kind_of(value: SSAValue) -> Kind:
         return value.kind  # pyright: ignore[reportAttributeAccessIssue]
     except AttributeError:
         return kind_from(value.type)
+
+
+def kinds_of(values: Sequence[SSAValue]) -> tuple[Kind, ...]:
+    try:
+        return tuple(map(_kind, values))
+    except AttributeError:
+        return tuple(map(kind_of, values))
 
 
 def retype(value: SSAValue, kind: Kind) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from ...core.diagnostics import require
 from .emit import Emitter
 from .rule import WHOLE, Rule
@@ -94,7 +96,9 @@ def gradient_of(forward: OpSchema) -> OpSchema:
     return type("Gradient", (Gradient,), fields)()
 
 
-def emit_gradient(c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> dict[str, Any]:
+def emit_gradient(
+    c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]
+) -> dict[str, SSAValue | list[SSAValue]]:
     forward = c.definition.pure_form or c.definition
     gradient = DEFINITIONS[f"{forward.name}_grad"]
     names = [port.name.removesuffix("_grad") for port in gradient.results]

@@ -10,6 +10,7 @@ from ..dist.mesh import Group
 from ..dist.placement import REDUCE_TYPES, splitting_axes
 from ..dist.tensors import Spec
 from ..dist.tiles import Offset, Shape
+from .classes import Argument
 from .emit import Emitter
 from .operation import Op, kind_of, spec_of
 
@@ -78,4 +79,4 @@ class Local(Emitter):
             if index is None:
                 self.op.set_attr(name, value)
             elif index < len(self.op.operand_values):
-                self.op.operands[index] = self.operand(definition.operands[index], value)
+                self.op.operands[index] = self.operand(definition.operands[index], cast(Argument, value))

@@ -140,6 +140,7 @@ def _constants_before(op: Operation) -> list[Op]:
 NO_LOCATION = fast_ir.NO_LOCATION
 location = fast_ir.location
 kind_of = fast_ir.kind_of
+kinds_of = fast_ir.kinds_of
 retype = fast_ir.retype
 replace_uses = fast_ir.replace_uses
 set_ops = fast_ir.set_ops

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC, Spec
@@ -52,7 +55,7 @@ class _ShapeOf(OpDef):
         return c.input.shape if c.input.is_static else None
 
     def localize(self, c: Call, local: Local) -> Emitted:
-        def vector(values: Any) -> Any:
+        def vector(values: Sequence[int]) -> SSAValue:
             return local.assign_value(shape=(len(values),), dtype=self.dtype, values=values)
 
         whole = c.input.shape

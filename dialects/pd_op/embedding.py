@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC
@@ -30,7 +30,7 @@ def _lookup_rule(c: Call, rows: str) -> Rule:
     return Rule({"x": ids, "weight": f"{rows}n", "out": f"{ids}n"}, linear=["weight"])
 
 
-def _ids_for_tile(c: Call, local: Local) -> Any:
+def _ids_for_tile(c: Call, local: Local) -> SSAValue:
     """The ids, with `padding_idx` replaced by one just past the table, which no rank holds."""
     ids = local.value("x")
     if c.padding_idx == NO_PADDING:

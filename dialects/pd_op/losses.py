@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from types import SimpleNamespace
-from typing import Any
+
+from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC, Spec
@@ -38,7 +39,7 @@ def _dims(c: Call, scores: Spec) -> tuple[str, str]:
     return dims if c.use_softmax and scores.shape[c.axis] != DYNAMIC else loss, loss
 
 
-def _is_labelled(c: Call, local: Local, name: str) -> Any:
+def _is_labelled(c: Call, local: Local, name: str) -> SSAValue:
     """Whether each entry in the rank's tile of the operand `name` is the class that the label names."""
     shape = local.local_shape(name)
     axis = axis_of(c.axis, len(shape))
@@ -49,7 +50,7 @@ def _is_labelled(c: Call, local: Local, name: str) -> Any:
     return local.equal(local.as_dtype(local.value("label"), "int64"), classes)
 
 
-def _unless_ignored(c: Call, local: Local, value: Any) -> Any:
+def _unless_ignored(c: Call, local: Local, value: SSAValue) -> SSAValue:
     counts = local.not_equal(local.value("label"), local.constant(c.ignore_index, c.label.dtype))
     return local.where(counts, value, local.zeros_like(value))
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from types import SimpleNamespace
-from typing import Any
+
+from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
 from ..dist.tensors import Spec, wide
@@ -21,18 +22,18 @@ def require_floats(name: str, spec: Spec) -> None:
     require(spec.is_float, f"{name} should hold floats, not {spec.dtype}")
 
 
-def wide_operand(local: Local, name: str) -> Any:
+def wide_operand(local: Local, name: str) -> SSAValue:
     """The operand, in float32 if it has 16 bits."""
     return local.as_dtype(local.value(name), wide(local.local_spec(name).dtype))
 
 
-def less_maximum(local: Local, name: str, axis: int) -> Any:
+def less_maximum(local: Local, name: str, axis: int) -> SSAValue:
     """The operand less its maximum along a split axis, which keeps `exp` from overflowing."""
     x = wide_operand(local, name)
     return local.subtract(x, local.reduce_over(local.max(x, [axis], keepdim=True), local.group(name, axis), "max"))
 
 
-def _total(local: Local, value: Any, name: str, axis: int) -> Any:
+def _total(local: Local, value: SSAValue, name: str, axis: int) -> SSAValue:
     """The sum of `value` along `axis`, on which it is split as the operand `name` is."""
     return local.reduce_over(local.sum(value, [axis], keepdim=True), local.group(name, axis), "sum")
 
@@ -42,11 +43,11 @@ class _Softmax(OpDef):
     grad = "out, out_grad -> x_grad"
     precision = "high"
 
-    def emit_split(self, local: Local, shifted: Any, axis: int) -> Any:
+    def emit_split(self, local: Local, shifted: SSAValue, axis: int) -> SSAValue:
         """The result for a split axis, from the operand less its maximum."""
         raise NotImplementedError
 
-    def emit_split_grad(self, local: Local, out: Any, out_grad: Any, axis: int) -> Any:
+    def emit_split_grad(self, local: Local, out: SSAValue, out_grad: SSAValue, axis: int) -> SSAValue:
         raise NotImplementedError
 
     def infer(self, c: Call) -> Inferred:
@@ -83,11 +84,11 @@ class Softmax(_Softmax):
 
     name = "pd_op.softmax"
 
-    def emit_split(self, local: Local, shifted: Any, axis: int) -> Any:
+    def emit_split(self, local: Local, shifted: SSAValue, axis: int) -> SSAValue:
         exponentials = local.exp(shifted)
         return local.divide(exponentials, _total(local, exponentials, "x", axis))
 
-    def emit_split_grad(self, local: Local, out: Any, out_grad: Any, axis: int) -> Any:
+    def emit_split_grad(self, local: Local, out: SSAValue, out_grad: SSAValue, axis: int) -> SSAValue:
         expected = _total(local, local.multiply(out, out_grad), "out", axis)
         return local.multiply(out, local.subtract(out_grad, expected))
 
@@ -97,10 +98,10 @@ class LogSoftmax(_Softmax):
 
     name = "pd_op.log_softmax"
 
-    def emit_split(self, local: Local, shifted: Any, axis: int) -> Any:
+    def emit_split(self, local: Local, shifted: SSAValue, axis: int) -> SSAValue:
         return local.subtract(shifted, local.log(_total(local, local.exp(shifted), "x", axis)))
 
-    def emit_split_grad(self, local: Local, out: Any, out_grad: Any, axis: int) -> Any:
+    def emit_split_grad(self, local: Local, out: SSAValue, out_grad: SSAValue, axis: int) -> SSAValue:
         return local.subtract(out_grad, local.multiply(local.exp(out), _total(local, out_grad, "out", axis)))
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC, Spec
@@ -113,7 +115,7 @@ def _share(c: Call, local: Local, name: str) -> tuple[int, int]:
     return abs(math.prod(held[i] for i in axes)), abs(math.prod(total[i] for i in axes))
 
 
-def _scaled(local: Local, value: Any, factor: float, dtype: str) -> Any:
+def _scaled(local: Local, value: SSAValue, factor: float, dtype: str) -> SSAValue:
     precise = "float64" if dtype in ("float64", "complex128") else "float32"
     return local.scale(value, local.constant(factor, precise, (1,), place="cpu"))
 
@@ -176,7 +178,7 @@ class _Extreme(_Reduction):
             return None
         x, axes = local.value("x"), _axes(g)
 
-        def spread(reduced: Any) -> Any:
+        def spread(reduced: SSAValue) -> SSAValue:
             return local.sum_grad(x, reduced, axes, keepdim=g.keepdim)
 
         chosen = local.cast(local.equal(x, spread(local.value("out"))), dtype=g.x.dtype)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
 from xdsl.ir import Block, Operation
@@ -46,7 +48,7 @@ def _adopted_class(native: type[Operation]) -> type[Op]:
         if not any(spec and spec.dist for spec in specs_in([*op.operand_values, *op.results])):
             native.verify_(op)
 
-    bases: tuple[type, ...] = native, Op
+    bases: Any = native, Op
     return type(native.__name__, bases, {"definition": definition_named(native.name), "verify_": verify_})
 
 
@@ -90,8 +92,10 @@ def _inline(functions: Sequence[Op], block: Block) -> None:
     if not ops or ops[-1].name != _RETURN:
         raise PirError("the function should be one block that ends in func.return", function)
     b, end, taken = Emitter().like(function), ops.pop(), set[str]()
+    # xDSL's own parser gives `%w_0` and `%w_1` one hint.
+    hints = Counter(argument.name_hint for argument in blocks[0].args)
     for argument, name in zip(blocks[0].args, _given_names(function, "arg_attrs", len(blocks[0].args))):
-        name = name or argument.name_hint or f"arg{argument.index}"
+        name = name or (hints[argument.name_hint] == 1 and argument.name_hint) or f"arg{argument.index}"
         if name in taken:
             raise PirError(f"two arguments are called '{name}'", function, 'name each: %x: T {pir.name = "x"}')
         taken.add(name)

@@ -6,18 +6,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, SSAValue
 
-from ...core.caching import Memo
 from ...core.diagnostics import PirError, require
 from ..dist.attributes import Ranks
 from ..dist.mesh import Group, Mesh
 from ..dist.placement import OpDistAttr
 from ..dist.tensors import Spec
 from ..opdef.calls import verify_op
-from ..opdef.operation import ROLES, Op, kind_of, ops_of, spec_of
-from ..opdef.values import from_attribute
+from ..opdef.operation import ROLES, Op, kinds_of, ops_of, spec_of
 from . import ProgramOp, ScheduleOp, StartupOp
 from .module import name_of, program_of, programs_of, ranks_of, specs_in
 
@@ -43,7 +41,7 @@ _COMMON: dict[str, tuple[str, Any]] = {
     "op_dist_attr": ("a #dist.op", OpDistAttr),
     "op_role": (f"one of {', '.join(ROLES)}", (int, str)),
     "layout": ("a #dist.layout", (Spec, str)),
-    **dict.fromkeys(("struct_name", "job"), ("a string", str)),
+    "job": ("a string", str),
     **dict.fromkeys(("chunk_id", "fwd_recompute_id", "bwd_recompute_id", "rng_id"), ("an integer", int)),
 }
 _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
@@ -59,11 +57,10 @@ _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
     },
     StartupOp: {},
 }
-_CHECKED = Memo[tuple[object, ...], bool]()
 
 
 def verify_module(module: ModuleOp) -> None:
-    _verify_block(module.body.block, set(), 0)
+    _verify_block(module.body.block, set(), set(), 0)
     seen: set[int] = set()
     for program in programs_of(module):
         repeated = seen.intersection(ranks_of(program))
@@ -72,15 +69,15 @@ def verify_module(module: ModuleOp) -> None:
         seen.update(ranks_of(program))
 
 
-def _verify_block(block: Block, visible: set[SSAValue], depth: int) -> None:
+def _verify_block(block: Block, visible: set[SSAValue], passed: set[object], depth: int) -> None:
+    """`passed` holds what has been checked already, since a model repeats its layers."""
     visible.update(block.args)
     previous = None
     for op in ops_of(block):
         try:
             if not visible.issuperset(op.operand_values):
                 raise PirError(f"{op.name} uses a value before its definition", hint="define the value first")
-            verify_op(op)
-            _verify_attributes(op)
+            _verify_op(op, passed)
             if type(op) in _STRUCTURE or isinstance(previous, ProgramOp):
                 _verify_structure(op, previous)
             if op.regions:
@@ -90,19 +87,34 @@ def _verify_block(block: Block, visible: set[SSAValue], depth: int) -> None:
             raise error.located(op) from None
         for region in op.regions:
             for inner in region.blocks:
-                _verify_block(inner, set() if op.definition.is_isolated else set(visible), depth + 1)
+                _verify_block(inner, set() if op.definition.is_isolated else set(visible), passed, depth + 1)
         visible.update(op.results)
         previous = op
 
 
+def _verify_op(op: Op, passed: set[object]) -> None:
+    definition, attributes = op.definition, op.attributes
+    named = definition.declares or definition.publishes
+    for name in (named, "struct_name"):
+        if name in attributes and not isinstance(attributes[name], StringAttr):
+            raise PirError(f"the attribute '{name}' should be a string")
+    # Only names differ from layer to layer.
+    rest = attributes | {named: named in attributes, "struct_name": None}
+    key = (definition, kinds_of(op.operand_values), kinds_of(op.results), *rest, *map(id, rest.values()))
+    if definition.settings or key not in passed:
+        verify_op(op)
+    if key not in passed:
+        _verify_attributes(op)
+        passed.add(key)
+
+
 def _verify_attributes(op: Op) -> None:
     definition = op.definition
-    for name, attribute in op.attributes.items():
-        if name in _COMMON and (
-            not isinstance(from_attribute(attribute), _COMMON[name][1]) or (name == "op_role" and op.role not in ROLES)
-        ):
-            raise PirError(f"the attribute '{name}' should be {_COMMON[name][0]}")
-    if (definition.declares or definition.publishes) and not isinstance(name_of(op), str):
+    for name, (description, expected) in _COMMON.items():
+        if name in op.attributes and not isinstance(op.attr(name), expected):
+            raise PirError(f"the attribute '{name}' should be {description}")
+    require(op.role in ROLES, f"the attribute 'op_role' should be {_COMMON['op_role'][0]}")
+    if (definition.declares or definition.publishes) and name_of(op) is None:
         raise PirError(f"{op.name} needs a string attribute '{definition.declares or definition.publishes}'")
     if definition.communicates and not isinstance(op.attr("group"), Group | None):
         raise PirError("the attribute 'group' should be a #dist.group")
@@ -112,10 +124,7 @@ def _verify_attributes(op: Op) -> None:
         raise PirError(f"{op.name} can stand only in a pruned program")
     annotation = op.attr("op_dist_attr")
     if annotation is not None and annotation.is_complete:
-        key = (annotation, len(op.results), *map(kind_of, op.operand_values), *map(kind_of, op.results))
-        if key not in _CHECKED:
-            _verify_annotation(op, annotation)
-            _CHECKED.keep(key, True)
+        _verify_annotation(op, annotation)
 
 
 def _verify_annotation(op: Op, annotation: OpDistAttr) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
-from ...core.diagnostics import PirError, Position, require
+from ...core.diagnostics import PirError, Position, position_in, require
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REDUCE_TYPES, TensorDistAttr
 from ...dialects.dist.tensors import Kind, Spec
@@ -100,7 +100,7 @@ def _positions(text: str, file: str) -> Iterator[Position]:
 class _Reader:
     def __init__(self, text: str, file: str) -> None:
         self.positions = _positions(text, file)
-        self.at, self.filename = Position(file, 1, 1), StringAttr(file)
+        self.at, self.filename = position_in(file, text, len(text) - len(text.lstrip())), StringAttr(file)
         self.values: dict[int, SSAValue] = {}
 
     def block(self, node: Any, depth: int) -> tuple[Block, list[Op]]:

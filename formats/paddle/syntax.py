@@ -16,8 +16,11 @@ from ...dialects.pir.types import Raw, as_member
 from .names import flat_annotation
 
 NULL_TYPE = "<<NULL TYPE>>"
-# Strings and brackets with no others inside are skipped whole.
-_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.|\\$|"(?![,\]}]|$))*+"|\[[-\w, .]*+\]|\([\w=]*+\)|[\[\]{}()<>,]')
+# An op_dist_attr, its entries, strings, and brackets with no others inside are skipped whole.
+_PUNCTUATION = re.compile(
+    r"\{mesh:(?:[^{}]++|\{[^{}]*+\})*+\}|\{mesh_shape:[^{}]*+\}|"
+    r'"(?:[^"\\]|\\.|\\$|"(?![,\]}]|$))*+"|\[[-\w, .]*+\]|\([\w=]*+\)|[\[\]{}()<>,]'
+)
 _INTEGERS = r"\[([-\d, ]*)\]"
 _DIST = re.compile(
     rf"\s*mesh_shape:{_INTEGERS},\s*process_ids:{_INTEGERS},\s*dims_mappings?:{_INTEGERS}"
@@ -95,7 +98,9 @@ def _type(text: str) -> Kind:
 def parse_types(text: str) -> list[Kind]:
     if "vec[" in text or text.count("<") != text.count(">"):
         return list(map(_type, _split(text)))
-    return [_type(part.strip()) for part in re.split(r"(?<=>)\s*,|(?<=\w),\s*(?=cf\.)", text) if part.strip()]
+    return [
+        _type(part.strip()) for part in re.split(r",(?:(?<=>,)|(?<=> ,)|(?<=\w,)\s*(?=cf\.))", text) if part.strip()
+    ]
 
 
 def _entry(text: str) -> Any:
@@ -132,7 +137,7 @@ def _value(text: str) -> Any:
     return Raw(text)
 
 
-def parse_attributes(text: str) -> Iterator[tuple[str, Any]]:
+def parse_attributes(text: str) -> Iterator[tuple[str, object]]:
     for part in _split(text):
         name, colon, value = map(str.strip, part.partition(":"))
         require(colon and name, f"expected name:value, not '{part[:60]}'")
@@ -181,7 +186,7 @@ def annotation_text(annotation: OpDistAttr, operands: Any, results: Any) -> str:
     return f"{{{','.join(parts)},chunk_id:{annotation.chunk_id}}}"
 
 
-def value_text(kind: str, value: Any) -> str:
+def value_text(kind: str, value: object) -> str:
     if isinstance(value, tuple):
         return _join(value_text(kind.removesuffix("[]"), element) for element in value)
     if isinstance(value, bool):
@@ -191,6 +196,6 @@ def value_text(kind: str, value: Any) -> str:
         return repr(value).removesuffix(".0") if math.isfinite(value) else str(value)
     if kind == "place" and not isinstance(value, Raw):
         return f"Place({value})"
-    if kind == "str":
+    if kind == "str" and isinstance(value, str):
         return '"' + value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
     return str(value)

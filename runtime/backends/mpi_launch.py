@@ -44,14 +44,14 @@ def mpi_command(ranks: int, command: Sequence[str]) -> tuple[list[str], dict[str
     return [mpiexec, *local, "-n", str(ranks), *command], defaults | dict(os.environ)
 
 
-def save_arrays(folder: Path, section: str, arrays: Mapping[str, Any]) -> list[str]:
+def save_arrays(folder: Path, section: str, arrays: Mapping[str, np.ndarray]) -> list[str]:
     """Files are numbered, because a name from a program must not become a path."""
     for index, name in enumerate(arrays):
         np.save(folder / f"{section}{index}.npy", storable(arrays[name]))
     return list(arrays)
 
 
-def map_arrays(folder: Path, section: str, names: Sequence[str]) -> dict[str, Any]:
+def map_arrays(folder: Path, section: str, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Mapped, so that each rank reads only its own shards."""
     return {name: np.load(folder / f"{section}{index}.npy", mmap_mode="r") for index, name in enumerate(names)}
 

@@ -24,8 +24,42 @@ from ..framework.patterns import LoweringRewriter, rewrite_block
 from ..lower_reshard import expand_reshards
 from ..prune_ranks import prune_ranks
 from ..remove_useless_comm import remove_useless_comm
-from .patterns import PATTERNS, EraseDistributedTypes
+from .patterns import (
+    PATTERNS,
+    EraseDistributedTypes,
+    LocalizeOp,
+    LowerAllGather,
+    LowerAllReduce,
+    LowerAllToAll,
+    LowerBucket,
+    LowerExchange,
+    LowerReduceScatter,
+    LowerRelabel,
+    LowerSlice,
+    LowerToPartial,
+    RecordLayout,
+)
 from .placing import PlaceNewOp
+
+__all__ = [
+    "DistToDense",
+    "EraseDistributedTypes",
+    "LocalizeOp",
+    "LowerAllGather",
+    "LowerAllReduce",
+    "LowerAllToAll",
+    "LowerBucket",
+    "LowerExchange",
+    "LowerReduceScatter",
+    "LowerRelabel",
+    "LowerSlice",
+    "LowerToPartial",
+    "PlaceNewOp",
+    "RecordLayout",
+    "dist_to_dense",
+    "lower",
+    "split_by_tile_shape",
+]
 
 
 def _distributed_specs(program: Op) -> dict[Spec, Op]:

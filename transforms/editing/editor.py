@@ -36,7 +36,7 @@ from .normal_form import refresh_list_types
 
 def _settle_roles(ops: Sequence[Op]) -> None:
     """No op comes in an earlier phase than its inputs. A constant or a list belongs to its earliest user."""
-    phases: dict[Any, int] = {}
+    phases: dict[Op, int] = {}
     for op in ops:
         phase = 2 if op.definition.is_optimizer else 0 if op.definition.is_plumbing else ROLES.index(op.role)
         for value in inputs_of(op) if phase < 2 else ():
@@ -76,7 +76,7 @@ class Editor:
     def mesh_of(self, value: SSAValue) -> Mesh | None:
         return self.meshes.get(maker_of(value))
 
-    def _emitter(self, place: list[Emitter], like: Op, changes: dict[str, Any]) -> Emitter:
+    def _emitter(self, place: list[Emitter], like: Op, changes: dict[str, object]) -> Emitter:
         b = Emitter()
         chunk = chunk_of(like)
         job = like.attr("job") if changes.get("op_role", like.role) == like.role else None
@@ -85,14 +85,14 @@ class Editor:
         self._emitters.append((b, self.meshes.get(like)))
         return b
 
-    def before(self, op: Op, like: Op | None = None, **changes: Any) -> Emitter:
+    def before(self, op: Op, like: Op | None = None, **changes: object) -> Emitter:
         """An emitter for ops that run just before `op`, with its mesh and role or those of `like`."""
         return self._emitter(self._before.setdefault(op, []), like or op, changes)
 
-    def after(self, op: Op, **changes: Any) -> Emitter:
+    def after(self, op: Op, **changes: object) -> Emitter:
         return self._emitter(self._after.setdefault(op, []), op, changes)
 
-    def at_end(self, like: Op, **changes: Any) -> Emitter:
+    def at_end(self, like: Op, **changes: object) -> Emitter:
         return self._emitter(self._before.setdefault(None, []), like, changes)
 
     def remove(self, op: Op) -> None:

@@ -73,7 +73,8 @@ def rewrite_block(
     """Offers each op once to its patterns, in order, until one erases it. Returns whether anything changed."""
     rewriter = rewriting(InsertPoint.at_end(block))
     table: dict[type[Operation], list[RewritePattern]] = {}
-    ops = list(walk(body_ops(block)))
+    ops = body_ops(block)
+    ops = list(walk(ops)) if any(op.regions for op in ops) else ops
     for op in reversed(ops) if backwards else ops:
         if type(op) not in table:
             table[type(op)] = [pattern for pattern in patterns if _may_match(pattern, op)]

@@ -8,7 +8,25 @@ from ..framework.patterns import rewrite_block, rewrite_until_stable
 from ..lower_reshard import expand_reshards
 from ..partition import partition
 from .buckets import pack_buckets
-from .patterns import FOLDS, RaiseStep, ReduceAfterLinearOp
+from .patterns import (
+    FOLDS,
+    FoldReshardChain,
+    RaiseStep,
+    ReduceAfterLinearOp,
+    RemoveIdentityReshard,
+    RemoveUnusedReshard,
+    ReuseEqualReshard,
+)
+
+__all__ = [
+    "FoldReshardChain",
+    "OptimizeCollectives",
+    "RaiseStep",
+    "ReduceAfterLinearOp",
+    "RemoveIdentityReshard",
+    "RemoveUnusedReshard",
+    "ReuseEqualReshard",
+]
 
 
 @dataclass(frozen=True)

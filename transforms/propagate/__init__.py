@@ -86,7 +86,7 @@ def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]
     _clear_regions(ops)
     if reset:
         forget_placements(ops, meshes)
-    nodes = complete_placements(ops)
+    nodes = complete_placements(ops, meshes)
     return nodes, place_startup(block, nodes[0].mesh)
 
 

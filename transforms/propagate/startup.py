@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.storage import Buffer, Storage
+from ...analysis.sharding.meshes import assign_meshes
 from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import OpDistAttr
@@ -88,4 +89,5 @@ def place_startup(main: Block, default: Mesh) -> list[Node]:
         needed = ops_that_set(ops, {setters[name] for name in names if name in setters})
         copies += _copy_for(mesh, needed, declared.get(mesh, {}))
     set_body(startup, copies)
-    return complete_placements(normalize(startup))
+    ops = normalize(startup)
+    return complete_placements(ops, assign_meshes(ops))

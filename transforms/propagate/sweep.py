@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
-from ...analysis.sharding.meshes import assign_meshes
 from ...analysis.sharding.reshard_plan import reshard_bytes
 from ...analysis.sharding.strategies import Space, choices_behind, space_of
 from ...analysis.slots import operand_slots, result_slots
@@ -69,7 +68,7 @@ class Node:
             operands = (dist,) if definition.is_reshard else ()
             return OpDistAttr(dist.mesh, operands, (dist,), annotation.chunk_id if annotation else -1)
         if complete is None or definition.spans_meshes:
-            if not definition.is_known:
+            if not definition.is_known and op.operand_values:
                 warn(f"{op.name} is unknown and has no op_dist_attr, so its operands are replicated", op)
             return None
         fixed = None if op.regions else _completed(self.space, complete)
@@ -273,9 +272,8 @@ def _spanning(node: Node, operand_states: Sequence[OperandState]) -> OpDistAttr:
     return OpDistAttr(node.mesh, tuple(operands), tuple(results))
 
 
-def make_nodes(ops: Sequence[Op]) -> list[Node]:
+def make_nodes(ops: Sequence[Op], meshes: Mapping[Op, Mesh]) -> list[Node]:
     """The ops must be in normal form. A single-device program has no nodes."""
-    meshes = assign_meshes(ops)
     return [Node(op, meshes[op]) for op in ops if not op.definition.is_plumbing] if meshes else []
 
 
@@ -296,8 +294,8 @@ def annotate(node: Node, annotation: OpDistAttr) -> None:
         refresh_list_types(op)
 
 
-def complete_placements(ops: Sequence[Op]) -> list[Node]:
-    nodes = make_nodes(ops)
+def complete_placements(ops: Sequence[Op], meshes: Mapping[Op, Mesh]) -> list[Node]:
+    nodes = make_nodes(ops, meshes)
     if all(node.fixed for node in nodes):
         decided = {node: node.fixed for node in nodes if node.fixed}
     else:
