@@ -5,7 +5,7 @@ from ..checking.check import check
 from ..checking.numeric import CheckResult
 from ..core.diagnostics import PirError, PirWarning, UsageError
 from ..dialects.dist.mesh import Mesh
-from ..dialects.dist.placement import Partial, Placement, Replicate, Shard, TensorDistAttr
+from ..dialects.dist.placement import Partial, Placement, Replicate, Shard, TensorDistAttr, to_dim_map, to_placements
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.classes import op_class
 from ..dialects.opdef.definition import OpDef
@@ -126,6 +126,8 @@ __all__ = [
     "save",
     "schedule",
     "spec_of",
+    "to_dim_map",
+    "to_placements",
     "to_text",
     "transform",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.execution.matching import check_communication
+from ..core.diagnostics import PirError
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import (
     programs_of,
@@ -17,8 +18,13 @@ from .paddle_layouts import borrow_layouts, lacks_layouts
 from .static import unset_variables, unshared_randomness
 
 
-def check(source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: int = 0) -> CheckResult:
-    """Raises `PirError` at the first fault. It needs no data: inputs are generated from `seed`."""
+def check(
+    source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: int = 0, strict: bool = False
+) -> CheckResult:
+    """Raises `PirError` at the first fault. It needs no data: inputs are generated from `seed`.
+
+    With `strict`, a check that could not be made is a fault too.
+    """
     result = CheckResult()
     source, lowered = runnable(adopted(source)), runnable(adopted(lowered))
     if lacks_layouts(lowered):
@@ -38,4 +44,8 @@ def check(source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: in
         result.not_made.append(f"the numerical comparison, because {reason}")
     else:
         compare_runs(source, lowered, seed, result)
+    # What the caller left out is no surprise.
+    missing = result.not_made if numeric else result.not_made[:-1]
+    if strict and missing:
+        raise PirError("not checked: " + "\n  nor ".join(missing))
     return result

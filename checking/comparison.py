@@ -19,8 +19,9 @@ from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.pir.module import dist_attr_of
 from ..runtime.backends.simulator import make_ranks, run_ranks
-from ..runtime.dtypes import Array, is_float, typical_size
+from ..runtime.dtypes import Array, is_float, typical_size, widened
 from ..runtime.inputs import Inputs
+from ..runtime.results import Result
 from ..runtime.tiling import gather, scatter
 
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
@@ -48,6 +49,22 @@ def difference(expected: Array, actual: Array, tolerance: float, before: Array |
     index = tuple(map(int, np.argwhere(wrong)[0]))
     values = f"{float(actual[index]):.7g} instead of {float(expected[index]):.7g}"
     return f"{wrong.sum()} of {wrong.size} elements are wrong, first {list(index)}: {values}"
+
+
+def finite_share(result: Result) -> float:
+    arrays = [a for a in (*result.outputs.values(), *result.parameters.values()) if is_float(a.dtype) and a.size]
+    return min((float(np.isfinite(widened(array)).mean()) for array in arrays), default=1.0)
+
+
+def first_not_finite(expected: Result, actual: Result) -> tuple[str, str] | None:
+    """The first name with an infinity or a NaN where the expected value has none. No rounding excuses that."""
+    theirs = actual.outputs | actual.state | actual.parameters
+    for name, array in (expected.outputs | expected.state | expected.parameters).items():
+        if name in theirs and theirs[name].shape == array.shape and is_float(array.dtype):
+            lost = np.isfinite(widened(array)) & ~np.isfinite(widened(theirs[name]))
+            if lost.any():
+                return name, difference(array, np.where(lost, theirs[name], array), 0.0) or ""
+    return None
 
 
 class Culprit(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.cost.memory import memory_profile
@@ -13,9 +13,10 @@ from ..analysis.training import GRADIENT_SUFFIX
 from ..core.diagnostics import PirError, PirWarning, position_of, without_warnings
 from ..dialects.dist.tensors import DYNAMIC, FLOATS
 from ..dialects.opdef.calls import call_of
-from ..dialects.opdef.operation import Op, walk
+from ..dialects.opdef.operation import walk
 from ..dialects.pir.module import (
-    all_blocks,
+    LEARNING_RATE,
+    all_ops,
     body_ops,
     is_variable,
     is_weight,
@@ -31,22 +32,23 @@ from ..dialects.pir.module import (
 )
 from ..runtime.backends.simulator import simulate
 from ..runtime.dispatch import kernel_for
-from ..runtime.dtypes import Array, is_float, widened
+from ..runtime.dtypes import Array
 from ..runtime.inputs import Inputs, declarations
-from ..runtime.interpreter import needs_kernel
+from ..runtime.interpreter import OperandHook, needs_kernel
 from ..runtime.results import Result
 from ..runtime.running import micro_batches_of
 from ..transforms.framework.driver import transform
 from ..transforms.gradient_merge import GradientMerge
 from ..transforms.propagate import Propagate
 from ..transforms.set_shapes import set_shapes
-from .comparison import TOLERANCES, difference, first_wrong_value
-from .sampling import index_limits, sample
+from .comparison import TOLERANCES, difference, finite_share, first_not_finite, first_wrong_value
+from .rare_branches import grown, growth_for_large_logits, trials
+from .sampling import IndexUse, index_uses, sample
 
-UPDATES = 2
+UPDATES = 3
 MOST_BYTES = 2 << 30
-MOST_FLOPS = 2 * 10**11
-MOST_OP_RUNS = 400_000
+MOST_FLOPS = 3 * 10**11
+MOST_OP_RUNS = 600_000
 _DYNAMIC_SIZE = 4
 # Paddle's text rounds constants to six digits, so even float64 runs can differ this much.
 _EXACT_TOLERANCE = 2e-5
@@ -66,20 +68,16 @@ class CheckResult:
         )
 
 
-def _all_ops(module: ModuleOp) -> Iterator[Op]:
-    return (op for block in all_blocks(module) for op in walk(body_ops(block)))
-
-
 def _trains(module: ModuleOp) -> bool:
-    return any(op.definition.is_optimizer for op in _all_ops(module))
+    return any(op.definition.is_optimizer for op in all_ops(module))
 
 
 def _float_dtypes(module: ModuleOp) -> set[str]:
-    return {spec.dtype for op in _all_ops(module) for spec in specs_in(op.results) if spec and spec.is_float}
+    return {spec.dtype for op in all_ops(module) for spec in specs_in(op.results) if spec and spec.is_float}
 
 
 def why_not_run(source: ModuleOp, lowered: ModuleOp) -> str | None:
-    for op in (*_all_ops(source), *_all_ops(lowered)):
+    for op in (*all_ops(source), *all_ops(lowered)):
         if needs_kernel(op) and kernel_for(op.definition) is None:
             return f"{op.name} has no kernel"
     main_ops = {op for block in main_blocks(lowered) for op in walk(body_ops(block))}
@@ -101,21 +99,19 @@ def _set_by_startup(module: ModuleOp) -> set[str]:
     return {name for block in main_blocks(module) for name in startup_setters(block)}
 
 
-def _made_up_inputs(source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool) -> Inputs:
-    limits = index_limits([op for block in main_blocks(source) for op in body_ops(block)])
+def _made_up_inputs(
+    source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool, special: bool
+) -> Inputs:
+    uses = index_uses([op for block in main_blocks(source) for op in body_ops(block)])
+    uses = uses if special else {name: IndexUse(use.limit) for name, use in uses.items()}
     initialised = _set_by_startup(source) & (
         _set_by_startup(lowered) | (declarations(source).keys() - declarations(lowered).keys())
     )
     params, feeds = {}, {}
     for name, op in declarations(source).items():
         if is_weight(op) or not is_variable(op) or name not in initialised:
-            (params if is_variable(op) else feeds)[name] = sample(op, micro_batches, limits.get(name), seed, positive)
+            (params if is_variable(op) else feeds)[name] = sample(op, micro_batches, uses.get(name), seed, positive)
     return Inputs(params, feeds, micro_batches, seed, noisy_partials=True)
-
-
-def _finite_share(result: Result) -> float:
-    arrays = [a for a in (*result.outputs.values(), *result.parameters.values()) if is_float(a.dtype) and a.size]
-    return min((float(np.isfinite(widened(array)).mean()) for array in arrays), default=1.0)
 
 
 def _mismatch(
@@ -155,7 +151,9 @@ class _Comparison:
                     f"a step has {micro_batches_of(source)} micro-batches in the source, but {merged} when lowered"
                 )
             holder = (programs_of(lowered) or [schedule_of(lowered.body.block)])[0]
-            self.source = transform(source, GradientMerge(steps=merged, avg=bool(holder and holder.flag("avg", True))))
+            avg, weight = bool(holder and holder.flag("avg", True)), holder.attr("weight", "") if holder else ""
+            self.source = transform(source, GradientMerge(steps=merged, avg=avg, weight=weight))
+        self.per_update = merged if self.whole else 1
         self.runs = UPDATES * merged if self.whole else 1
         self.dtypes = _float_dtypes(source)
         theirs = declarations(lowered)
@@ -169,11 +167,15 @@ class _Comparison:
         tolerance = max((TOLERANCES[dtype] for dtype in self.dtypes), default=0.0)
         inputs, expected = self._reference()
         is_exact = tolerance > TOLERANCES["float32"]
-        found = self._difference(inputs, expected, tolerance)
+        actual = self._run_lowered(inputs)
+        if isinstance(actual, Result) and (lost := first_not_finite(expected, actual)):
+            raise self._explained(self._differs(lost), inputs, tolerance)
+        found = self._difference(inputs, expected, actual, tolerance)
+        plain = inputs
         if found or is_exact:
             # Rounding can grow without bound, as in Adam's first steps. Float64 tells it from a fault.
             inputs, tolerance, is_exact = replace(inputs, exact=self.dtypes & set(FLOATS)), _EXACT_TOLERANCE, True
-            found = self._difference(inputs, simulate(self.source, inputs), tolerance)
+            found = self._difference(inputs, simulate(self.source, inputs), self._run_lowered(inputs), tolerance)
         if found:
             raise self._explained(found, inputs, tolerance)
         what = f"{len(expected.outputs)} outputs"
@@ -184,26 +186,86 @@ class _Comparison:
         self.result.passed.append(
             f"{what} match within {tolerance:g}" + (" when both run in float64" if is_exact else "")
         )
+        if self.whole:
+            self._compare_rare_branches(replace(plain, exact=self.dtypes & set(FLOATS)))
+        self._compare_large_logits(plain)
         self._compare_startups(inputs)
 
     def _reference(self) -> tuple[Inputs, Result]:
         tries: list[tuple[Inputs, Result]] = []
-        for positive in (False, True):
-            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive)
-            tries.append((inputs, simulate(self.source, inputs)))
-            if _finite_share(tries[-1][1]) == 1:
+        uses = index_uses([op for block in main_blocks(self.source) for op in body_ops(block)])
+        has_special = any(use.special for use in uses.values())
+        for special, positive in itertools.product((True, False) if has_special else (False,), (False, True)):
+            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive, special)
+            try:
+                tries.append((inputs, simulate(self.source, inputs)))
+            except PirError:
+                # The program computes with a label before it is ignored.
+                if special:
+                    continue
+                raise
+            if finite_share(tries[-1][1]) == 1:
+                if has_special and not special:
+                    self.result.not_made.append("ignored labels and padding, which the source did not take")
                 return tries[-1]
         self.result.not_made.append("values that are NaN or infinite in the source too, on the generated inputs")
-        return max(tries, key=lambda pair: _finite_share(pair[1]))
+        return max(tries, key=lambda pair: finite_share(pair[1]))
 
-    def _difference(self, inputs: Inputs, expected: Result, tolerance: float) -> PirError | None:
+    def _run_lowered(self, inputs: Inputs, hook: OperandHook | None = None) -> Result | PirError:
         try:
-            found = _mismatch(expected, simulate(self.lowered, inputs), tolerance, inputs.params, self.whole)
+            return simulate(self.lowered, inputs, on_operands=hook)
         except PirError as error:
             return error
-        named = (op for op in _all_ops(self.source) if op.definition.declares or op.definition.publishes)
-        at = found and next((op for op in reversed(list(named)) if name_of(op) == found[0]), None)
-        return found and PirError(f"'{found[0]}' differs from the source's: {found[1]}", at)
+
+    def _differs(self, found: tuple[str, str]) -> PirError:
+        named = [op for op in all_ops(self.source) if op.definition.declares or op.definition.publishes]
+        at = next((op for op in reversed(named) if name_of(op) == found[0]), None)
+        return PirError(f"'{found[0]}' differs from the source's: {found[1]}", at)
+
+    def _difference(
+        self, inputs: Inputs, expected: Result, actual: Result | PirError, tolerance: float
+    ) -> PirError | None:
+        if isinstance(actual, PirError):
+            return actual
+        found = _mismatch(expected, actual, tolerance, inputs.params, self.whole)
+        return found and self._differs(found)
+
+    def _compare_rare_branches(self, inputs: Inputs) -> None:
+        for trial in trials(self.source, self.lowered, replace(inputs, micro_batches=self.per_update)):
+            if isinstance(trial, str):
+                self.result.not_made.append(f"{trial}, which could not be brought about in both programs")
+                continue
+            run = replace(inputs, micro_batches=trial.updates * self.per_update)
+            expected = simulate(self.source, run, on_operands=trial.in_source)
+            if finite_share(expected) < 1:
+                self.result.not_made.append(f"a run {trial.what}, since the source is not finite then")
+            elif error := self._difference(run, expected, self._run_lowered(run, trial.in_lowered), _EXACT_TOLERANCE):
+                raise PirError(f"{trial.what}, {error.message}", error.position)
+            else:
+                self.result.passed.append(f"they match {trial.what}")
+
+    def _compare_large_logits(self, inputs: Inputs) -> None:
+        """Sharp softmaxes magnify any rounding, so this asks only that no value be lost."""
+        if not any(op.definition.logits for op in all_ops(self.source)):
+            return
+        declared = declarations(self.source).items()
+        names = {name for name, op in declared if layout_of(op).is_float and (is_weight(op) or not is_variable(op))}
+        # Float16 overflows on large values in any program.
+        inputs = replace(inputs, micro_batches=self.per_update, exact=self.dtypes & {"float16"})
+        factor = growth_for_large_logits(self.source, inputs, names - {LEARNING_RATE})
+        if factor is None:
+            self.result.not_made.append("large logits, since the source is not finite then")
+            return
+        large, larger = (grown(inputs, names - {LEARNING_RATE}, n) for n in (factor, 2 * factor))
+        actual = self._run_lowered(large)
+        lost = None if isinstance(actual, PirError) else first_not_finite(simulate(self.source, large), actual)
+        error = actual if isinstance(actual, PirError) else lost and self._differs(lost)
+        if not error:
+            self.result.passed.append("no value turns infinite or NaN with large logits")
+        elif finite_share(simulate(self.source, larger)) < 1:
+            self.result.not_made.append("large logits, since the source is close to an overflow itself then")
+        else:
+            raise PirError(f"with large logits, {error.message}", error.position)
 
     def _explained(self, error: PirError, inputs: Inputs, tolerance: float) -> PirError:
         try:

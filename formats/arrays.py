@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -69,12 +71,14 @@ def _view(data: Any, start: int, shape: Sequence[int], dtype: Any) -> Any:
 class _Safetensors(Mapping[str, np.ndarray]):
     """One file, or the shards of a checkpoint. It reads an array only when it is asked for."""
 
-    def __init__(self, paths: Iterable[str | PathLike[str]]) -> None:
-        self.files: dict[str, tuple[str | PathLike[str], Any]] = {}
-        for path in paths:
-            with _reading(path, "the arrays"):
-                file = safetensors.safe_open(path, "numpy")
-            self.files |= dict.fromkeys(file.keys(), (path, file))
+    def __init__(self, files: dict[str, tuple[str | PathLike[str], Any]]) -> None:
+        self.files = files
+
+    @staticmethod
+    def open(path: str | PathLike[str]) -> _Safetensors:
+        with _reading(path, "the arrays"):
+            file = safetensors.safe_open(path, "numpy")
+        return _Safetensors(dict.fromkeys(file.keys(), (path, file)))
 
     def __getitem__(self, name: str) -> np.ndarray:
         path, file = self.files[name]
@@ -89,6 +93,26 @@ class _Safetensors(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self.files)
+
+
+def _sharded(index: Path) -> _Safetensors:
+    """A checkpoint in several files, whose `index.json` says which one holds each array."""
+    homes = json.loads(index.read_bytes()).get("weight_map")
+    require(isinstance(homes, dict), "this JSON is not a checkpoint's index: it has no 'weight_map'")
+    for file in homes.values():
+        require(Path(file).name == file, f"the index names '{file}', which is not a file beside it")
+    shards = {file: _Safetensors.open(index.with_name(file)) for file in dict.fromkeys(homes.values())}
+    arrays = _Safetensors({})
+    for name, file in homes.items():
+        require(name in shards[file], f"the index puts '{name}' in {file}, which does not hold it")
+        arrays.files[name] = shards[file].files[name]
+    return arrays
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    found = sorted(folder.glob("*safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    require(len(found) == 1, f"the folder holds {len(found)} checkpoints instead of one")
+    return found[0]
 
 
 def _varints(data: bytes) -> Iterator[int]:
@@ -117,12 +141,16 @@ def _pdiparams(data: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
 def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) -> Mapping[str, np.ndarray]:
     """The format is told from the content. An array is loaded only when it is asked for."""
     with _reading(path, "the arrays"):
+        path = _checkpoint_in(Path(path)) if Path(path).is_dir() else path
         with open(path, "rb") as file:
             head = file.read(16)
+        # A safetensors file begins with a length, whose low bytes can be anything.
+        if head[8:9] == b"{" and head[4:8] == bytes(4):
+            return _Safetensors.open(path)
         if head.startswith(b"PK"):
             return _Npz(path)
-        if head[8:9] == b"{":
-            return _Safetensors([path])
+        if Path(path).suffix == ".json":
+            return _sharded(Path(path))
         if head == bytes(16) and parameter_names:
             return _pdiparams(np.memmap(path, np.uint8, "r"), parameter_names)
         raise PirError("this is not an .npz or .safetensors file", hint="use numpy.savez; pickles are never loaded")

@@ -79,7 +79,7 @@ class BoundKernel:
                     _conformed(*pair, self.exact) for pair in zip([outputs] if len(results) == 1 else outputs, results)
                 ]
         except PirError as error:
-            raise PirError(f"{self.op.name}: {error.message}", self.op, error.hint) from None
+            raise PirError(f"{self.op.attr('cause', self.op.name)}: {error.message}", self.op, error.hint) from None
         except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             raise PirError(f"{self.op.name} failed: {error}", self.op) from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,20 @@ from .dtypes import Array, is_float, numpy_dtype
 from .tiling import scatter
 
 
+class Progress(NamedTuple):
+    """How far a run has come, in micro-batches: in all, and since the last update."""
+
+    done: int = 0
+    accumulated: int = 0
+
+    def after(self, micro_batches: int, per_step: int) -> Progress:
+        return Progress(self.done + micro_batches, (self.accumulated + micro_batches) % per_step)
+
+
+# What a state file holds besides the variables.
+RUN_STATE = ("@seed", "@micro_batches", "@accumulated")
+
+
 @dataclass
 class Inputs:
     """Global arrays by name. A feed's first axis counts micro-batches."""
@@ -38,6 +52,7 @@ class Inputs:
     # For checks: the dtypes to compute in float64, and whether partial inputs get addends of mixed sign.
     exact: Collection[str] = ()
     noisy_partials: bool = False
+    progress: Progress = Progress()
 
     def tile(self, array: ArrayLike, layout: Spec, rank: int | None) -> Array:
         """The rank's own copy of its part of `array`, in the declared dtype. With no rank, all of it."""
@@ -82,7 +97,7 @@ def _check_array(kind: str, name: str, array: Array, op: Op) -> None:
         raise PirError(f"the {kind} '{name}' holds {array.dtype} values that do not fit the declared {spec.dtype}", op)
 
 
-def _check_names(module: ModuleOp, params: Mapping[str, ArrayLike], feeds: Mapping[str, ArrayLike]) -> None:
+def _check_names(module: ModuleOp, params: Collection[str], feeds: Collection[str]) -> None:
     declared = declarations(module)
     for block in main_blocks(module):
         is_set = startup_setters(block)
@@ -106,20 +121,43 @@ def _check_names(module: ModuleOp, params: Mapping[str, ArrayLike], feeds: Mappi
         warn(f"the program has no use for '{name}'", hint=nearest(name, declared))
 
 
-def _among(name: str, given: Mapping[str, ArrayLike], flag: str) -> str:
+def _among(name: str, given: Collection[str], flag: str) -> str:
     return f"of those given, {nearest(name, given)}" if given else f"give it with {flag}"
 
 
+def _as_array(kind: str, name: str, given: ArrayLike, op: Op | None) -> Array:
+    try:
+        return np.asarray(given)
+    except ValueError:
+        hint = "pad them to one shape, or run them one at a time"
+        raise PirError(f"the {kind} '{name}' is ragged: its parts differ in shape", op, hint) from None
+
+
+def _saved_number(params: Mapping[str, ArrayLike], name: str) -> int:
+    array = _as_array("parameter", name, params.get(name, 0), None)
+    if array.size != 1 or array.dtype.kind not in "iu" or (array.item() < 0 and name != "@seed"):
+        raise PirError(f"'{name}' should be one whole number, as pir-run --state writes it")
+    return array.item()
+
+
 def checked_inputs(
-    module: ModuleOp, params: Mapping[str, ArrayLike], feeds: Mapping[str, ArrayLike], steps: int | None, seed: int
+    module: ModuleOp,
+    params: Mapping[str, ArrayLike],
+    feeds: Mapping[str, ArrayLike],
+    steps: int | None,
+    seed: int | None,
 ) -> Inputs:
-    """`steps` counts micro-batches. By default it is what the feeds hold."""
-    _check_names(module, params, feeds)
+    """`steps` counts micro-batches. By default it is what the feeds hold. `params` may be a saved state."""
     declared = declarations(module)
-    for name in params:
-        if name in declared and is_variable(declared[name]):
-            _check_array("parameter", name, np.asarray(params[name]), declared[name])
-    arrays = {name: np.asarray(feeds[name]) for name in feeds if name in declared}
+    saved_seed, *progress = (_saved_number(params, name) for name in RUN_STATE)
+    outputs = {name_of(op) for block in main_blocks(module) for op in body_ops(block) if op.definition.publishes}
+    variables = {name for name, op in declared.items() if is_variable(op)}
+    _check_names(
+        module, dict.fromkeys(name for name in params if name in variables or name not in (*outputs, *RUN_STATE)), feeds
+    )
+    for name in filter(variables.__contains__, params):
+        _check_array("parameter", name, _as_array("parameter", name, params[name], declared[name]), declared[name])
+    arrays = {name: _as_array("feed", name, feeds[name], declared[name]) for name in feeds if name in declared}
     for name, array in arrays.items():
         _check_array("feed", name, array, declared[name])
     counts = {len(array): name for name, array in arrays.items()}
@@ -129,4 +167,5 @@ def checked_inputs(
     available = next(iter(counts), None)
     if available == 0 or (steps is not None and available is not None and steps > available):
         raise PirError(f"the feeds hold {available} micro-batches, but {steps or 1} are to be run")
-    return Inputs(cast("Mapping[str, Array]", params), arrays, steps if steps is not None else available or 1, seed)
+    count, seed = steps or available or 1, saved_seed if seed is None else seed
+    return Inputs(cast("Mapping[str, Array]", params), arrays, count, seed, progress=Progress(*progress))

@@ -28,6 +28,8 @@ from .inputs import Inputs
 # Yields a communication op, its events and the data for each, and is sent what each brings.
 Running = Generator[tuple[Op, Sequence[Event], Sequence[Any]], Sequence[Any], None]
 Values = dict[Buffer, Any]
+# For checks: sees the operands of an op with a kernel, and returns those that it is to get.
+OperandHook = Callable[["Rank", Op, list[Any]], list[Any]]
 
 
 class Program:
@@ -78,6 +80,7 @@ class Rank:
         self.execution, self.step = program.main, 0
         self.held_bytes = self.peak_bytes = self.peak_micro_batches = 0
         self.on_result: Callable[[Op, Sequence[Any]], None] | None = None
+        self.on_operands: OperandHook | None = None
         self.on_progress: Callable[[int], None] | None = None
 
     def run(self) -> Running:
@@ -88,9 +91,10 @@ class Rank:
             yield from self._run_startup(self.program.startup)
         self.execution = main = self.program.main
         self.held_bytes = self.peak_bytes = sum(map(_size, self.state.values()))
-        for first in range(0, self.inputs.micro_batches, main.micro_batches):
+        # A resumed run may begin in the middle of a step.
+        for first in range(-self.inputs.progress.accumulated, self.inputs.micro_batches, main.micro_batches):
             live: dict[int, Values] = {}
-            for job, instructions in main.step(self.inputs.micro_batches - first):
+            for job, instructions in main.step(range(-first, self.inputs.micro_batches - first)):
                 self.step = first + job.micro_batch
                 if job.micro_batch not in live or job.name in UPDATE_JOBS:
                     for name in self.inputs.feeds.keys() & self.program.variables.keys():
@@ -198,7 +202,9 @@ class Rank:
         if kernel is not None:
             read = self.program.read[op]
             operands = [self._read(v, values) if v in read else _placeholder(spec_of(v)) for v in op.operand_values]
-            results = kernel(operands, self.rank or 0, self.inputs.seed, self.step)
+            operands = self.on_operands(self, op, operands) if self.on_operands else operands
+            step = self.inputs.progress.done + self.step if self.execution is self.program.main else 0
+            results = kernel(operands, self.rank or 0, self.inputs.seed, step)
         elif definition.declares:
             results = [self.inputs.tile(self.inputs.feeds[name_of(op)][self.step], layout_of(op), self.rank)]
         else:

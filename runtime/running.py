@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.execution.matching import check_communication
 from ..analysis.execution.order import Execution
-from ..core.diagnostics import PirError, UsageError, warn, without_warnings
+from ..core.diagnostics import PirError, UsageError, counted, warn, without_warnings
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import body_ops, inside, is_variable, layout_of, main_blocks, name_of, programs_of
 from ..transforms.dist_to_dense import lower
@@ -21,7 +21,7 @@ from ..transforms.set_shapes import set_shapes
 from .backends import mpi
 from .backends.mpi_launch import launch
 from .backends.simulator import simulate
-from .inputs import checked_inputs
+from .inputs import RUN_STATE, Inputs, checked_inputs
 from .results import Result
 
 
@@ -57,34 +57,14 @@ def _require_layouts(module: ModuleOp) -> None:
         raise PirError("these per-rank programs do not say how their inputs are placed", ops[0], hint)
 
 
-def run(
+def _run_on(
+    backend: str,
     module: ModuleOp,
-    params: Mapping[str, ArrayLike] | None = None,
-    feeds: Mapping[str, ArrayLike] | None = None,
-    *,
-    backend: Literal["sim", "mpi"] = "sim",
-    steps: int | None = None,
-    seed: int = 0,
-    variables: bool = True,
-    plugins: Sequence[str] = (),
-    on_progress: Callable[[int, int], None] | None = None,
+    inputs: Inputs,
+    variables: bool,
+    plugins: Sequence[str],
+    report: Callable[[int], None] | None,
 ) -> Result:
-    """Runs startup, then the main program once for each micro-batch of the feeds, on global arrays.
-
-    `steps` limits the micro-batches. `variables=False` spares MPI the gathering of the final parameters.
-    `plugins` are Python files with the user's own ops, which processes that we start must load too.
-    Under the user's own `mpiexec`, a failing rank prints its error and aborts all of them.
-    """
-    if backend not in ("sim", "mpi") or (steps is not None and steps < 1):
-        raise UsageError("backend is sim or mpi, and steps is at least 1")
-    module = adopted(module)
-    inputs = checked_inputs(module, params or {}, feeds or {}, steps, seed)
-    module = runnable(_with_fed_shapes(module, inputs.feeds))
-    _require_layouts(module)
-    left_over = inputs.micro_batches % micro_batches_of(module)
-    if left_over:
-        warn(f"a step has {micro_batches_of(module)} micro-batches, so the last {left_over} lead to no update")
-    report = on_progress and (lambda done: on_progress(done, inputs.micro_batches))
     if backend == "sim":
         return simulate(module, inputs, report)
     module = lower(module)
@@ -102,3 +82,45 @@ def run(
         print(PirError(f"rank {world.rank}: {error.message}", error.position, error.hint), file=sys.stderr, flush=True)
         world.Abort(1)
         raise
+
+
+def run(
+    module: ModuleOp,
+    params: Mapping[str, ArrayLike] | None = None,
+    feeds: Mapping[str, ArrayLike] | None = None,
+    *,
+    backend: Literal["sim", "mpi"] = "sim",
+    steps: int | None = None,
+    seed: int | None = None,
+    variables: bool = True,
+    plugins: Sequence[str] = (),
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Result:
+    """Runs startup, then the main program once for each micro-batch of the feeds, on global arrays.
+
+    `steps` limits the micro-batches. `variables=False` spares MPI the gathering of the final parameters.
+    A result's `state | parameters`, given as `params`, resumes its run, with its `seed` unless another is given.
+    `plugins` are Python files with the user's own ops, which processes that we start must load too.
+    Under the user's own `mpiexec`, a failing rank prints its error and aborts all of them.
+    """
+    if backend not in ("sim", "mpi") or (steps is not None and steps < 1):
+        raise UsageError("backend is sim or mpi, and steps is at least 1")
+    # Only its lowest 64 bits count, and a state file holds those.
+    seed = seed if seed is None or abs(seed) < 1 << 63 else seed % (1 << 64)
+    module = adopted(module)
+    inputs = checked_inputs(module, params or {}, feeds or {}, steps, seed)
+    module = runnable(_with_fed_shapes(module, inputs.feeds))
+    _require_layouts(module)
+    per_step = micro_batches_of(module)
+    if inputs.progress.accumulated >= per_step:
+        message = f"the state was saved {counted(inputs.progress.accumulated, 'micro-batch')} after an update"
+        raise PirError(
+            f"{message}, but a step of this program has {per_step}", hint="resume with the program that saved it"
+        )
+    progress = inputs.progress.after(inputs.micro_batches, per_step)
+    if progress.accumulated:
+        warn(f"a step has {per_step} micro-batches, so the last {progress.accumulated} lead to no update")
+    report = on_progress and (lambda done: on_progress(done, inputs.micro_batches))
+    result = _run_on(backend, module, inputs, variables, plugins, report)
+    result.state |= {name: np.array(number) for name, number in zip(RUN_STATE, (inputs.seed, *progress))}
+    return result

@@ -3,13 +3,13 @@
 import numpy as np
 
 from pir_opt import api
-from pir_opt.checking.sampling import index_limits, sample
+from pir_opt.checking.sampling import index_uses, sample
 from pir_opt.dialects.pir.module import is_variable, is_weight
 from pir_opt.runtime.inputs import declarations
 
 
 def inputs_for(module, micro_batches, seed=0):
-    limits, params, feeds = index_limits(api.ops(module)), {}, {}
+    limits, params, feeds = index_uses(api.ops(module)), {}, {}
     for name, op in declarations(module).items():
         if is_weight(op) or not is_variable(op):
             (params if is_weight(op) else feeds)[name] = sample(op, micro_batches, limits.get(name), seed, False)

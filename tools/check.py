@@ -16,6 +16,7 @@ def _main(argv: Sequence[str] | None) -> None:
         "lowered", metavar="LOWERED", help="a lowered program, or a folder of Paddle's per-rank programs"
     )
     parser.add_argument("--static", action="store_true", help="make only the checks that need no run")
+    parser.add_argument("--strict", action="store_true", help="fail where a check could not be made")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="the seed of the generated inputs")
     arguments = parser.parse_args(argv)
     if arguments.seed < 0:
@@ -27,7 +28,7 @@ def _main(argv: Sequence[str] | None) -> None:
     for plugin in arguments.load:
         load_plugin(plugin)
     source, lowered = load(arguments.source, arguments.startup, arguments.program), load(arguments.lowered)
-    result = check(source, lowered, numeric=not arguments.static, seed=arguments.seed)
+    result = check(source, lowered, numeric=not arguments.static, seed=arguments.seed, strict=arguments.strict)
     for warning in result.warnings:
         print(warning, file=sys.stderr)
     print(result)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import gc
 import os
+import signal
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..core.caching import without_collection
@@ -43,7 +46,7 @@ def write_stdout(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-class Progress:
+class ProgressLine:
     """One line on a terminal, once a run has lasted a second."""
 
     def __init__(self, unit: str) -> None:
@@ -60,10 +63,26 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         print(message, file=sys.stderr)
 
 
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Python would stop at once, and leave temporary files and child processes behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def run_command(body: Callable[[], int | None]) -> int:
     """0 for success, 1 for a fault in the input or a failed check, 2 for wrong usage."""
     try:
-        with warnings.catch_warnings():
+        if sys.stdout is None:
+            # Otherwise the next file that is opened would take its place.
+            raise PirError("standard output is closed", hint="redirect it to /dev/null instead")
+        with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = _show_warning
             warnings.simplefilter("default", PirWarning)
             status = body() or 0

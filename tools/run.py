@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..core.diagnostics import warn
 from ..core.plugins import load_plugin
-from .command import Progress, argument_parser, run_command
+from .command import ProgressLine, argument_parser, run_command
 
 _SHOWN = 8
 
@@ -15,12 +15,20 @@ def _main(argv: Sequence[str] | None) -> None:
     parser = argument_parser("pir-run", "Runs a program at any stage of lowering. It takes and returns global arrays.")
     add = parser.add_argument
     add("input", metavar="PROGRAM", nargs="?", default="-", help="a program, or a folder that --emit paddle wrote")
-    add("--params", metavar="FILE", help="initial values by name: .npz, .safetensors or .pdiparams")
+    add(
+        "--params",
+        metavar="FILE",
+        help="initial values by name: .npz, .safetensors, a checkpoint's index.json or .pdiparams",
+    )
     add("--feeds", metavar="FILE", help="inputs by name; the first axis counts micro-batches")
     add("--backend", choices=("sim", "mpi"), default="sim", help="all ranks in one process, or a process for each")
     add("--steps", metavar="N", type=int, help="how many micro-batches to run (default: all that the feeds hold)")
-    add("--seed", metavar="N", type=int, default=0, help="the seed of all random ops")
-    add("--state", action="store_true", help="also write the other variables, so that the output can resume a run")
+    add("--seed", metavar="N", type=int, help="the seed of all random ops (default: a resumed run's, or 0)")
+    add(
+        "--state",
+        action="store_true",
+        help="also write all else that a run is, so that the output can resume it as --params",
+    )
     add("-o", "--output", metavar="OUT.npz", help="where to write the outputs and the final parameters")
     arguments = parser.parse_args(argv)
 
@@ -41,13 +49,18 @@ def _main(argv: Sequence[str] | None) -> None:
         "seed": arguments.seed,
         "plugins": arguments.load,
     }
-    result = run(module, params, feeds, on_progress=Progress("micro-batches"), **settings)
+    result = run(module, params, feeds, on_progress=ProgressLine("micro-batches"), **settings)
     if arguments.backend == "mpi" and mpi.is_launched() and mpi.library().COMM_WORLD.rank:
         return
-    for name in result.outputs.keys() & result.parameters.keys() if arguments.output else ():
-        warn(f"'{name}' is both an output and a weight, and the file holds only the output", hint="rename the output")
     if arguments.output:
-        write_npz(arguments.output, (result.state if arguments.state else {}) | result.parameters | result.outputs)
+        variables = result.state | result.parameters if arguments.state else result.parameters
+        for name in result.outputs.keys() & variables.keys():
+            held = "variable" if arguments.state else "output"
+            warn(
+                f"'{name}' is both an output and a variable, and the file holds only the {held}",
+                hint="rename the output",
+            )
+        write_npz(arguments.output, result.outputs | variables if arguments.state else variables | result.outputs)
     for name, array in result.outputs.items():
         values = np.array2string(
             storable(array).ravel(), threshold=_SHOWN, edgeitems=3, precision=6, max_line_width=200

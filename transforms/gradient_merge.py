@@ -15,8 +15,10 @@ from ..analysis.training import (
     raw_gradients,
     users_of_op,
 )
+from ..core.diagnostics import PirError, nearest
 from ..dialects import pd_op
-from ..dialects.dist.tensors import wide
+from ..dialects.dist.tensors import Spec, wide
+from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
 from ..dialects.pd_op import AddNOp, AssignOp, CastOp, ShareDataInplaceOp
 from ..dialects.pir import ScheduleOp
@@ -32,6 +34,7 @@ from ..dialects.pir.module import (
 from ..dialects.pir.verify import MAX_MICRO_BATCHES
 from .editing.editor import Editor, redirect
 from .framework.base import Pass, option
+from .propagate import propagate
 
 # Linear ops that only move, convert or add gradients, so they may as well be applied to the merged ones.
 _MOVING = CastOp | pd_op.SliceOp | AssignOp | ShareDataInplaceOp | AddNOp
@@ -45,10 +48,12 @@ def _addends(op: Op) -> Sequence[SSAValue]:
     return members_of(op.operand_values[0])
 
 
-def _defer_to_update(block: Block) -> None:
+def _defer_to_update(block: Block, with_reshards: bool) -> None:
     editor = Editor(block)
     for op in reversed(editor.ops):
         if op.role != "backward" or not _moves(op) or op.flag("anchored") or not spec_of(_addends(op)[0]).is_float:
+            continue
+        if op.definition.is_reshard and not with_reshards:
             continue
         # A sum waits only where it joins stages, as for a tied weight. Elsewhere it would cost more buffers.
         if isinstance(op, AddNOp) and all(editor.mesh_of(value) is editor.meshes.get(op) for value in _addends(op)):
@@ -72,16 +77,45 @@ def _accumulator_names(gradients: Sequence[SSAValue], updates: Sequence[Op]) -> 
     return names
 
 
-def _accumulate(editor: Editor, gradient: SSAValue, name: str) -> SSAValue:
-    """The buffer is left unplaced, so that it stays partial wherever the gradient is."""
+class _Weighting:
+    """Weighs each micro-batch's gradients by a scalar output, such as its count of tokens."""
+
+    def __init__(self, editor: Editor, name: str) -> None:
+        outputs = {name_of(op): op for op in editor.ops if op.definition.publishes}
+        if name not in outputs:
+            raise PirError(f"the program has no output '{name}' to weigh by", editor.ops[-1], nearest(name, outputs))
+        value = outputs[name].operand_values[0]
+        self.maker = maker_of(value)
+        if spec_of(value).size != 1 or not spec_of(value).is_static or self.maker.role != "forward":
+            raise PirError(f"'{name}' should be one number from the forward pass, to weigh by", outputs[name])
+        dtype = "float64" if spec_of(value).dtype == "float64" else "float32"
+        mesh, b = editor.meshes.get(self.maker), editor.after(self.maker, fwd_recompute_id=None)
+        self.weight = b.reshape(b.cast(value, dtype=dtype), [])
+        self.total = editor.scalar(f"{name}@MERGE", dtype, mesh, 0.0, self.maker)
+        b.add_(self.total, self.weight)
+
+    def weighed(self, b: Emitter, gradient: SSAValue) -> SSAValue:
+        """A micro-batch of weight 0 adds nothing, even where its mean over no tokens is NaN."""
+        weight = b.as_dtype(self.weight, spec_of(gradient).dtype)
+        return b.where(b.cast(weight, dtype="bool"), b.multiply(gradient, weight), b.zeros_like(gradient))
+
+    def inverse_total(self, b: Emitter) -> SSAValue:
+        return b.where(b.cast(self.total, dtype="bool"), b.reciprocal(self.total), b.zeros_like(self.total))
+
+
+def _accumulate(
+    editor: Editor, gradient: SSAValue, name: str, weighting: _Weighting | None, stays_partial: bool
+) -> SSAValue:
+    """An unplaced buffer is partial wherever the gradient is."""
     maker, spec = maker_of(gradient), spec_of(gradient)
     annotation = dist_attr_of(maker)
     if annotation is not None and annotation.is_complete and not maker.definition.is_reshard:
         retype(gradient, spec.with_dist(annotation.results[list(result_slots(maker)).index(gradient)]))
-    dtype = wide(spec.dtype)
-    total = editor.variable(name, spec.plain.with_dtype(dtype), editor.meshes.get(maker), 0.0, maker)
+    dtype, dist = wide(spec.dtype), None if stays_partial else spec_of(gradient).dist
+    total = editor.variable(name, Spec(spec.shape, dtype, dist and dist.reduced), editor.meshes.get(maker), 0.0, maker)
     b = editor.after(maker, bwd_recompute_id=None)
-    b.add_(total, b.as_dtype(gradient, dtype, master_grad_cast=True))
+    addend = b.as_dtype(gradient, dtype, master_grad_cast=True)
+    b.add_(total, weighting.weighed(b, addend) if weighting else addend)
     return total
 
 
@@ -106,9 +140,12 @@ def _read_merged(editor: Editor, update: Sequence[Op], merged: dict[SSAValue, SS
                 editor.remove(op)
 
 
-def merge_gradients(block: Block, steps: int, avg: bool, needed_by: str = "gradient-merge") -> None:
+def merge_gradients(block: Block, options: "GradientMerge", needed_by: str = "gradient-merge") -> None:
+    steps, avg = options.steps, options.avg
     optimizer_ops(body_ops(block), needed_by)
-    _defer_to_update(block)
+    if not options.sync_after_accumulate:
+        propagate(block)
+    _defer_to_update(block, with_reshards=options.sync_after_accumulate)
     editor = Editor(block)
     update = [op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing]
     names = _accumulator_names(list(raw_gradients(editor.ops)), optimizer_ops(update, needed_by))
@@ -116,19 +153,28 @@ def merge_gradients(block: Block, steps: int, avg: bool, needed_by: str = "gradi
     needs_copies = any(
         spec_of(value) and not is_variable(producer(value)) for op in update for value in written_values(op)
     )
+    as_update = {"op_role": "optimize", "chunk_id": None, "bwd_recompute_id": None, "fwd_recompute_id": None}
+    weighting, inverse = _Weighting(editor, options.weight) if options.weight else None, None
+    if weighting:
+        inverse = weighting.inverse_total(editor.before(update[0], weighting.maker, **as_update)) if avg else None
+        editor.at_end(weighting.maker, **as_update).fill_(weighting.total, 0.0)
     merged: dict[SSAValue, SSAValue] = {}
-    for gradient, name in names.items() if steps > 1 else ():
-        total, maker = _accumulate(editor, gradient, name), maker_of(gradient)
-        as_update = {"op_role": "optimize", "chunk_id": None, "bwd_recompute_id": None}
+    for gradient, name in names.items() if steps > 1 or weighting else ():
+        total, maker = _accumulate(editor, gradient, name, weighting, options.sync_after_accumulate), maker_of(gradient)
         b, merged[gradient] = editor.before(update[0], maker, **as_update), total
         if needs_copies or avg:
-            factor = b.constant(1 / steps if avg else 1.0, spec_of(total).dtype, (1,), place="cpu")
+            dtype = spec_of(total).dtype
+            factor = (
+                b.as_dtype(inverse, dtype)
+                if inverse
+                else b.constant(1 / steps if avg else 1.0, dtype, (1,), place="cpu")
+            )
             scaled = (b.scale if needs_copies else b.scale_)(total, factor)
             merged[gradient] = scaled if needs_copies else total
         editor.at_end(maker, **as_update).fill_(total, 0.0)
     _read_merged(editor, update, merged)
     editor.finish()
-    set_header(block, holder(ScheduleOp, micro_batches=steps, avg=avg))
+    set_header(block, holder(ScheduleOp, micro_batches=steps, avg=avg, weight=options.weight))
 
 
 @dataclass(frozen=True)
@@ -144,9 +190,13 @@ class GradientMerge(Pass):
 
     steps: int = option(2, "micro-batches for each update")
     avg: bool = option(True, "average the gradients instead of summing them")
+    weight: str | None = option(None, "weigh each micro-batch by this scalar output, such as its count of tokens")
+    sync_after_accumulate: bool = option(
+        True, "reduce across ranks once for each update; false reduces after every micro-batch"
+    )
 
     def __post_init__(self) -> None:
         self.check(0 < self.steps <= MAX_MICRO_BATCHES, f"steps lies from 1 to {MAX_MICRO_BATCHES}")
 
     def run(self, module: ModuleOp) -> None:
-        merge_gradients(module.body.block, self.steps, self.avg)
+        merge_gradients(module.body.block, self)

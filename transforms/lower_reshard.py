@@ -25,7 +25,7 @@ class ExpandReshard(RewritePattern):
         for step in plan_reshard(spec_of(value), target).steps:
             if not target.is_static and step.kind not in ("all_reduce", "relabel"):
                 raise PirError(f"cannot reshard {target.plain}: its size is dynamic", op, "fix it with --set-shapes")
-            attrs = {"cause": op.attr("cause"), "anchored": op.attr("anchored")}
+            attrs = {name: op.attr(name) for name in ("cause", "anchored", "repeatable")}
             value = b.like(op).raw(f"dist.{step.kind}", [value], [step.result], attrs).results[0]
         rewriter.replace(op, b.ops)
         for step in b.ops:

@@ -1,12 +1,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from ..analysis.training import GRADIENT_SUFFIX
-from ..core.diagnostics import PirError, warn
+from ..core.diagnostics import PirError, nearest, warn
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.tensors import LOW, wide
 from ..dialects.opdef.emit import Emitter
@@ -36,6 +37,12 @@ class _Update:
             )
         for name in self.gradients:
             editor.remove(named[name])
+        self.undecayed: set[str] = set()
+        for glob in options.no_decay.split(",") if options.no_decay else ():
+            matched = {name for name in self.weights if glob.strip() == name or fnmatchcase(name, glob.strip())}
+            if not matched:
+                warn(f"no-decay: no weight matches '{glob}'", hint=nearest(glob, self.weights))
+            self.undecayed |= matched
 
     def emitter(self, weight: Op) -> Emitter:
         return self.editor.at_end(weight, op_role="optimize", chunk_id=None, fwd_recompute_id=None)
@@ -96,7 +103,7 @@ class _Update:
                     f"{key}_pow": editor.scalar(f"{name}_{key}_pow_acc_0", dtype, mesh, beta, weight),
                 }
         if options.kind == "adamw":
-            arguments |= {"coeff": options.weight_decay, "with_decay": True}
+            arguments |= {"coeff": options.weight_decay, "with_decay": name not in self.undecayed}
         b.emit(f"pd_op.{options.kind}_", **arguments)
 
 
@@ -119,6 +126,7 @@ class Optimizer(Pass):
     epsilon: float = option(1e-8, "for adam and adamw")
     weight_decay: float = option(0.01, "for adamw")
     clip: float | None = option(None, "the largest global norm of the gradients, over all stages; 0 is none")
+    no_decay: str | None = option(None, "weights that get no weight decay, as globs: bias*,*norm*")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", self.kind.lower())
@@ -126,13 +134,18 @@ class Optimizer(Pass):
         self.check(min(self.lr, self.momentum, self.epsilon, self.weight_decay) >= 0, "no setting can be negative")
         self.check(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 lie from 0 up to 1")
         self.check(self.clip is None or self.clip >= 0, "clip cannot be negative")
+        for name in ("lr", "momentum", "epsilon", "weight_decay", "clip"):
+            self.check_float32(name)
 
     def run(self, module: ModuleOp) -> None:
         editor = Editor(module.body.block)
         existing = next((op for op in editor.ops if op.definition.is_optimizer), None)
         if existing is not None:
             raise PirError("the program has an optimizer already", existing)
-        if self.kind != "adamw" and self.weight_decay not in (0, Optimizer.weight_decay):
-            warn(f"weight-decay has no effect with kind={self.kind}", hint="use kind=adamw")
+        if self.kind != "adamw" and (self.no_decay or self.weight_decay not in (0, Optimizer.weight_decay)):
+            warn(
+                f"{'no-decay' if self.no_decay else 'weight-decay'} has no effect with kind={self.kind}",
+                hint="use kind=adamw",
+            )
         _Update(editor, self).run()
         editor.finish()

@@ -68,6 +68,12 @@ class _Partitioner:
         # Values that some op needs in just the placements of their type.
         self.needed_as_is: set[SSAValue] = set()
         self.unread = _unread_clones(nodes)
+        # A recomputed value and its original, each with the original. For those, where each reduction first led.
+        pairs = [pair for node in nodes if node.original for pair in zip(node.results, node.original.results)]
+        self.originals = dict(pairs) | {original: original for _, original in pairs}
+        self.first_reductions: dict[tuple[object, ...], TensorDistAttr] = {}
+        # What a step's operand is declared as, which may be owed a reshard.
+        self.step_sources = {op: spec_of(op.operand_values[0]).placed for op in self.ops if op.definition.is_step}
         nodes = [node for node in nodes if node.op not in self.unread]
         self.nodes = {node.op: node for node in nodes}
         # For a weight that is gathered afresh in each role, the role that its present copies serve.
@@ -85,10 +91,8 @@ class _Partitioner:
                 continue
             if isinstance(op, ReshardOp):
                 self.explicit_reshard(op, position)
-            elif op.definition.is_reshard:
-                op.set_operand(
-                    0, self.obtain(op.operand_values[0], spec_of(op.operand_values[0]).placed, op, "dist.reshard")
-                )
+            elif op.definition.is_step:
+                op.set_operand(0, self.obtain(op.operand_values[0], self.step_sources[op], op, "dist.reshard"))
                 self.b.ops.append(op)
             elif op in self.nodes:
                 self.compute(self.nodes[op])
@@ -101,6 +105,8 @@ class _Partitioner:
     def reshard(self, source: SSAValue, dist: TensorDistAttr, user: Op, label: str) -> SSAValue:
         spec = spec_of(source)
         attrs = {"cause": user.attr("cause") or _cause(label, source, dist), "anchored": user.attr("anchored")}
+        changes_rounding = source in self.originals and spec.placed.partial_status != dist.partial_status
+        attrs["repeatable"] = changes_rounding or user.attr("repeatable")
         return self.b.like(user).raw("dist.reshard", [source], [spec.with_dist(dist)], attrs).results[0]
 
     def obtain(self, value: SSAValue, dist: TensorDistAttr, user: Op, label: str) -> SSAValue:
@@ -123,12 +129,26 @@ class _Partitioner:
             ):
                 found = self.constant(maker.name, spec.with_dist(dist), user, value=maker.attr("value"))
             else:
-                near = (copy for copy in copies if spec_of(copy).placed.mesh in (dist.mesh, spec.placed.mesh))
-                source = min(near, key=lambda copy: reshard_bytes(spec.plain, spec_of(copy).dist, dist))
-                found = self.reshard(source, dist, user, label)
+                found = self.reshard(self.source_for(value, dist, user, label), dist, user, label)
             copies.append(found)
             self.copies[found] = copies
         return found
+
+    def source_for(self, value: SSAValue, dist: TensorDistAttr, user: Op, label: str) -> SSAValue:
+        """The cheapest copy to start from, among those that give what the value's other readers see.
+
+        The order of a reduction decides its rounding, and an op such as `max_grad` compares for equality. So a
+        partial is reduced once, and a recomputed one just as its original was.
+        """
+        spec, copies = spec_of(value), self.copies.get(value, [value])
+        near = [copy for copy in copies if spec_of(copy).placed.mesh in (dist.mesh, spec.placed.mesh)]
+        if value in self.originals and spec.placed.partial_status != dist.partial_status:
+            key = self.originals[value], dist.mesh, *dist.partial_status.items()
+            first = self.first_reductions.setdefault(key, dist)
+            return value if first is dist else self.obtain(value, first, user, label)
+        if not dist.partial_status:
+            near = [copy for copy in near if not spec_of(copy).placed.partial_status] or near
+        return min(near, key=lambda copy: reshard_bytes(spec.plain, spec_of(copy).dist, dist))
 
     def constant(self, name: str, spec: Spec, user: Op, value: object) -> SSAValue:
         attrs = {"value": value, "op_dist_attr": OpDistAttr(spec.placed.mesh, (), (spec.dist,))}
@@ -150,7 +170,8 @@ class _Partitioner:
         family = self.copies.get(source, (source,))
         shares = all(self.accesses.may_share(value, result, position) for value in (given, *family))
         if not shares or (is_fresh and spec_of(source).dist is not dist):
-            source = self.reshard(source, dist, op, "dist.reshard")
+            start = self.source_for(source, dist, op, "dist.reshard") if source in self.originals else source
+            source = self.reshard(start, dist, op, "dist.reshard")
         elif result in self.needed_as_is:
             source = self.obtain(source, dist, op, "dist.reshard")
         self.current[result] = source

@@ -15,6 +15,7 @@ from ..dialects.opdef.operation import Op, retype, spec_of
 from ..dialects.pir.module import clone_op, dist_attr_of, has_effect, is_variable, set_body
 from .editing.editor import Editor, redirect
 from .editing.normal_form import refresh_list_types
+from .editing.tied import merge_tied_copies
 from .framework.base import Pass, option
 from .recompute.segments import marked_spans
 
@@ -31,15 +32,19 @@ def _inside_cloned_segments(ops: Sequence[Op], spine: set[Op]) -> set[Op]:
     return {op for first, last in spans for op in [op for op in ops[first : last + 1] if op in spine][1:]}
 
 
-def _forward_places(ops: Sequence[Op], count: int) -> dict[Op, int]:
-    spine = spine_of(ops)
-    working = [op for op in spine if not op.definition.publishes and not op.definition.is_reshard]
+def _require_enough_ops(ops: Sequence[Op], count: int) -> None:
+    working = [op for op in spine_of(ops) if not op.definition.publishes and not op.definition.is_reshard]
     if len(working) < count:
         raise PirError(
             f"the forward pass has {len(working)} ops, too few for {count} parts",
             ops[0],
             "use fewer stages or chunks",
         )
+
+
+def _forward_places(ops: Sequence[Op], count: int) -> dict[Op, int]:
+    spine = spine_of(ops)
+    _require_enough_ops(ops, count)
     places = {
         op: place
         for place, run in enumerate(balanced_cuts(spine, count, _inside_cloned_segments(ops, set(spine))))
@@ -118,6 +123,7 @@ def _move(op: Op, mesh: Mesh, chunk: int | None) -> None:
 
 def assign_stages(block: Block, stages: Sequence[Mesh], chunks: int) -> None:
     """Deals runs of equal work out to the stages, round after round."""
+    merge_tied_copies(block)
     editor = Editor(block)
     places = _forward_places(editor.ops, len(stages) * chunks)
     _backward_places(editor.ops, places)
@@ -160,7 +166,8 @@ class SplitStages(Pass):
     chunks: int = option(1, "how many runs of layers each stage gets, for the interleaved schedule")
 
     def __post_init__(self) -> None:
-        self.check(0 < self.stages <= MAX_RANKS and self.chunks > 0, "stages and chunks start at 1")
+        self.check(self.stages > 0 and self.chunks > 0, "stages and chunks start at 1")
+        self.check(self.stages <= MAX_RANKS, f"stages is {self.stages}, but there can be at most {MAX_RANKS} ranks")
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -169,5 +176,6 @@ class SplitStages(Pass):
         if len(meshes) > 1 or not editor.ops:
             message = f"the program is on {len(meshes)} meshes already" if editor.ops else "the program is empty"
             raise PirError(message, next(iter(editor.ops), None), "--split-stages needs a program on one mesh")
+        _require_enough_ops(editor.ops, self.stages * self.chunks)
         width = max(meshes[0].ranks) + 1
         assign_stages(block, [meshes[0].shifted(stage * width) for stage in range(self.stages)], self.chunks)

@@ -53,11 +53,13 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
             retype(value, spec_of(value).with_dist(dist))
     if editor.meshes.get(maker) is not dist.mesh or (maker.flag("anchored") and spec_of(raw).dist is dist):
         return
-    if is_variable(maker):
-        if at_once:
-            retype(raw, spec_of(raw).with_dist(dist))
+    if is_variable(maker) and at_once:
+        retype(raw, spec_of(raw).with_dist(dist))
         return
-    readers = [op for op in readers_of(raw) if op.role == "optimize"]
+    # Gradient merge averages its buffer in place before the update, and clears it afterwards.
+    readers = [
+        op for op in readers_of(raw) if op.role == "optimize" and not (is_variable(maker) and raw in written_values(op))
+    ]
     widening = readers[0] if len(readers) == 1 and readers[0].flag("master_grad_cast") else None
     first = min(readers, key=editor.position.__getitem__, default=update)
     b = editor.after(maker) if at_once else editor.before(first, maker, op_role="optimize")
@@ -67,7 +69,13 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
         value = b.cast(raw, dtype=spec_of(read).dtype, master_grad_cast=True)
         editor.remove(widening)
     shards = b.raw("dist.reshard", [value], [spec_of(value).with_dist(dist)], {"anchored": True}).results[0]
-    redirect(read, shards, lambda user: user.role == "optimize" and user not in b.ops)
+    redirect(
+        read,
+        shards,
+        lambda user: (
+            user.role == "optimize" and user not in b.ops and not (is_variable(maker) and raw in written_values(user))
+        ),
+    )
 
 
 def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec) -> None:

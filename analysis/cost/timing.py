@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-from ...dialects.dist.mesh import Mesh
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import inside, ranks_of
 from ..execution.communication import Event, events_of, payload, received_bytes, rings_of
+from ..execution.matching import Meetings
 from ..execution.order import Execution
 from ..execution.rendezvous import Process, run_together
 from ..execution.timeline import Span
@@ -40,20 +39,7 @@ def communication_seconds(op: Op, program: Op, cluster: Cluster) -> float:
 
 def time_step(programs: Sequence[Op], cluster: Cluster) -> list[Timing]:
     """Each class of ranks is played as one, so the cost does not grow with the ranks."""
-    owner = {rank: index for index, program in enumerate(programs) for rank in ranks_of(program)}
-
-    @cache
-    def classes_on(*meshes: Mesh) -> tuple[int, ...]:
-        return tuple(sorted({owner[rank] for mesh in meshes for rank in mesh.ranks if rank in owner}))
-
-    def partners(op: Op, program: Op) -> tuple[int, ...]:
-        if op.attr("group") is not None:
-            return classes_on(op.attr("group").mesh)
-        if op.attr("src") is not None:
-            return classes_on(op.attr("src").placed.mesh, op.attr("dst").placed.mesh)
-        return tuple(
-            owner[rank] for rank in events_of(op, ranks_of(program)[0], rings_of(program))[0].members if rank in owner
-        )
+    meetings = Meetings(programs)
 
     def stretches(ops: Sequence[Op], program: Op) -> list[tuple[float, float, Event | None, float]]:
         """Seconds of computing and of communicating within the class, each up to a meeting with other classes."""
@@ -62,7 +48,8 @@ def time_step(programs: Sequence[Op], cluster: Cluster) -> list[Timing]:
             if not op.definition.communicates:
                 computing += op.definition.flops(call_of(op)) / cluster.flops
                 continue
-            seconds, members = communication_seconds(op, program, cluster), partners(op, program)
+            seconds = communication_seconds(op, program, cluster)
+            members = tuple(index for index in meetings.among(op, program) if index >= 0)
             if len(members) < 2:
                 communicating += seconds
             else:

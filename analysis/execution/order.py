@@ -82,14 +82,14 @@ class Execution:
                 self.parts[part(op)].append(op)
         self._instructions: dict[tuple[str, ...], list[list[Instruction]]] = {}
 
-    def jobs_for(self, count: int | None = None) -> list[Job]:
-        """The update reads the last micro-batch's values. A step that is `count` short has no update."""
+    def jobs_for(self, micro_batches: range | None = None) -> list[Job]:
+        """The update reads the last micro-batch's values, so a part of a step that lacks that one has no update."""
         last = self.micro_batches - 1
         jobs = [Job(job.name, last) if job.name in UPDATE_JOBS else job for job in self.jobs]
-        return jobs if count is None else [job for job in jobs if job.micro_batch < count]
+        return jobs if micro_batches is None else [job for job in jobs if job.micro_batch in micro_batches]
 
-    def step(self, count: int | None = None) -> Iterator[tuple[Job, list[Instruction]]]:
-        jobs = self.jobs_for(count)
+    def step(self, micro_batches: range | None = None) -> Iterator[tuple[Job, list[Instruction]]]:
+        jobs = self.jobs_for(micro_batches)
         names: dict[int, list[str]] = {}
         for job in jobs:
             names.setdefault(job.micro_batch, []).append(job.name)

@@ -39,10 +39,25 @@ class _Assignment:
     def __init__(self, ops: Sequence[Op]) -> None:
         self.ops = [op for op in ops if not op.definition.is_plumbing]
         self.meshes = {op: mesh for op in self.ops if (mesh := stated_mesh(op))}
+        self.progress: dict[Op, int] = {}
 
     @cached_property
     def position(self) -> dict[Op, int]:
         return {op: index for index, op in enumerate(self.ops)}
+
+    @cached_property
+    def stage_numbers(self) -> dict[Mesh, int]:
+        """By their ranks, as plans number them. A mesh over several stages is none."""
+        meshes = dict.fromkeys(self.meshes.values())
+        stages = [m for m in meshes if not any(set(other.ranks) < set(m.ranks) for other in meshes)]
+        return {mesh: index for index, mesh in enumerate(sorted(stages, key=lambda mesh: min(mesh.ranks)))}
+
+    def note_progress(self, op: Op) -> None:
+        """How many stages a forward value has come through. One that returns to an earlier stage has gone round."""
+        makers = (maker for maker in map(maker_of, tensor_inputs(op)) if not maker.definition.declares)
+        reached = max((self.progress.get(maker, 0) for maker in makers), default=0)
+        stage = self.stage_numbers.get(self.meshes[op])
+        self.progress[op] = reached if stage is None else reached + (stage - reached) % len(self.stage_numbers)
 
     def is_first_user(self, op: Op, maker: Op) -> bool:
         return all(self.position.get(user, len(self.ops)) >= self.position[op] for user in users_of_op(maker))
@@ -63,7 +78,16 @@ class _Assignment:
             is_stage = len(self.meshes[maker].ranks) == smallest
             # A weight draws its first user to its stage. A tied one is sent to its later users.
             draws = is_variable(maker) and is_stage and self.is_first_user(op, maker)
-            return maker in written, draws, is_activation, is_stage, not is_variable(maker), self.position[maker]
+            progress = self.progress.get(maker, 0) if op.role == "forward" else 0
+            return (
+                maker in written,
+                draws,
+                is_activation,
+                is_stage,
+                not is_variable(maker),
+                progress,
+                self.position[maker],
+            )
 
         return self.meshes[max(makers, key=claim)]
 
@@ -82,10 +106,14 @@ def assign_meshes(ops: Sequence[Op]) -> dict[Op, Mesh]:
         return dict.fromkeys(state.ops, known[0])
     # A value that only constants and unplaced inputs feed must not draw its later users to its first user's mesh.
     unplaced = [op for op in state.ops if op not in state.meshes]
-    for order, find in ((unplaced, state.from_inputs), (unplaced[::-1], state.from_users)):
-        for op in order:
-            if op not in state.meshes and (mesh := find(op)):
-                state.meshes[op] = mesh
+    for op in state.ops:
+        if op not in state.meshes and (mesh := state.from_inputs(op)):
+            state.meshes[op] = mesh
+        if op in state.meshes and op.role == "forward":
+            state.note_progress(op)
+    for op in reversed(unplaced):
+        if op not in state.meshes and (mesh := state.from_users(op)):
+            state.meshes[op] = mesh
     for op in unplaced:
         if op not in state.meshes:
             state.meshes[op] = state.from_inputs(op) or known[0]

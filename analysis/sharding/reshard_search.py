@@ -13,17 +13,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...core.caching import bounded_cache
 from ...dialects.dist.placement import REPLICATE, Partial, Placement, Placements, Shard
+from ...dialects.dist.steps import axes_by_dim, fits, kept_partials, may_reduce
 from ...dialects.dist.tiles import Shape, intersect, tile_at, volume
 
 Path = tuple[tuple[str, Placements], ...]
 _MOST_PLACES_TO_COUNT = 64
 # With more axes, a step changes one axis or all that it can, which keeps the search small.
 _MOST_AXES_FOR_SUBSETS = 4
-
-
-@bounded_cache
-def _axes_by_dim(state: Placements, ndim: int) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(a for a, p in enumerate(state) if p is Shard(dim)) for dim in range(ndim))
+# Up to here, a partial may be scattered along any dimension that is split at either end.
+_MOST_AXES_FOR_ANY_DIMENSION = 3
 
 
 @bounded_cache
@@ -37,7 +35,7 @@ def _largest_tile(shape: Shape, mesh: Shape, state: Placements) -> Shape:
 
 @bounded_cache
 def _is_even(shape: Shape, mesh: Shape, state: Placements) -> bool:
-    return all(n % math.prod(mesh[a] for a in axes) == 0 for n, axes in zip(shape, _axes_by_dim(state, len(shape))))
+    return all(n % math.prod(mesh[a] for a in axes) == 0 for n, axes in zip(shape, axes_by_dim(state, len(shape))))
 
 
 @bounded_cache
@@ -52,24 +50,14 @@ def lacking(shape: Shape, mesh: Shape, src: Placements, dst: Placements) -> int:
             )
             return max(volume(new) - volume(intersect(old, new)) for old, new in boxes)
     old, new = _largest_tile(shape, mesh, src), _largest_tile(shape, mesh, dst)
-    nested = all(
-        a[: len(b)] == b[: len(a)] for a, b in zip(_axes_by_dim(src, len(shape)), _axes_by_dim(dst, len(shape)))
-    )
+    nested = all(a[: len(b)] == b[: len(a)] for a, b in zip(axes_by_dim(src, len(shape)), axes_by_dim(dst, len(shape))))
     return math.prod(new) - (math.prod(map(min, old, new)) if nested else 0)
-
-
-def _may_reduce(state: Placements, axes: Sequence[int]) -> bool:
-    """Later axes reduce first, so an axis can go ahead of them only if the reductions commute."""
-    kind = state[axes[0]]
-    assert isinstance(kind, Partial)
-    later = (p for a, p in enumerate(state) if a > axes[0] and a not in axes and isinstance(p, Partial))
-    return all(state[a] is kind for a in axes) and all(kind.commutes_with(p) for p in later)
 
 
 class _Search:
     def __init__(self, shape: Shape, mesh: Shape, src: Placements, dst: Placements) -> None:
         self.shape, self.mesh, self.src, self.dst = shape, mesh, src, dst
-        self.kept = self._kept_partials()
+        self.kept = kept_partials(src, dst)
         # Axes become partial in the last step. This is the state before it.
         self.goal = tuple(REPLICATE if isinstance(p, Partial) and a not in self.kept else p for a, p in enumerate(dst))
         self.largest = max(self.size(src), self.size(self.goal))
@@ -77,38 +65,20 @@ class _Search:
             range(len(shape)), key=lambda d: (Shard(d) in (*src, *dst), -math.gcd(shape[d], math.prod(mesh)))
         )
         wanted = [p for p in dst if isinstance(p, Shard)]
-        extra = [*map(Shard, spare[:2]), *wanted] if len(mesh) <= 2 else list(map(Shard, spare[:1]))
+        if len(mesh) <= _MOST_AXES_FOR_ANY_DIMENSION:
+            extra = [*map(Shard, spare[:2]), *wanted, *(p for p in src if isinstance(p, Shard))]
+        else:
+            extra = list(map(Shard, spare[:1]))
         extra = extra if self.to_reduce(src) else []
         self.shards = [
             [p for p in dict.fromkeys([b, a, *extra]) if isinstance(p, Shard)] for a, b in zip(src, self.goal)
         ]
-
-    def _kept_partials(self) -> list[int]:
-        kept: list[int] = []
-        for axis, placement in enumerate(self.src):
-            earlier = [p for a in range(axis) if a not in kept for p in (self.src[a], self.dst[a])]
-            if isinstance(placement, Partial) and placement is self.dst[axis]:
-                commutes = all(placement.commutes_with(p) for p in earlier if isinstance(p, Partial))
-                kept += [axis] if commutes else []
-        return kept
 
     def size(self, state: Placements) -> int:
         return math.prod(_largest_tile(self.shape, self.mesh, state))
 
     def to_reduce(self, state: Placements) -> list[int]:
         return [a for a, p in enumerate(state) if isinstance(p, Partial) and a not in self.kept]
-
-    def fits(self, old: Placements, new: Placements, padded: bool) -> bool:
-        """A collective adds or removes the innermost axes of a dimension. It can pad for one uneven axis."""
-        ndim = len(self.shape)
-        for size, a, b in zip(self.shape, _axes_by_dim(old, ndim), _axes_by_dim(new, ndim)):
-            if a != b:
-                short, long = (a, b) if len(a) < len(b) else (b, a)
-                if long[: len(short)] != short:
-                    return False
-                if padded and len(long) - len(short) > 1 and size % math.prod(self.mesh[axis] for axis in long):
-                    return False
-        return True
 
     def changes(
         self, state: Placements, options: Mapping[int, Sequence[Placement]]
@@ -131,23 +101,23 @@ class _Search:
         replicated = [a for a, p in enumerate(state) if p is REPLICATE]
         if state is self.src or not partial:
             for new, _ in self.changes(state, {a: self.shards[a] for a in replicated}):
-                if self.fits(state, new, padded=False):
+                if fits(self.shape, self.mesh, state, new, padded=False):
                     yield "slice", new, 0
         if partial:
             for new, axes in self.changes(state, dict.fromkeys(partial, (REPLICATE,))):
-                if _may_reduce(state, axes):
+                if may_reduce(state, axes):
                     yield "all_reduce", new, 2 * size * (self.ways(axes) - 1) / self.ways(axes)
             for new, axes in self.changes(state, {a: self.shards[a] for a in partial}):
-                if _may_reduce(state, axes) and self.fits(state, new, padded=True):
+                if may_reduce(state, axes) and fits(self.shape, self.mesh, state, new, padded=True):
                     yield "reduce_scatter", new, (self.ways(axes) - 1) * self.size(new)
             return
         sharded = [a for a, p in enumerate(state) if isinstance(p, Shard)]
         for new, axes in self.changes(state, dict.fromkeys(sharded, (REPLICATE,))):
-            if self.size(new) <= self.largest and self.fits(state, new, padded=True):
+            if self.size(new) <= self.largest and fits(self.shape, self.mesh, state, new, padded=True):
                 yield "all_gather", new, (self.ways(axes) - 1) * size
         tile = _largest_tile(self.shape, self.mesh, state)
         for new, axes in self.changes(state, {a: [p for p in self.shards[a] if p is not state[a]] for a in sharded}):
-            if self.fits(state, new, padded=True):
+            if fits(self.shape, self.mesh, state, new, padded=True):
                 block = math.prod(map(min, tile, _largest_tile(self.shape, self.mesh, new)))
                 yield "all_to_all", new, (self.ways(axes) - 1) * block
         if _is_even(self.shape, self.mesh, state):
@@ -163,7 +133,7 @@ class _Search:
         if self.to_reduce(state) or any(not isinstance(self.dst[axis], Partial) for axis in changed):
             return False
         only_sums = all(self.dst[axis] is Partial() for axis in changed)
-        return state == self.goal or (only_sums and self.fits(state, self.goal, padded=False))
+        return state == self.goal or (only_sums and fits(self.shape, self.mesh, state, self.goal, padded=False))
 
     def estimate(self, state: Placements) -> float:
         partial = self.to_reduce(state)

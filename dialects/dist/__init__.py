@@ -14,6 +14,8 @@ from .placement import Placement as Placement
 from .placement import Replicate as Replicate
 from .placement import Shard as Shard
 from .placement import TensorDistAttr as TensorDistAttr
+from .placement import to_dim_map as to_dim_map
+from .placement import to_placements as to_placements
 from .syntax import MeshAttr as MeshAttr
 
 

@@ -183,6 +183,9 @@ class OffsetAttr(Wrapper[Offset]):
             require(key in numbers, f"an offset has size, plus and sign, not '{key}'")
             parser.parse_punctuation("=")
             numbers[key] = parse_int(parser)
+        require(
+            numbers["size"] >= 0 and abs(numbers["sign"]) == 1, "an offset has a size from 0 up, and the sign 1 or -1"
+        )
         return Offset(group, *numbers.values())
 
     @staticmethod

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
 from xdsl.ir import Attribute, ParametrizedAttribute
@@ -44,6 +44,15 @@ class _InternedAttr(Interned, ParametrizedAttribute):
 class Placement(_InternedAttr):
     """What one mesh axis does to a tensor."""
 
+    def is_shard(self, dim: int | None = None) -> bool:
+        return isinstance(self, Shard) and dim in (None, self.dim)
+
+    def is_replicated(self) -> bool:
+        return isinstance(self, Replicate)
+
+    def is_partial(self) -> bool:
+        return isinstance(self, Partial)
+
 
 @dataclass(frozen=True, eq=False)
 class Replicate(Placement):
@@ -74,6 +83,9 @@ class Shard(Placement):
 
     def print_parameters(self, printer: Printer) -> None:
         printer.print_string(f"<{self.dim}>")
+
+    def get_dim(self) -> int:
+        return self.dim
 
     def __str__(self) -> str:
         return f"shard({self.dim})"
@@ -253,6 +265,20 @@ class TensorDistAttr(_InternedAttr):
         return f"{describe(self.placements)} on {self.mesh}"
 
     __str__ = __repr__
+
+
+def to_dim_map(placements: Sequence[Placement], tensor_dims: int) -> tuple[list[int], dict[int, str]]:
+    """As in Paddle: the mesh axis that splits each dimension, or -1, and the reduce type of each partial axis."""
+    dist = TensorDistAttr(Mesh.unnamed([1] * len(placements), [0]), tuple(placements))
+    return dist.dims_mapping(tensor_dims), dict(dist.partial_status)
+
+
+def to_placements(
+    dim_map: Sequence[int], mesh: Mesh, partial_idx: Iterable[int] | Mapping[int, str] = ()
+) -> list[Placement]:
+    """The reverse. Axes that are only listed are partial sums."""
+    partial = dict(partial_idx) if isinstance(partial_idx, Mapping) else dict.fromkeys(partial_idx, "sum")
+    return list(TensorDistAttr.from_dims_mapping(mesh, dim_map, cast("dict[int, str]", partial)).placements)
 
 
 @dataclass(frozen=True, eq=False)

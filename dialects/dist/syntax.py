@@ -56,6 +56,7 @@ def parse_ranks(parser: AttrParser) -> list[int]:
         first = last = parse_int(parser)
         if parser.parse_optional_keyword("to"):
             last = parse_int(parser)
+        require(first <= last, f"the run from {first} to {last} goes backwards")
         require(len(ranks) + last - first < MAX_RANKS, f"more than {MAX_RANKS} ranks are listed")
         ranks.extend(range(first, last + 1))
 

@@ -43,12 +43,12 @@ def setting_from(port: Port, elements: Sequence[float]) -> tuple[int, ...] | flo
         require(len(elements) == 1, f"{port.name} holds {len(elements)} values instead of one")
         if port.mark == "float":
             return elements[0]
-    require(all(abs(element) < 1 << 64 for element in elements), f"{port.name} is not an integer")
+    require(all(abs(element) < 1 << 64 and element % 1 == 0 for element in elements), f"{port.name} is not an integer")
     return tuple(map(int, elements)) if port.mark == "ints" else int(elements[0])
 
 
 def _integer(value: Any) -> Any:
-    if isinstance(value, Offset) or (isinstance(value, int | float) and value % 1 == 0):
+    if isinstance(value, Offset) or (isinstance(value, int | float) and value % 1 == 0 and not isinstance(value, bool)):
         return value if isinstance(value, Offset) else int(value)
     raise TypeError
 
@@ -131,6 +131,8 @@ def check_operands(definition: OpSchema, c: Call) -> None:
         require(kind is not None or port.optional, f"the operand '{port.name}' cannot be null")
         if kind is not None and not port.is_setting and isinstance(kind, tuple) != port.is_list:
             raise PirError(f"the operand '{port.name}' should be a {'list' if port.is_list else 'tensor'}")
+        if port.is_list and isinstance(kind, tuple) and not definition.unpacks:
+            require(None not in kind, f"the list '{port.name}' holds a null")
 
 
 def inferred_results(c: Call) -> list[Kind]:

@@ -142,6 +142,12 @@ class OpSchema:
     # The op's regions are programs of their own, which see no outer value.
     is_isolated: ClassVar[bool] = False
     is_terminator: ClassVar[bool] = False
+    # The operand that the op exponentiates, and that `pir-check` therefore makes large.
+    logits: ClassVar[str | None] = None
+    # The gradient op draws this op's random numbers again.
+    grad_redraws: ClassVar[bool] = False
+    # The op came after the first release, so a user's own definition of it still takes its place.
+    is_replaceable: ClassVar[bool] = False
     # The op is an optimizer's update, with operands `param` and `grad`.
     is_optimizer: ClassVar[bool] = False
     # For a communication op of a dense program: all_reduce, all_gather, reduce_scatter, all_to_all, broadcast,
@@ -157,7 +163,8 @@ class OpSchema:
         self.operand_index = {port.name: index for index, port in enumerate(self.operands)}
         self.settings = [(index, port) for index, port in enumerate(self.operands) if port.is_setting]
         self.has_lists = self.variadic or "[]" in self.signature
-        self.may_be_random = type(self).is_random is not OpSchema.is_random
+        is_redrawn = self.forward is not None and self.forward.grad_redraws
+        self.may_be_random = is_redrawn or type(self).is_random is not OpSchema.is_random
         self.dialect, _, self.short_name = self.name.partition(".")
         # An unknown op is taken at its name's word.
         self.may_write = bool(self.inplace) or (not self.is_known and self.name.endswith("_"))
@@ -194,6 +201,10 @@ class OpSchema:
         """For each operand that holds indices, the bound that they stay below."""
         return {}
 
+    def special_indices(self, c: Call) -> dict[str, int]:
+        """For each such operand, the index that it treats apart, as an ignored label."""
+        return {}
+
     def constant(self, c: Call) -> tuple[float, ...] | None:
         """The flat elements of the result, where the attributes alone give them."""
         return None
@@ -209,6 +220,10 @@ class OpSchema:
 
 def register(definition: OpSchema) -> None:
     earlier = DEFINITIONS.get(definition.name)
-    if earlier is not None and earlier.is_known:
+    if (
+        earlier is not None
+        and earlier.is_known
+        and not (earlier.forward or earlier.pure_form or earlier).is_replaceable
+    ):
         raise PirError(f"the op {definition.name} is defined twice", hint="give yours a name in a dialect of your own")
     DEFINITIONS[definition.name] = definition

@@ -1228,7 +1228,7 @@ class ErfGradOp(DefinedOp):
     ) -> None: ...
 
 class ExpOp(DefinedOp):
-    """`e` to the power of `x`."""
+    """`e` to the power of `x`. Integers give float32."""
 
     out: OpResult
     x: SSAValue
@@ -1411,6 +1411,58 @@ class FullWithTensorOp(DefinedOp):
         shape: Operand | Sequence[int],
         *,
         dtype: str | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class FusedDropoutAddOp(DefinedOp):
+    """`dropout(x) + y`. It keeps no mask: the gradient draws it again from `seed_offset`."""
+
+    p: float
+    is_test: bool
+    mode: str
+    seed: int
+    fix_seed: bool
+    out: OpResult
+    seed_offset: OpResult
+    x: SSAValue
+    y: SSAValue
+    seed_tensor: SSAValue | None
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        seed_tensor: Operand | None = ...,
+        *,
+        p: float,
+        is_test: bool = ...,
+        mode: str = ...,
+        seed: int = ...,
+        fix_seed: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class FusedDropoutAddGradOp(DefinedOp):
+    """The gradient of `fused_dropout_add`."""
+
+    p: float
+    is_test: bool
+    mode: str
+    fix_seed: bool
+    x_grad: OpResult
+    y_grad: OpResult
+    seed_offset: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        seed_offset: Operand,
+        out_grad: Operand,
+        *,
+        p: float,
+        is_test: bool = ...,
+        mode: str = ...,
+        fix_seed: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1655,7 +1707,7 @@ class LessThanInplaceOp(DefinedOp):
     def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
 
 class LogOp(DefinedOp):
-    """The natural logarithm."""
+    """The natural logarithm. Integers give float32."""
 
     out: OpResult
     x: SSAValue
@@ -2155,7 +2207,7 @@ class PadGradOp(DefinedOp):
     ) -> None: ...
 
 class PowOp(DefinedOp):
-    """`x` to the power of the number `y`."""
+    """`x` to the power of the number `y`. For integers, `y` is rounded towards zero."""
 
     y: float
     out: OpResult

@@ -115,6 +115,7 @@ class Receive(Communication):
 
     def infer(self, c: Call) -> Inferred:
         require(c.results, "needs a result type")
+        require(c.dtype in (None, "Undefined", c.out.dtype), f"dtype is {c.dtype}, but the result is {c.out}")
         return c.out
 
 

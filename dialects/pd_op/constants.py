@@ -83,7 +83,7 @@ class FullIntArray(OpDef):
     attrs = {"value": Attr("i64[]"), "dtype": Attr("dtype", None), "place": Attr("place", "cpu")}
 
     def infer(self, c: Call) -> Inferred:
-        return Spec((len(c.value),), c.dtype or (c.out.dtype if c.results else "int64"))
+        return Spec((len(c.value),), (c.dtype != "Undefined" and c.dtype) or (c.out.dtype if c.results else "int64"))
 
     def rule(self, c: Call) -> Rule:
         return Rule({"out": "."})

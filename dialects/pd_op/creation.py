@@ -103,7 +103,9 @@ class FullWithTensor(Shaped, Movement):
 
 
 def range_length(start: float, end: float, step: float) -> int:
-    require(step != 0 and math.isfinite(start + end + step), f"there is no range from {start} to {end} by {step}")
+    require(
+        step != 0 and math.isfinite(step + (end - start) / step), f"there is no range from {start} to {end} by {step}"
+    )
     return max(
         0,
         int(-((start - end) // step)) if start % 1 == end % 1 == step % 1 == 0 else math.ceil((end - start) / step),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from ...core.diagnostics import require
+from ...core.diagnostics import PirError, require
 from ..dist.tensors import DYNAMIC, Spec
 from ..opdef.definition import Gradients, OpDef, define
 from ..opdef.emit import Emitter
@@ -104,14 +104,11 @@ def _unary(name: str, doc: str, saved: str, floats_only: bool = True, **fields: 
     define(f"pd_op.{name}", Elementwise, doc, grad=grad, floats_only=floats_only, **fields)
 
 
-_unary("pow", "`x` to the power of the number `y`.", "x", False, attrs={"y": Attr("f32", 1.0)}, precision="high")
 _unary("square", "`x * x`.", "x", False, precision="high")
 _unary("sqrt", "The square root.", "out", precision="high")
 _unary("rsqrt", "`1 / sqrt(x)`.", "out", precision="high")
 _unary("reciprocal", "`1 / x`.", "out", precision="high")
 _unary("abs", "The absolute value.", "x", False)
-_unary("exp", "`e` to the power of `x`.", "out", precision="high")
-_unary("log", "The natural logarithm.", "x", precision="high")
 _unary("sin", "The sine.", "x")
 _unary("cos", "The cosine.", "x")
 _unary("erf", "The error function.", "x")
@@ -126,6 +123,37 @@ _unary(
     attrs={"approximate": Attr("bool", False)},
     has_inplace_form=False,
 )
+
+
+class Pow(Elementwise):
+    """`x` to the power of the number `y`. For integers, `y` is rounded towards zero."""
+
+    name = "pd_op.pow"
+    attrs = {"y": Attr("f32", 1.0)}
+    grad = "x, out_grad -> x_grad"
+    precision = "high"
+
+    def result_dtype(self, c: Call) -> str:
+        if not is_fractional(c.x) and c.y <= -1:
+            raise PirError(f"integers have no power {c.y:g}", hint="cast them to floats first")
+        return c.x.dtype
+
+
+class _Widening(Elementwise):
+    """Integers give float32."""
+
+    precision = "high"
+
+    def result_dtype(self, c: Call) -> str:
+        require(
+            is_fractional(c.x) or (c.x.dtype in ("int32", "int64") and not self.inplace),
+            f"takes floats, not {c.x.dtype}",
+        )
+        return c.x.dtype if is_fractional(c.x) else "float32"
+
+
+define("pd_op.exp", _Widening, "`e` to the power of `x`. Integers give float32.", grad="out, out_grad -> x_grad")
+define("pd_op.log", _Widening, "The natural logarithm. Integers give float32.", grad="x, out_grad -> x_grad")
 
 
 class Swiglu(OpDef):

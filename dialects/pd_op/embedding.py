@@ -54,9 +54,15 @@ class Embedding(_Lookup):
     def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("weight", 0):
             return None
-        limit = c.weight.shape[0] if c.padding_idx == NO_PADDING else c.weight.shape[0] + 1
-        ids, start = _ids_for_tile(c, local), local.offset("weight", 0)
-        return local.c_embedding(local.value("weight"), ids, start_index=start, vocab_size=limit)
+        ids, table = local.value("x"), {"start_index": local.offset("weight", 0), "vocab_size": c.weight.shape[0]}
+        if c.padding_idx == NO_PADDING:
+            return local.c_embedding(local.value("weight"), ids, **table)
+        is_padding = local.equal(ids, local.constant(c.padding_idx, c.x.dtype))
+        rows = local.c_embedding(local.value("weight"), local.where(is_padding, local.zeros_like(ids), ids), **table)
+        return local.where(local.unsqueeze(is_padding, [-1]), local.zeros_like(rows), rows)
+
+    def special_indices(self, c: Call) -> dict[str, int]:
+        return {} if c.padding_idx == NO_PADDING else {"x": c.padding_idx}
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"x": c.weight.shape[0]}

@@ -50,9 +50,15 @@ def _is_labelled(c: Call, local: Local, name: str) -> SSAValue:
     return local.equal(local.as_dtype(local.value("label"), "int64"), classes)
 
 
-def _unless_ignored(c: Call, local: Local, value: SSAValue) -> SSAValue:
-    counts = local.not_equal(local.value("label"), local.constant(c.ignore_index, c.label.dtype))
-    return local.where(counts, value, local.zeros_like(value))
+def _unless_ignored(c: Call, local: Local, value: SSAValue, scores: str) -> SSAValue:
+    """Also stops the run at a label that is no class, which each rank would take for another's."""
+    label, dtype = local.value("label"), spec_of(value).dtype
+    counts = local.not_equal(label, local.constant(c.ignore_index, c.label.dtype))
+    # Of Paddle's ops, a look-up checks its ids on every device. This one finds zeros.
+    table = local.constant(0.0, dtype, (local.layout(scores).shape[c.axis], 1))
+    checked = local.where(counts, label, local.zeros_like(label))
+    zeros = local.squeeze(local.embedding(checked, table, cause="the check of a split cross entropy's labels"), [-1])
+    return local.where(counts, local.add(value, zeros), local.zeros_like(value))
 
 
 class CrossEntropyWithSoftmax(OpDef):
@@ -69,6 +75,7 @@ class CrossEntropyWithSoftmax(OpDef):
     }
     grad = "label, softmax, loss_grad -> input_grad"
     precision = "high"
+    logits = "input"
 
     def infer(self, c: Call) -> Inferred:
         return [c.input, _loss_type(c, c.input)]
@@ -96,7 +103,7 @@ class CrossEntropyWithSoftmax(OpDef):
         if c.soft_label:
             loss = local.subtract(local.multiply(local.log(total), label_sum[0]), picked)
         else:
-            loss = _unless_ignored(c, local, local.subtract(local.log(total), picked))
+            loss = _unless_ignored(c, local, local.subtract(local.log(total), picked), "input")
         return [local.as_dtype(result, c.input.dtype) for result in (local.divide(exponentials, total), loss)]
 
     def flops(self, c: Call) -> int:
@@ -104,6 +111,9 @@ class CrossEntropyWithSoftmax(OpDef):
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {} if c.soft_label else {"label": c.input.shape[c.axis]}
+
+    def special_indices(self, c: Call) -> dict[str, int]:
+        return {} if c.soft_label else {"label": c.ignore_index}
 
     def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # As in Paddle, no gradient flows back through the result `softmax`.
@@ -129,5 +139,5 @@ class CrossEntropyWithSoftmax(OpDef):
             return None
         softmax = wide_operand(local, "softmax")
         error = local.subtract(softmax, local.as_dtype(_is_labelled(g, local, "softmax"), spec_of(softmax).dtype))
-        input_grad = local.multiply(error, _unless_ignored(g, local, wide_operand(local, "loss_grad")))
+        input_grad = local.multiply(error, _unless_ignored(g, local, wide_operand(local, "loss_grad"), "softmax"))
         return local.as_dtype(input_grad, g.input_grad.dtype)

@@ -41,6 +41,7 @@ def _total(local: Local, value: SSAValue, name: str, axis: int) -> SSAValue:
 class _Softmax(OpDef):
     attrs = {"axis": Attr("i32", -1)}
     grad = "out, out_grad -> x_grad"
+    logits = "x"
     precision = "high"
 
     def emit_split(self, local: Local, shifted: SSAValue, axis: int) -> SSAValue:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from types import SimpleNamespace
+
 from ...core.diagnostics import require
 from ..dist.tensors import Spec
-from ..opdef.definition import OpDef
+from ..opdef.definition import Gradients, OpDef
+from ..opdef.emit import Emitter
 from ..opdef.rule import Rule, factors
 from ..opdef.schema import Attr, Call, Inferred, NotConstant
 from .constants import declared_type
@@ -72,6 +76,14 @@ class Seed(OpDef):
         return c.seed == 0
 
 
+def _check_dropout(c: Call) -> None:
+    require(c.x.is_float, f"x should hold floats, not {c.x.dtype}")
+    require(c.mode in _DROPOUT_MODES, f"mode should be {' or '.join(_DROPOUT_MODES)}, not '{c.mode}'")
+    require(c.seed_tensor is None or c.seed_tensor.size == 1, f"seed_tensor is {c.seed_tensor}, not one number")
+    p = c.arguments["p"]
+    require(p is NotConstant or 0 <= p <= 1, f"p is {p}, which is not a probability")
+
+
 class Dropout(OpDef):
     """Zeroes each element with probability `p`. `mode` says whether training or inference makes up for it."""
 
@@ -82,11 +94,7 @@ class Dropout(OpDef):
     grad_attrs = _DROPOUT_ATTRS
 
     def infer(self, c: Call) -> Inferred:
-        require(c.x.is_float, f"x should hold floats, not {c.x.dtype}")
-        require(c.mode in _DROPOUT_MODES, f"mode should be {' or '.join(_DROPOUT_MODES)}, not '{c.mode}'")
-        require(c.seed_tensor is None or c.seed_tensor.size == 1, f"seed_tensor is {c.seed_tensor}, not one number")
-        p = c.arguments["p"]
-        require(p is NotConstant or 0 <= p <= 1, f"p is {p}, which is not a probability")
+        _check_dropout(c)
         return [c.x, c.x.with_dtype("uint8")]
 
     def rule(self, c: Call) -> Rule:
@@ -101,3 +109,35 @@ class Dropout(OpDef):
             fits = g.mask is not None and same_shape(g.mask.shape, g.out_grad.shape)
             require(fits, f"the mask is {g.mask or 'null'}, but out_grad is {g.out_grad}")
         return g.out_grad
+
+
+class FusedDropoutAdd(OpDef):
+    """`dropout(x) + y`. It keeps no mask: the gradient draws it again from `seed_offset`."""
+
+    name = "pd_op.fused_dropout_add"
+    signature = "x, y, seed_tensor? -> out, seed_offset"
+    attrs = {"p": Attr("f32"), **Dropout.attrs}
+    grad = "seed_offset, out_grad -> x_grad, y_grad"
+    grad_attrs = {"p": attrs["p"], **_DROPOUT_ATTRS, "fix_seed": attrs["fix_seed"]}
+    grad_redraws = is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        _check_dropout(c)
+        require(c.x.dtype == c.y.dtype and same_shape(c.x.shape, c.y.shape), f"x is {c.x}, but y is {c.y}")
+        return [c.x, Spec((2,), "int64")]
+
+    def rule(self, c: Call) -> Rule:
+        return Rule(dict.fromkeys(("x", "y", "out"), factors(c.x.ndim)))
+
+    def is_random(self, c: Call) -> bool:
+        return not c.is_test and c.p != 0
+
+    def grad_infer(self, g: Call) -> Inferred:
+        return [g.out_grad, g.out_grad]
+
+    def grad_rule(self, g: Call, derived: Rule) -> Rule:
+        return Rule(dict.fromkeys(("out_grad", "x_grad", "y_grad"), factors(g.out_grad.ndim)), linear=["out_grad"])
+
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
+        # Paddle's kernel writes both gradients.
+        return super().backward(c, b, v, ("x", "y"))

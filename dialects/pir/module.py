@@ -24,6 +24,8 @@ from ..pd_op import DataOp
 from . import ParameterOp, ProgramOp, ScheduleOp, StartupOp
 
 LEARNING_RATE = "learning_rate_0"
+# How a schedule, and after pruning each program, says that gradients are merged.
+MERGE_SETTINGS = ("avg", "weight")
 _HEADER = (StartupOp, ScheduleOp)
 
 
@@ -116,6 +118,10 @@ def all_blocks(module: ModuleOp) -> Iterator[Block]:
     for block in main_blocks(module):
         startup = startup_of(block)
         yield from ([block] if startup is None else [startup, block])
+
+
+def all_ops(module: ModuleOp) -> Iterator[Op]:
+    return (op for block in all_blocks(module) for op in walk(body_ops(block)))
 
 
 def name_of(op: Op) -> str:

@@ -13,11 +13,13 @@ from ...core.diagnostics import PirError, require
 from ..dist.attributes import Ranks
 from ..dist.mesh import Group, Mesh
 from ..dist.placement import OpDistAttr
+from ..dist.steps import verify_step
 from ..dist.tensors import Spec
 from ..opdef.calls import verify_op
 from ..opdef.operation import ROLES, Op, kinds_of, ops_of, spec_of
 from . import ProgramOp, ScheduleOp, StartupOp
-from .module import name_of, program_of, programs_of, ranks_of, specs_in
+from .module import body_ops, main_blocks, name_of, program_of, programs_of, ranks_of, specs_in
+from .spelling import verify_spelling
 
 MAX_NESTING = 32
 MAX_MICRO_BATCHES = 1 << 16
@@ -33,7 +35,7 @@ def _is_jobs(value: object) -> bool:
 
 
 def _is_count(value: object) -> bool:
-    return isinstance(value, int) and 0 < value <= MAX_MICRO_BATCHES
+    return type(value) is int and 0 < value <= MAX_MICRO_BATCHES
 
 
 # The attributes that passes read from any op.
@@ -46,7 +48,7 @@ _COMMON: dict[str, tuple[str, Any]] = {
 }
 _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
     ProgramOp: {
-        "ranks": lambda value: isinstance(value, Ranks) and value,
+        "ranks": lambda value: isinstance(value, Ranks) and 0 < len(value) == len(set(value)) and min(value) >= 0,
         "jobs": lambda value: value is None or _is_jobs(value),
         "rings": lambda value: value is None or _all(value, lambda ring: _all(ring, lambda n: isinstance(n, int))),
     },
@@ -61,12 +63,23 @@ _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
 
 def verify_module(module: ModuleOp) -> None:
     _verify_block(module.body.block, set(), set(), 0)
+    for block in main_blocks(module):
+        _verify_outputs(block)
     seen: set[int] = set()
     for program in programs_of(module):
         repeated = seen.intersection(ranks_of(program))
         if repeated:
             raise PirError(f"rank {min(repeated)} has two programs", program)
         seen.update(ranks_of(program))
+
+
+def _verify_outputs(block: Block) -> None:
+    names: set[str] = set()
+    for op in body_ops(block):
+        if op.definition.publishes:
+            if name_of(op) in names:
+                raise PirError(f"two outputs are called '{name_of(op)}'", op, "give each its own name")
+            names.add(name_of(op))
 
 
 def _verify_block(block: Block, visible: set[SSAValue], passed: set[object], depth: int) -> None:
@@ -120,6 +133,10 @@ def _verify_attributes(op: Op) -> None:
         raise PirError("the attribute 'group' should be a #dist.group")
     if definition.is_reshard and spec_of(op.results[0]).dist is None:
         raise PirError(f"{op.name} must yield a !dist.tensor")
+    if definition.is_step and spec_of(op.operand_values[0]).dist:
+        verify_step(definition.short_name, spec_of(op.operand_values[0]), spec_of(op.results[0]))
+    if definition.is_known:
+        verify_spelling(op)
     if definition.is_tile_cast and program_of(op) is None:
         raise PirError(f"{op.name} can stand only in a pruned program")
     annotation = op.attr("op_dist_attr")

@@ -19,7 +19,7 @@ from ...dialects.dist.placement import TensorDistAttr, parse_placement
 from ...dialects.dist.tensors import Spec, dtype_named
 from ...dialects.opdef.operation import Op
 from ...dialects.pir import ProgramOp, StartupOp
-from ...dialects.pir.module import body_ops, holder, inside, name_of, new_module, ranks_of, startup_of
+from ...dialects.pir.module import MERGE_SETTINGS, body_ops, holder, inside, name_of, new_module, ranks_of, startup_of
 from ...dialects.pir.verify import verify_module
 from ..detect import read_program
 from .json_reader import parse_json
@@ -51,8 +51,7 @@ def _files(program: Op) -> Iterator[tuple[str, str]]:
         yield f"{stem}{suffix}.pir", write_paddle_text(ops)
         yield f"{stem}{suffix}.json", write_paddle_json(ops)
     facts: dict[str, Any] = {"rings": {ring[0]: ring[1:] for ring in program.attr("rings", ())}}
-    if program.attr("jobs") is not None:
-        facts["jobs"] = program.attr("jobs")
+    facts |= {name: program.attr(name) for name in ("jobs", *MERGE_SETTINGS) if name in program.attributes}
     yield f"{stem}.groups.json", json.dumps(facts | {"layouts": _layouts(main)}) + "\n"
 
 
@@ -101,7 +100,8 @@ def _read_rank(folder: Path, rank: int) -> Op:
         program.set_attr("rings", [(int(ring), *map(int, members)) for ring, members in facts["rings"].items()])
         if facts.get("jobs"):
             require(all(re.fullmatch(r"\w+:\d{1,5}", job) for job in facts["jobs"]), "a job is not like forward:0")
-            program.set_attr("jobs", facts["jobs"])
+            for name in ("jobs", *MERGE_SETTINGS):
+                program.set_attr(name, facts.get(name))
             _assign_jobs(main, {job.partition(":")[0] for job in facts["jobs"]})
         _restore_layouts(main, facts.get("layouts", {}))
     except PirError as error:

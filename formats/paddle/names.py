@@ -14,14 +14,14 @@ from ...core.diagnostics import PirError
 from ...dialects import pir
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import OpDistAttr, TensorDistAttr
-from ...dialects.dist.tensors import DTYPES, Kind
+from ...dialects.dist.tensors import DTYPES, Kind, Spec
 from ...dialects.opdef.calls import attribute_value, call_of
 from ...dialects.opdef.catalog import definition_named
 from ...dialects.opdef.classes import class_for
 from ...dialects.opdef.operation import ROLES, Op, retype, spec_of, users_of
 from ...dialects.opdef.schema import Attr, OpSchema
 from ...dialects.opdef.values import from_attribute, to_attribute
-from ...dialects.pd_op import SetValueWithTensorInplaceOp
+from ...dialects.pd_op import ExpOp, LogOp, SetValueWithTensorInplaceOp
 from ...dialects.pir import NullOp, ProgramOp, ScheduleOp, StartupOp, YieldOp
 from ...dialects.pir.module import specs_in
 from ...dialects.pir.types import Raw
@@ -36,7 +36,7 @@ _COMMON_KINDS = {
 # Paddle's text does not tell 32-bit integers from 64-bit ones. For an unknown op we take 32, except here.
 _WIDE = {"pd_op.pool2d": ("strides", "paddings"), "pd_op.pool3d": ("strides", "paddings")}
 # Attributes that only pir-opt reads. An exported folder keeps what they say in rankN.groups.json.
-_PRIVATE = frozenset(("layout", "group", "src", "dst", "cause", "master_grad_cast", "regather"))
+_PRIVATE = frozenset(("layout", "group", "src", "dst", "cause", "master_grad_cast", "regather", "repeatable"))
 
 
 def our_definition(name: str) -> OpSchema:
@@ -114,6 +114,9 @@ def make_op(
     if isinstance(op, SetValueWithTensorInplaceOp) and operands and types and not spec_of(op.results[0]).dist:
         # In a per-rank program, Paddle leaves this op's result with its global shape.
         retype(op.results[0], spec_of(operands[0]))
+    if isinstance(op, ExpOp | LogOp) and types and isinstance(types[0], Spec) and types[0].dtype in ("int32", "int64"):
+        # Paddle declares the integer type, and its kernel yields float32.
+        retype(op.results[0], types[0].with_dtype("float32"))
     return op
 
 

@@ -15,7 +15,7 @@ from ...dialects.opdef.catalog import definition_named
 from ...dialects.opdef.operation import Op, kind_of, location, set_ops, spec_of
 from ...dialects.opdef.schema import OpSchema
 from ...dialects.opdef.values import to_attribute
-from ...dialects.pd_op import SetValueWithTensorInplaceOp, WhileOp
+from ...dialects.pd_op import ExpOp, LogOp, SetValueWithTensorInplaceOp, WhileOp
 from ...dialects.pir.module import new_module
 from ...dialects.pir.verify import MAX_NESTING
 from .names import imported, make_op, null_op, our_definition
@@ -177,7 +177,7 @@ _definition = bounded_cache(our_definition)
 
 
 def _is_quirk(value: SSAValue) -> bool:
-    return isinstance(value.owner, SetValueWithTensorInplaceOp)
+    return isinstance(value.owner, SetValueWithTensorInplaceOp | ExpOp | LogOp)
 
 
 def read_paddle_text(text: str, file: str, program: int | None = None) -> ModuleOp:

@@ -22,12 +22,18 @@ from ..interpreter import Program, Rank
 from ..results import Result, collect, holdings, join, usage
 
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
+_SIZE_VARIABLES = ("PIR_OPT_MPI_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 MISSING = PirError("the MPI backend needs mpi4py and an MPI library", hint="install the extra: pip install '.[mpi]'")
 
 
 def is_launched() -> bool:
     """Whether `mpiexec` or `srun` started this process."""
     return any(name in os.environ for name in _LAUNCHER_VARIABLES) or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def launched_size() -> int:
+    """How many processes the launcher says that it has started."""
+    return max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
 
 
 @cache
@@ -51,16 +57,19 @@ def _bytes(array: Array) -> Array:
 
 def _reduce(comm: Any, event: Event, x: Array) -> Array:
     mpi, kind = library(), event.reduction
-    operation = {"max": mpi.MAX, "any": mpi.MAX, "min": mpi.MIN, "all": mpi.MIN, "prod": mpi.PROD}.get(
-        kind or "", mpi.SUM
-    )
-    given = np.ascontiguousarray(x.astype(np.int32) if x.dtype.kind == "b" else widened(x))
-    if event.kind == "all_reduce":
-        total = np.empty(x.shape, given.dtype)
-        comm.Allreduce(given, total, operation)
-    else:
-        total = np.empty((len(x) // comm.size, *x.shape[1:]), given.dtype)
-        comm.Reduce_scatter_block(given, total, operation)
+    operations = {"max": mpi.MAX, "any": mpi.MAX, "min": mpi.MIN, "all": mpi.MIN, "prod": mpi.PROD}
+
+    def reduced(given: Array, operation: object) -> Array:
+        is_whole = event.kind == "all_reduce"
+        total = np.empty(x.shape if is_whole else (len(x) // comm.size, *x.shape[1:]), given.dtype)
+        (comm.Allreduce if is_whole else comm.Reduce_scatter_block)(np.ascontiguousarray(given), total, operation)
+        return total
+
+    given = x.astype(np.int32) if x.dtype.kind == "b" else widened(x)
+    total = reduced(given, operations.get(kind or "", mpi.SUM))
+    if kind in ("max", "min") and given.dtype.kind == "f":
+        # Whether MPI's own max keeps a NaN depends on which rank holds it.
+        total[reduced(np.isnan(given).astype(np.int32), mpi.MAX) > 0] = np.nan
     return np.asarray(total / comm.size if kind == "avg" else total).astype(x.dtype, copy=False)
 
 
@@ -130,6 +139,10 @@ def run_own_rank(
     world = library().COMM_WORLD
     if world.size != world_size(module):
         needed = world_size(module)
+        if world.size == 1 and launched_size() > 1:
+            version = " ".join(library().Get_library_version().rstrip("\0").split("\n")[0].split())
+            message = f"each of the {launched_size()} processes is alone, so their launcher is not that of mpi4py's MPI"
+            raise PirError(message, hint=f"use the mpiexec that comes with {version}")
         raise PirError(
             f"the program has {needed} ranks, but MPI started {world.size}", hint=f"start it with -n {needed}"
         )

@@ -33,12 +33,15 @@ def mpi_command(ranks: int, command: Sequence[str]) -> tuple[list[str], dict[str
     mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
     if mpiexec is None or importlib.util.find_spec("mpi4py") is None:
         raise MISSING
-    is_hydra = "HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
+    version = subprocess.run([mpiexec, "--version"], capture_output=True, text=True, errors="replace").stdout
+    is_mpich, is_open_mpi = "HYDRA build details" in version, "open-mpi" in version or "Open MPI" in version
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", loopback] if is_hydra else ["--oversubscribe"]
+    local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", loopback] if is_mpich else []
+    local += ["--oversubscribe"] if is_open_mpi else []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults: dict[str, str] = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(max(1, cores // ranks)))
-    if ranks > cores:
+    defaults["PIR_OPT_MPI_SIZE"] = str(ranks)
+    if ranks > cores and is_mpich:
         # A rank that spins while it waits would starve the one that it waits for.
         defaults["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
     return [mpiexec, *local, "-n", str(ranks), *command], defaults | dict(os.environ)
@@ -80,6 +83,7 @@ def launch(
         settings = {
             "micro_batches": inputs.micro_batches,
             "seed": inputs.seed,
+            "progress": inputs.progress,
             "variables": variables,
             "plugins": plugins,
         }

@@ -8,7 +8,7 @@ from ...core.diagnostics import PirError
 from ...core.plugins import load_plugin
 from ...core.replacing import write_file
 from ...formats.detect import read_program
-from ..inputs import Inputs
+from ..inputs import Inputs, Progress
 from .mpi import library, run_own_rank
 from .mpi_launch import COUNTS, PROGRESS, SECTIONS, map_arrays, save_arrays
 
@@ -18,7 +18,7 @@ def _work(folder: Path, is_first: bool) -> None:
     for plugin in job["plugins"]:
         load_plugin(plugin)
     params, feeds = (map_arrays(folder, section, job[section]) for section in ("params", "feeds"))
-    inputs = Inputs(params, feeds, job["micro_batches"], job["seed"])
+    inputs = Inputs(params, feeds, job["micro_batches"], job["seed"], progress=Progress(*job["progress"]))
     report = (lambda done: print(f"{PROGRESS}{done}", flush=True)) if is_first else None
     result = run_own_rank(read_program(folder / "program.mlir"), inputs, job["variables"], report)
     if is_first:

@@ -12,7 +12,7 @@ from ...analysis.execution.communication import Event
 from ...analysis.execution.rendezvous import Process, run_together
 from ...dialects.pir.module import inside, programs_of, random_ids, ranks_of
 from ..inputs import Inputs
-from ..interpreter import Program, Rank
+from ..interpreter import OperandHook, Program, Rank
 from ..results import Result, collect, holdings, usage
 from ..tiling import reduced
 
@@ -59,8 +59,15 @@ def run_ranks(ranks: Sequence[Rank]) -> None:
     run_together({rank.rank or 0: _one_event_at_a_time(rank) for rank in ranks}, _complete)
 
 
-def simulate(module: ModuleOp, inputs: Inputs, on_progress: Callable[[int], None] | None = None) -> Result:
+def simulate(
+    module: ModuleOp,
+    inputs: Inputs,
+    on_progress: Callable[[int], None] | None = None,
+    on_operands: OperandHook | None = None,
+) -> Result:
     ranks = make_ranks(module, inputs)
     ranks[0].on_progress = on_progress
+    for rank in ranks:
+        rank.on_operands = on_operands
     run_ranks(ranks)
     return collect((part for rank in ranks for part in holdings(rank)), {r.rank or 0: usage(r) for r in ranks})

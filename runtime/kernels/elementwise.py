@@ -58,7 +58,6 @@ register_binary(
         "multiply": np.multiply,
         "maximum": np.maximum,
         "minimum": np.minimum,
-        "elementwise_pow": np.power,
     }
 )
 
@@ -118,10 +117,18 @@ def elementwise_pow_grad(x: Array, y: Array, out_grad: Array, results: Results) 
     )
 
 
+@kernel("elementwise_pow")
+def elementwise_pow(x: Array, y: Array) -> Array:
+    if x.dtype.kind not in "iu":
+        return x**y
+    # A negative power of an integer rounds towards zero.
+    return np.where((y >= 0) | (np.abs(x) == 1), x ** np.abs(y), 0)
+
+
 @kernel("pow")
 def power(x: Array, y: float) -> Array:
-    # A whole exponent keeps large integers exact.
-    return x ** (int(y) if y >= 0 and y % 1 == 0 and x.dtype.kind in "iu" else y)
+    """Paddle converts the exponent to the tensor's dtype."""
+    return x ** _as_element(y, x)
 
 
 @kernel("pow_grad")
@@ -171,7 +178,8 @@ register_unary(
         "erf": erf,
         "tanh": np.tanh,
         "sigmoid": sigmoid,
-        "relu": lambda x: np.maximum(x, 0),
+        # As in Paddle, a NaN is not above zero.
+        "relu": lambda x: np.where(x > 0, x, 0),
         "silu": lambda x: x * sigmoid(x),
     }
 )

@@ -54,9 +54,28 @@ def _dropped(x: Array, mask: Array | None, p: float, is_test: bool, mode: str) -
     return np.where(mask, x / (1 - p) if upscales else x, 0)
 
 
+def _dropout_random(random: Random, seed_tensor: Array | None, seed: int, fix_seed: bool) -> Random:
+    if seed_tensor is not None:
+        return random.with_key(seed_tensor.item())
+    return random.with_key(seed) if fix_seed else random
+
+
+def _mask(shape: Shape, p: float, is_test: bool, random: Random) -> Array:
+    return np.ones(shape, bool) if is_test or p == 0 else random.uniform(shape) >= p
+
+
 @kernel("dropout")
 def dropout(
+    x: Array, seed_tensor: Array | None, p: float, is_test: bool, mode: str, seed: int, fix_seed: bool, random: Random
+) -> tuple[Array, Array]:
+    mask = _mask(x.shape, p, is_test, _dropout_random(random, seed_tensor, seed, fix_seed))
+    return _dropped(x, mask, p, is_test, mode), mask
+
+
+@kernel("fused_dropout_add")
+def fused_dropout_add(
     x: Array,
+    y: Array,
     seed_tensor: Array | None,
     p: float,
     is_test: bool,
@@ -65,12 +84,16 @@ def dropout(
     fix_seed: bool,
     random: Random,
 ) -> tuple[Array, Array]:
-    if seed_tensor is not None:
-        random = random.with_key(seed_tensor.item())
-    elif fix_seed:
-        random = random.with_key(seed)
-    mask = np.ones(x.shape, bool) if is_test or p == 0 else random.uniform(x.shape) >= p
-    return _dropped(x, mask, p, is_test, mode), mask
+    random = _dropout_random(random, seed_tensor, seed, fix_seed)
+    return _dropped(x, _mask(x.shape, p, is_test, random), p, is_test, mode) + y, np.array([random.key, 0])
+
+
+@kernel("fused_dropout_add_grad")
+def fused_dropout_add_grad(
+    seed_offset: Array, out_grad: Array, p: float, is_test: bool, mode: str, random: Random
+) -> tuple[Array, Array]:
+    mask = _mask(out_grad.shape, p, is_test, random.with_key(int(seed_offset[0])))
+    return _dropped(out_grad, mask, p, is_test, mode), out_grad
 
 
 @kernel("dropout_grad")

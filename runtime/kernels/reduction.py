@@ -60,7 +60,8 @@ def extreme_grad(x: Array, out: Array, out_grad: Array, axis: Axes, reduce_all: 
     axes = reduced_axes(x.ndim, axis, reduce_all)
     chosen = x == _spread(out, x, axes)
     ties = np.sum(chosen, axes).reshape(out_grad.shape).astype(out_grad.dtype)
-    return np.where(chosen, _spread(out_grad / ties, x, axes), 0)
+    # Nothing equals a NaN, and 0 / 0 then passes it on.
+    return chosen * _spread(out_grad / ties, x, axes)
 
 
 @kernel("prod")
@@ -82,14 +83,19 @@ kernel("any")(lambda x, axis, keepdim: np.any(x, reduced_axes(x.ndim, axis), kee
 kernel("all")(lambda x, axis, keepdim: np.all(x, reduced_axes(x.ndim, axis), keepdims=keepdim))
 
 
+def _without_nan(x: Array, losing: float) -> Array:
+    """Paddle never picks a NaN over a number."""
+    return np.where(np.isnan(x), losing, x) if x.dtype.kind == "f" else x
+
+
 @kernel("argmax")
 def argmax(x: Array, axis: int, keepdims: bool, flatten: bool) -> Array:
-    return np.argmax(x, None if flatten or not x.ndim else axis, keepdims=keepdims)
+    return np.argmax(_without_nan(x, -np.inf), None if flatten or not x.ndim else axis, keepdims=keepdims)
 
 
 @kernel("argmin")
 def argmin(x: Array, axis: int, keepdims: bool, flatten: bool) -> Array:
-    return np.argmin(x, None if flatten or not x.ndim else axis, keepdims=keepdims)
+    return np.argmin(_without_nan(x, np.inf), None if flatten or not x.ndim else axis, keepdims=keepdims)
 
 
 @kernel("cumsum")

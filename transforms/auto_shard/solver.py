@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
+from ...core.diagnostics import PirError
 from .problem import Cost, Node, Problem, Side
 
 # Among plans that take equally long, the one that holds less wins.
@@ -17,6 +18,12 @@ class Solution(NamedTuple):
     memory: float
     # No plan within the limit takes less than this.
     bound: float
+
+
+def _failure(status: str) -> PirError:
+    return PirError(
+        f"the solver HiGHS failed, with the status '{status}'", hint="this says nothing of whether a plan fits"
+    )
 
 
 class Solver:
@@ -99,15 +106,18 @@ class Solver:
         model.integrality_ = [kinds.kInteger] * self.integers + [kinds.kContinuous] * (len(objective) - self.integers)
 
         solver = highspy.Highs()
-        options = {"output_flag": False, "time_limit": max(time_limit, 0.0), "mip_rel_gap": 1e-4, "threads": 1}
+        options = {"output_flag": False, "time_limit": max(time_limit, 0.0), "mip_rel_gap": 1e-4}
         for name, value in (options | ({"objective_bound": cutoff / unit} if cutoff else {})).items():
             solver.setOptionValue(name, value)
-        solver.passModel(model)
-        solver.run()
+        if highspy.HighsStatus.kError in (solver.passModel(model), solver.run()):
+            raise _failure(solver.modelStatusToString(solver.getModelStatus()))
         info = solver.getInfo()
         if info.primal_solution_status != int(highspy.kSolutionStatusFeasible):
-            if solver.getModelStatus() == highspy.HighsModelStatus.kTimeLimit:
+            status, known = solver.getModelStatus(), highspy.HighsModelStatus
+            if status == known.kTimeLimit:
                 raise TimeoutError
+            if status not in (known.kInfeasible, known.kUnboundedOrInfeasible, known.kObjectiveBound):
+                raise _failure(solver.modelStatusToString(status))
             return None
         values = np.array(solver.getSolution().col_value[:-1]).round()
         chosen = {

@@ -35,7 +35,10 @@ def _step(b: Emitter, op: Op, rank: int) -> StepLowering:
 def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSAValue], SSAValue]) -> None:
     b, rank = Emitter().like(op), rank_for(op)
     if rank is not None:
-        tile = spell(_step(b, op, rank), to_local(b, op.operand_values[0], rank))
+        step = _step(b, op, rank)
+        # Over axes of one rank, a collective is a copy.
+        is_copy = not step.group.axes and spell is not StepLowering.exchange
+        tile = (StepLowering.relabel if is_copy else spell)(step, to_local(b, op.operand_values[0], rank))
         result = from_local(b, tile, kind_of(op.results[0]))
         rewriter.replace(op, b.ops, [result])
 
@@ -155,7 +158,8 @@ def _is_split(op: Op) -> bool:
 def _localized(local: Local, call: Call) -> Sequence[Any]:
     """What stands for the results of the dense op, which is emitted unless its definition emits others."""
     op, definition = local.op, local.op.definition
-    name, adapt = definition.results[0].name, localizer_of(definition)
+    name = next(port.name for port, result in zip(definition.results, op.results) if kind_of(result))
+    adapt = localizer_of(definition)
     if definition.may_be_random and local.is_split(name):
         shape = local.layout(name).shape
         local.update(rng_shape=shape, rng_offset=[local.offset(name, dim) for dim in range(len(shape))])

@@ -75,6 +75,12 @@ class Pass(ModulePass):
         if not condition:
             raise UsageError(f"--{self.name}: {message}")
 
+    def check_float32(self, field: str) -> None:
+        """For an option that the program holds as a float32, which must not turn it into infinity or zero."""
+        value = getattr(self, field)
+        message = f"{field.replace('_', '-')}={value} is outside the range of float32"
+        self.check(not value or 1.5e-45 < abs(value) < 3.4e38, message)
+
     @classmethod
     def from_text(cls, text: str) -> Self:
         """Reads options written as `steps=2 avg=true`. xDSL's parser wants quotes around paths, globs and sizes."""

@@ -147,6 +147,7 @@ class MasterWeights(Pass):
     def __post_init__(self) -> None:
         self.check(self.dtype.lower() in _DTYPES, f"dtype is bf16 or f16, not '{self.dtype}'")
         self.check(self.loss_scale > 0, "loss-scale must be positive")
+        self.check_float32("loss_scale")
 
     def run(self, module: ModuleOp) -> None:
         to_mixed_precision(module.body.block, _DTYPES[self.dtype.lower()], self.loss_scale)

@@ -70,6 +70,7 @@ class _Packer:
             if (
                 not isinstance(op, AllReduceOp | ReduceScatterOp)
                 or op.flag("anchored")
+                or op.flag("repeatable")
                 or not spec_of(op.results[0]).is_static
             ):
                 continue

@@ -22,8 +22,8 @@ from ..framework.patterns import DefinitionPattern
 
 
 def _may_go(op: Op) -> bool:
-    """An anchored reshard is made on purpose: recompute and ZeRO gather again, so that the first copy can be freed."""
-    return not op.flag("anchored") and not drops_stop_gradient(op)
+    """An anchored reshard is made on purpose, and a repeatable one must round as its twin under recompute does."""
+    return not op.flag("anchored") and not op.flag("repeatable") and not drops_stop_gradient(op)
 
 
 class RaiseStep(DefinitionPattern):
@@ -36,6 +36,7 @@ class RaiseStep(DefinitionPattern):
         if program_of(op) is None:
             is_last = not any(user.definition.is_reshard for user in users_of(op.results[0]))
             attrs = {"cause": op.attr("cause"), "anchored": op.attr("anchored") if is_last else None}
+            attrs["repeatable"] = op.attr("repeatable")
             rewriter.replace(
                 op, Emitter().like(op).raw("dist.reshard", op.operand_values, [spec_of(op.results[0])], attrs)
             )
@@ -64,7 +65,7 @@ class FoldReshardChain(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         inner = op.x.owner
-        if not isinstance(inner, ReshardOp) or not op.x.has_one_use() or not _may_go(inner):
+        if not isinstance(inner, ReshardOp) or not op.x.has_one_use() or not _may_go(inner) or op.flag("repeatable"):
             return
         spec, source, middle, target = (
             spec_of(op.x).plain,

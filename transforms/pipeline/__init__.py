@@ -28,7 +28,7 @@ from ...dialects.pir.module import (
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
 from ..editing.editor import Editor
 from ..framework.base import Pass, option
-from ..gradient_merge import merge_gradients
+from ..gradient_merge import GradientMerge, merge_gradients
 from ..prune_ranks.transfers import dependencies
 from ..split_stages import assign_stages
 from .schedules import SCHEDULES, Work
@@ -128,6 +128,7 @@ class Pipeline(Pass):
     schedule: str = option("1f1b", "gpipe, 1f1b, interleaved, zero-bubble, or one that you have registered")
     micro_batches: int | None = option(None, "micro-batches for each update")
     chunks: int | None = option(None, "chunks for each stage (default: what the ops' chunk_id says)")
+    weight: str | None = option(None, "weigh each micro-batch by this scalar output, such as its count of tokens")
 
     def __post_init__(self) -> None:
         if self.schedule.lower().replace("_", "-") not in {name.replace("_", "-") for name in SCHEDULES}:
@@ -189,10 +190,14 @@ class Pipeline(Pass):
         stages, chunks = self._shape(block)
         orders = self._orders(len(stages), count, chunks)
         if schedule_of(block) is None and any(op.definition.is_optimizer for op in body_ops(block)):
-            merge_gradients(block, count, avg=True, needed_by=self.name)
+            merge_gradients(block, GradientMerge(steps=count, weight=self.weight), self.name)
         if any(work.kind == _WEIGHTS for order in orders for work in order):
             _split_weight_gradients(block)
         editor, merged = Editor(block), schedule_of(block)
+        weight = merged and merged.attr("weight")
+        if self.weight not in (None, weight):
+            problem = "are merged already" if merged else "are not merged, since the program has no optimizer"
+            raise PirError(f"cannot weigh by '{self.weight}': the gradients {problem}", editor.ops[0])
         _mark_jobs(editor, stages, chunks)
         if count > 1:
             _refuse_shared_variables(editor)
@@ -202,4 +207,4 @@ class Pipeline(Pass):
         play(jobs, found.needs, lambda stage, name: 1)
         order = [list(map(str, stage)) for stage in jobs]
         avg = merged is None or merged.flag("avg", True)
-        set_header(block, holder(ScheduleOp, micro_batches=count, avg=avg, stages=stages, order=order))
+        set_header(block, holder(ScheduleOp, micro_batches=count, avg=avg, weight=weight, stages=stages, order=order))

@@ -7,9 +7,10 @@ from xdsl.ir import Block
 from ...analysis.sharding.reshard_plan import equivalent
 from ...analysis.slots import written_values
 from ...core.diagnostics import PirError
+from ...dialects.dist import ReshardOp
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, describe
-from ...dialects.opdef.operation import Op, plain_of, producer, retype, spec_of, walk
+from ...dialects.opdef.operation import Op, kinds_of, plain_of, producer, replace_uses, retype, spec_of, walk
 from ...dialects.pir.module import dist_attr_of, is_variable
 from ..editing.meshes import forget, settle_meshes
 from ..framework.base import Pass, option
@@ -78,6 +79,18 @@ def _clear_regions(ops: Sequence[Op]) -> None:
                 inner.set_attr("op_dist_attr", None)
 
 
+def _raise_open_steps(ops: list[Op], meshes: dict[Op, Mesh]) -> None:
+    """A step is right for one type of operand. Where that is still to be chosen, only its target counts."""
+    for index, op in enumerate(ops):
+        if op.definition.is_step and spec_of(op.operand_values[0]).dist is None:
+            reshard = ReshardOp.make(op.operand_values, kinds_of(op.results), op.attributes, op.location)
+            reshard.set_attr("bucket", None)
+            op.put_before([reshard])
+            replace_uses(op.results[0], reshard.out)
+            op.remove()
+            ops[index], meshes[reshard] = reshard, meshes[op]
+
+
 def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]]:
     """Returns the nodes of the main and startup programs. A single-device program has none."""
     ops, meshes = settle_meshes(block)
@@ -86,6 +99,7 @@ def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]
     _clear_regions(ops)
     if reset:
         forget_placements(ops, meshes)
+    _raise_open_steps(ops, meshes)
     nodes = complete_placements(ops, meshes)
     return nodes, place_startup(block, nodes[0].mesh)
 

@@ -12,7 +12,7 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import OpDistAttr
 from ...dialects.dist.tensors import Spec
-from ...dialects.opdef.operation import Op, plain_of, retype, spec_of
+from ...dialects.opdef.operation import Op, plain_of, retype, spec_of, users_of
 from ...dialects.pir.module import body_ops, clone_op, inputs_of, is_variable, name_of, set_body, startup_of
 from ..editing.normal_form import normalize
 from .sweep import Node, complete_placements
@@ -39,8 +39,15 @@ def ops_that_set(ops: Sequence[Op], setters: set[Op]) -> list[Op]:
 
 def _declarations(main: Block) -> dict[Mesh, dict[str, Spec]]:
     declared: dict[Mesh, dict[str, Spec]] = {}
+    updated: set[tuple[Mesh, str]] = set()
     for op in filter(is_variable, body_ops(main)):
         spec = spec_of(op.results[0])
+        if any(
+            user.definition.is_optimizer and user.operand("param") is op.results[0] for user in users_of(op.results[0])
+        ):
+            if (spec.placed.mesh, name_of(op)) in updated:
+                raise PirError(f"'{name_of(op)}' is declared twice on one mesh, so it would be updated twice", op)
+            updated.add((spec.placed.mesh, name_of(op)))
         earlier = declared.setdefault(spec.placed.mesh, {}).setdefault(name_of(op), spec)
         if earlier is not spec:
             raise PirError(f"'{name_of(op)}' is declared twice on one mesh, as {earlier} and as {spec}", op)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
+from ...analysis.recomputation import originals_of
 from ...analysis.sharding.reshard_plan import reshard_bytes
 from ...analysis.sharding.strategies import Space, choices_behind, space_of
 from ...analysis.slots import operand_slots, result_slots
@@ -50,13 +52,15 @@ def _completed(space: Space, annotation: OpDistAttr) -> OpDistAttr | None:
 class Node:
     """An op, with its tensors flattened. `fixed` is the annotation that it keeps, if it has a valid one."""
 
-    __slots__ = ("fixed", "mesh", "op", "operands", "result_needs", "results", "space")
+    __slots__ = ("fixed", "mesh", "op", "operands", "original", "result_needs", "results", "space")
 
     def __init__(self, op: Op, mesh: Mesh) -> None:
         self.op, self.mesh, self.space = op, mesh, space_of(op)
         self.operands, self.results = operand_slots(op), result_slots(op)
         self.result_needs: tuple[ResultNeeds, ...] = ()
         self.fixed = self._given_annotation()
+        # For a recomputed op, the one that it repeats. Only the same strategy gives the same rounding.
+        self.original: Node | None = None
 
     def _given_annotation(self) -> OpDistAttr | None:
         op, definition, annotation = self.op, self.op.definition, dist_attr_of(self.op)
@@ -126,6 +130,9 @@ class _Sweep:
             self._forward(node)
         for node in reversed(nodes):
             self._backward(node)
+        self.annotations |= {
+            node: self.annotations[node.original] for node in nodes if node.original and not node.fixed
+        }
 
     def _forward(self, node: Node) -> None:
         definition = node.op.definition
@@ -181,6 +188,8 @@ class _Sweep:
         self.operand_states[value] = state
 
     def _choose(self, node: Node) -> OpDistAttr:
+        if node.original:
+            return self.annotations[node.original]
         definition = node.op.definition
         operand_states = tuple(self.operand_states.get(value, _FREE) for value in node.operands)
         if definition.spans_meshes:
@@ -274,7 +283,11 @@ def _spanning(node: Node, operand_states: Sequence[OperandState]) -> OpDistAttr:
 
 def make_nodes(ops: Sequence[Op], meshes: Mapping[Op, Mesh]) -> list[Node]:
     """The ops must be in normal form. A single-device program has no nodes."""
-    return [Node(op, meshes[op]) for op in ops if not op.definition.is_plumbing] if meshes else []
+    nodes = {op: Node(op, meshes[op]) for op in ops if not op.definition.is_plumbing} if meshes else {}
+    for op, original in originals_of(ops).items() if nodes else ():
+        if nodes[op].mesh is nodes[original].mesh and op is not original:
+            nodes[op].original = nodes[original]
+    return list(nodes.values())
 
 
 def annotate(node: Node, annotation: OpDistAttr) -> None:
@@ -284,7 +297,7 @@ def annotate(node: Node, annotation: OpDistAttr) -> None:
         return
     if given is not annotation:
         if given is not None and given.chunk_id != annotation.chunk_id:
-            annotation = OpDistAttr(annotation.mesh, annotation.operands, annotation.results, given.chunk_id)
+            annotation = replace(annotation, chunk_id=given.chunk_id)
         op.set_attr("op_dist_attr", annotation)
     for index, (result, dist) in enumerate(zip(node.results, annotation.results)):
         spec = spec_of(result)

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.order import job_of, merged_jobs
 from ...analysis.sharding.exchange import is_one_to_one
@@ -17,6 +17,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, producer, retype, set_ops, spec_of, users_of
 from ...dialects.pir import NullOp, ProgramOp, StartupOp
 from ...dialects.pir.module import (
+    MERGE_SETTINGS,
     body_ops,
     clone_op,
     dist_attr_of,
@@ -162,6 +163,13 @@ def _classes(meshes: Sequence[Mesh]) -> dict[tuple[Mesh, ...], list[int]]:
     return classes
 
 
+def _set_programs(block: Block, programs: Sequence[Op], schedule: Op | None) -> None:
+    set_ops(block, programs)
+    for program in programs:
+        for name in MERGE_SETTINGS:
+            program.set_attr(name, schedule and schedule.attr(name))
+
+
 def prune_ranks(module: ModuleOp) -> None:
     if programs_of(module):
         return
@@ -171,7 +179,7 @@ def prune_ranks(module: ModuleOp) -> None:
     jobs = schedule and merged_jobs(schedule.attr("micro_batches"))
     meshes = list({mesh: None for op in ops if not op.definition.is_plumbing for mesh in _meshes_of(op)})
     if not meshes:
-        set_ops(block, [_program([0], ops, startup and body_ops(startup), jobs)])
+        _set_programs(block, [_program([0], ops, startup and body_ops(startup), jobs)], schedule)
         return
     classes = _classes(meshes)
     placement = place_transfers(ops, schedule) if schedule else Placement({}, {})
@@ -183,9 +191,7 @@ def prune_ranks(module: ModuleOp) -> None:
         if len(orders) > 1:
             raise PirError(f"rank {ranks[0]} is in two stages of the pipeline", schedule)
         programs.append(_program(ranks, main, startup and own_startup, orders[0] if orders else jobs))
-    set_ops(block, programs)
-    for program in programs:
-        program.set_attr("avg", schedule and schedule.attr("avg"))
+    _set_programs(block, programs, schedule)
 
 
 @dataclass(frozen=True)

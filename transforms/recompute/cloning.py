@@ -9,11 +9,12 @@ from ...analysis.sharding.meshes import tensor_inputs
 from ...analysis.sharding.stages import chunk_of
 from ...analysis.slots import result_slots, written_values
 from ...analysis.training import users_of_op
+from ...core.diagnostics import warn
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import OpDistAttr
+from ...dialects.dist.placement import OpDistAttr, TensorDistAttr
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, is_list, producer, spec_of, users_of
+from ...dialects.opdef.operation import Op, is_list, producer, replace_uses, spec_of, users_of
 from ...dialects.pd_op import SeedOp
 from ...dialects.pir.module import (
     clone_op,
@@ -49,6 +50,7 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern]) -> li
     """A span over several stages gives a segment on each."""
     written = {value for op in editor.ops if op.role != "optimize" for value in written_values(op)}
     found: list[Segment] = []
+    unknown: dict[str, Op] = {}
     for number, (first, last) in spans.items():
         members = set(editor.ops[first : last + 1])
         inner = [
@@ -60,9 +62,13 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern]) -> li
         chunk = -1
         for op in refine(inner, patterns):
             chunk = chunk_of(op) if chunk_of(op) >= 0 else chunk
+            if not op.definition.is_known and op.role == "forward":
+                unknown.setdefault(op.name, op)
             if _can_clone(op, editor, written):
                 groups.setdefault((editor.meshes.get(op), chunk), []).append(editor.position[op])
         found += [Segment(number, tuple(positions), mesh) for (mesh, _), positions in groups.items()]
+    for name, op in unknown.items():
+        warn(f"{name} is unknown and may be random or have effects, so it is not recomputed", op, "define it")
     return found
 
 
@@ -75,9 +81,13 @@ def _share_seed(editor: Editor, dropout: Op) -> None:
     attrs = {"deterministic": True, "rng_name": GENERATOR} if is_shared else {}
     seed = editor.before(dropout).seed(rng_id=dropout.attr("rng_id"), **attrs)
     index, annotation = dropout.definition.operand_index["seed_tensor"], dist_attr_of(dropout)
-    dropout.set_operand(index, seed)
+    dropout.operands = [*dropout.operand_values[:index], seed, *dropout.operand_values[index + 1 :]]
     if annotation is not None and annotation.is_complete:
-        needs = (*annotation.operands[:index], annotation.operands[-1], *annotation.operands[index + 1 :])
+        needs = (
+            *annotation.operands[:index],
+            TensorDistAttr.replicated(annotation.mesh),
+            *annotation.operands[index + 1 :],
+        )
         dropout.set_attr("op_dist_attr", OpDistAttr(annotation.mesh, needs, annotation.results, annotation.chunk_id))
 
 
@@ -96,6 +106,18 @@ def _clone(b: Emitter, op: Op, values: dict[SSAValue, SSAValue], marks: dict[str
             "anchored",
             op.flag("anchored") or (source.dist and result.largest_tile.size > source.largest_tile.size) or None,
         )
+
+
+def _gather_for_backward(op: Op, editor: Editor, values: dict[SSAValue, SSAValue]) -> Op | None:
+    """Where ZeRO gathers a layer's weight again for backward, that one gather serves the clones too."""
+    if not op.flag("anchored") or op.operand_values[0] in values:
+        return None
+    for other in users_of(op.operand_values[0]):
+        is_alike = type(other) is type(op) and spec_of(other.results[0]) is spec_of(op.results[0])
+        is_for_backward = other.role == "backward" and other in editor.position and chunk_of(other) == chunk_of(op)
+        if is_alike and is_for_backward and other.attr("struct_name") == op.attr("struct_name"):
+            return other
+    return None
 
 
 def clone_segment(editor: Editor, segment: Segment) -> None:
@@ -121,7 +143,14 @@ def clone_segment(editor: Editor, segment: Segment) -> None:
         if "seed_tensor" in op.definition.operand_index:
             _share_seed(editor, op)
         op.set_attr("fwd_recompute_id", segment.number)
+        gather = _gather_for_backward(op, editor, values)
+        if gather is not None and position[gather] < position[first]:
+            values[op.results[0]] = gather.results[0]
+            continue
         _clone(b, op, values, marks)
+        if gather is not None:
+            replace_uses(gather.results[0], values[op.results[0]])
+            editor.remove(gather)
     for value, copy in values.items():
         if not is_list(value):
             redirect(value, copy, users.__contains__)

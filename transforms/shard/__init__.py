@@ -16,6 +16,7 @@ from ...dialects.pir.module import body_ops, dist_attr_of, is_variable, is_weigh
 from ..editing.editor import Editor
 from ..editing.meshes import split_like_forward
 from ..editing.normal_form import normalize
+from ..editing.tied import merge_tied_copies
 from ..framework.base import Pass, option
 from ..mix_to_dist import mix_to_dist
 from ..zero import scatter_gradient
@@ -25,6 +26,7 @@ from .plans import Names, Plan, read_plan, tensor_names
 def strip_placements(block: Block) -> None:
     """Makes a placed program one for a single device."""
     mix_to_dist(block)
+    merge_tied_copies(block)
     for op in normalize(block):
         for name in ("op_dist_attr", "regather", "chunk_id"):
             op.set_attr(name, None)
