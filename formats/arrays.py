@@ -47,6 +47,8 @@ class _Npz(Mapping[str, np.ndarray]):
         self.path, self.archive = path, np.load(path, allow_pickle=False)
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.archive:
+            raise KeyError(name)
         with _reading(self.path, f"the array '{name}'"):
             array = self.archive[name]
             require(array.dtype.kind in "biufc", f"the array '{name}' holds {array.dtype}, not numbers")

@@ -134,7 +134,9 @@ def _as_array(kind: str, name: str, given: ArrayLike, op: Op | None) -> Array:
 
 
 def _saved_number(params: Mapping[str, ArrayLike], name: str) -> int:
-    array = _as_array("parameter", name, params.get(name, 0), None)
+    if name not in params:
+        return 0
+    array = _as_array("parameter", name, params[name], None)
     if array.size != 1 or array.dtype.kind not in "iu" or (array.item() < 0 and name != "@seed"):
         raise PirError(f"'{name}' should be one whole number, as pir-run --state writes it")
     return array.item()

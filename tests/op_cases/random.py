@@ -27,6 +27,7 @@ CASES = [
     case("dropout", "x", None, x=normal(5, 7), seed_tensor=np.array([11], np.int32), p=0.5),
     case("dropout", "x", None, x=normal(), p=0.5),
     case("dropout", "x", None, x=normal(0, 3), p=0.5),
+    case("fused_dropout_add", "x y", None, x=normal(3, 5, 7), y=normal(3, 5, 7), p=0.25, mode="upscale_in_train"),
 ]
 for mode in ("upscale_in_train", "downgrade_in_infer"):
     CASES.append(case("dropout", "x", paddle_dropout, x=normal(5, 3), p=0.25, mode=mode, is_test=True))

@@ -23,3 +23,17 @@ pir.shadow_output(%0) {output_name = "y"}
 
 // CHECK-LABEL: name = "open"
 // CHECK-NEXT: dist.reshard(%open)
+
+
+
+// -----
+
+// A step on the source mesh does not take the job of the receiving stage.
+#mesh = #dist.mesh<[a = 2]>
+%x = pd_op.data() {name = "sent"} : !dist.tensor<4x4xf32, #mesh, [partial(sum)]>
+%0 = dist.reshard(%x) {job = "forward"} : !dist.tensor<4x4xf32, #dist.mesh<[a = 1], ranks = [2]>, [replicate]>
+pir.shadow_output(%0) {output_name = "y"}
+
+// CHECK-LABEL: name = "sent"
+// CHECK-NEXT: dist.reduce_scatter(%sent) :
+// CHECK-NEXT: dist.exchange(%0) {job = "forward"}

@@ -93,3 +93,31 @@ pir.shadow_output(%1) {output_name = "y"}
 // CHECK-LABEL: name = "relayed"
 // CHECK-NEXT: %0 = dist.reshard(%relayed)
 // CHECK-NEXT: dist.reshard(%0)
+
+
+
+// -----
+
+// The two reshards move fewer bytes than the one would.
+#mesh = #dist.mesh<[a = 2, b = 2]>
+%x = pd_op.data() {name = "cheaper"} : !dist.tensor<4x4xf32, #mesh, [replicate, shard(0)]>
+%0 = dist.reshard(%x) : !dist.tensor<4x4xf32, #mesh, [replicate, partial(sum)]>
+%1 = dist.reshard(%0) : !dist.tensor<4x4xf32, #mesh, [shard(0), partial(sum)]>
+pir.shadow_output(%1) {output_name = "y"}
+
+// CHECK-LABEL: name = "cheaper"
+// CHECK-NEXT: %0 = dist.reshard(%cheaper)
+// CHECK-NEXT: dist.reshard(%0)
+
+// -----
+
+// A recomputed value must be reduced in the same order as the first one.
+#mesh = #dist.mesh<[a = 2]>
+%x = pd_op.data() {name = "repeated"} : !dist.tensor<4x4xf32, #mesh, [partial(sum)]>
+%0 = dist.reshard(%x) : !dist.tensor<4x4xf32, #mesh, [replicate]>
+%1 = dist.reshard(%0) {repeatable = true} : !dist.tensor<4x4xf32, #mesh, [shard(0)]>
+pir.shadow_output(%1) {output_name = "y"}
+
+// CHECK-LABEL: name = "repeated"
+// CHECK-NEXT: %0 = dist.reshard(%repeated)
+// CHECK-NEXT: dist.reshard(%0)

@@ -1,4 +1,5 @@
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=sgd --master-weights --gradient-merge=steps=4 --partition | filecheck %s
+// RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=sgd --gradient-merge="steps=4 sync-after-accumulate=false" --partition | filecheck %s --check-prefix EACH
 
 // CHECK:      pir.schedule() {avg = true, micro_batches = 4}
 // CHECK:      %w0_GRAD_MERGE = {{.*}} : !f32_16x32_P_S1
@@ -11,3 +12,10 @@
 // CHECK:      %[[SUM:.*]] = dist.reshard(%w0_GRAD_MERGE) {{.*}}op_role = "optimize"} : !f32_16x32_R_S1
 // CHECK-NEXT: pd_op.sgd_(%w0, %learning_rate_0, %[[SUM]],
 // CHECK:      pd_op.fill_(%w0_GRAD_MERGE,
+
+
+
+// EACH:      %w0_GRAD_MERGE = {{.*}} : !f32_16x32_R_S1
+// EACH:      pd_op.matmul_grad({{.*}}, %w0,
+// EACH-NEXT: dist.reshard({{.*}}op_role = "backward"
+// EACH:      pd_op.add_(%w0_GRAD_MERGE,

@@ -1,4 +1,5 @@
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer="kind=momentum lr=0.25 clip=1" | filecheck %s
+// RUN: pir-opt %examples/mlp.mlir --backward --optimizer="kind=adamw no-decay=w0" | filecheck %s --check-prefix DECAY
 // RUN: not pir-opt %examples/mlp.mlir --optimizer 2>&1 | filecheck %s --check-prefix EARLY
 
 // CHECK:     pir.startup
@@ -10,3 +11,7 @@
 // CHECK:     pd_op.squared_l2_norm
 // CHECK:     pd_op.momentum_(%w0, %{{.*}}, %w0_velocity_0, %learning_rate_0, {{.*}}op_role = "optimize"
 // EARLY: hint: run --backward first
+
+
+// DECAY-DAG: pd_op.adamw_(%w0, {{.*}}with_decay = false
+// DECAY-DAG: pd_op.adamw_(%w1, {{.*}}with_decay = true

@@ -29,3 +29,12 @@
 // CHECK-NEXT: pd_op.dropout_grad([[mask]], [[kept]], [[p]]) {mode = "upscale_in_train"} : tensor<2x4xf32>
 // CHECK-NEXT: [[null:%[0-9]+]] = pir.null() : none
 // CHECK-NEXT: pd_op.dropout([[normal]], [[null]], [[p]]) {is_test = true} : tensor<2x4xf32>, none
+
+
+
+// The fused form keeps no mask.
+%sum, %offset = pd_op.fused_dropout_add(%normal, %normal, %seed) {p = 0.25} : tensor<2x4xf32>, tensor<2xi64>
+%da, %db = pd_op.fused_dropout_add_grad(%offset, %sum) {p = 0.25} : tensor<2x4xf32>, tensor<2x4xf32>
+
+// CHECK:      [[sum:%[0-9]+]], [[offset:%[0-9]+]] = pd_op.fused_dropout_add([[normal]], [[normal]], [[seed]]) {p = 0.25} : tensor<2x4xf32>, tensor<2xi64>
+// CHECK-NEXT: pd_op.fused_dropout_add_grad([[offset]], [[sum]]) {p = 0.25} : tensor<2x4xf32>, tensor<2x4xf32>
