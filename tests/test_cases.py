@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from commands import pir
 
+from pir_opt import api
+
 CASES = [
     "aux_loss_earlier_stage",
     "decay_exclusion",
@@ -89,3 +91,7 @@ def test_a_damaged_lowering_is_caught_and_a_sound_one_passes(name, message, shar
     assert message in pir("check", folder / "source.mlir", folder / "lowered.mlir", status=1).err
     pir("opt", folder / "source.mlir", "--dist-to-dense", "-o", tmp_path / "sound.mlir")
     pir("check", "--strict", folder / "source.mlir", tmp_path / "sound.mlir")
+
+
+def test_a_reshard_on_three_axes_moves_no_more_than_the_best_peer(shared):
+    assert api.report(api.load(shared / "faults/reshard_behind_the_peers.mlir")).recv_bytes <= 262_144

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import random
 
 import numpy as np
@@ -6,7 +7,7 @@ from drawing import for_random
 from reshard_peers import largest_buffer, lowered_reshard
 
 from pir_opt import api
-from pir_opt.analysis.sharding.reshard_plan import plan_reshard
+from pir_opt.analysis.sharding.reshard_plan import plan_reshard, reshard_bytes
 from pir_opt.api import Mesh, Partial, Replicate, Shard, Spec, TensorDistAttr
 from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
@@ -72,3 +73,13 @@ def test_the_search_finishes_on_1024_ranks():
             Spec((1024,) * 4, "float32", TensorDistAttr(mesh, tuple(rng.choices(options, k=4)))) for _ in range(2)
         )
         assert plan_reshard(src, dst).steps[-1].result is dst
+
+
+def test_no_detour_beats_the_plan_on_three_axes():
+    mesh, spec = Mesh.unnamed([2, 2, 2], range(8)), Spec((64, 64, 64), "float32")
+    states = list(itertools.product([Replicate(), Shard(0), Shard(1), Shard(2), Partial()], repeat=3))
+    layouts = [TensorDistAttr(mesh, state) for state in states]
+    targets = [layout for layout in layouts if not layout.partial_status]
+    for source, target in zip(random.Random(0).choices(layouts, k=12), random.Random(1).choices(targets, k=12)):
+        detours = (reshard_bytes(spec, source, via) + reshard_bytes(spec, via, target) for via in layouts)
+        assert reshard_bytes(spec, source, target) == min(detours)
