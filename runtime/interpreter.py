@@ -20,10 +20,12 @@ from ..dialects.dist.tiles import as_slices, relative, tile
 from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
 from ..dialects.pd_op import IfOp, WhileOp
 from ..dialects.pir import YieldOp
+from ..dialects.pir.cuts import cut_of
 from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
 from .dispatch import BoundKernel
 from .dtypes import Array, numpy_dtype
 from .inputs import Inputs
+from .tiling import gather, scatter
 
 # Yields a communication op, its events and the data for each, and is sent what each brings.
 Running = Generator[tuple[Op, Sequence[Event], Sequence[Any]], Sequence[Any], None]
@@ -54,9 +56,8 @@ class Program:
 def needs_kernel(op: Op) -> bool:
     definition = op.definition
     is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
-    return not (
-        is_special or op.definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp) or definition.is_tile_cast
-    )
+    is_cast = definition.is_tile_cast or definition.cuts_mesh
+    return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
 
 
 def _placeholder(kind: Any) -> Any:
@@ -213,6 +214,10 @@ class Rank:
                 self.outputs.setdefault(op, {})[self.step] = results[0]
             elif definition.communicates:
                 results = yield from self._communicate(op, results[0] if results else None)
+            elif definition.cuts_mesh == "split":
+                results = [scatter(results[0], cut_of(op).layout, index).copy() for index in range(len(op.results))]
+            elif definition.cuts_mesh:
+                results = [gather(op.name, cut_of(op).layout, dict(enumerate(results))).copy()]
             elif isinstance(op, IfOp | WhileOp):
                 results = yield from self._branch(op, results, values)
         self._write(op.results, results, values)

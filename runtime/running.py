@@ -16,6 +16,7 @@ from ..core.diagnostics import PirError, UsageError, counted, warn, without_warn
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import body_ops, inside, is_variable, layout_of, main_blocks, name_of, programs_of
 from ..transforms.dist_to_dense import lower
+from ..transforms.editing.local_regions import expand_local_code, has_local_code
 from ..transforms.framework.driver import transform
 from ..transforms.set_shapes import set_shapes
 from .backends import mpi
@@ -28,6 +29,9 @@ from .results import Result
 def runnable(module: ModuleOp) -> ModuleOp:
     """A pruned program is made dense. One that is not split into ranks yet runs as it is, on one device."""
     if not programs_of(module):
+        if has_local_code(body_ops(module.body.block)):
+            module = transform(module)
+            expand_local_code(module.body.block)
         return module
     with without_warnings():
         return lower(module)

@@ -93,7 +93,7 @@ def run_command(body: Callable[[], int | None]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:
         # The reader has what it wants. Keep Python from complaining as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except KeyboardInterrupt:
         return 130
@@ -102,7 +102,7 @@ def run_command(body: Callable[[], int | None]) -> int:
     except OSError as error:
         message = f"{error.filename or 'input or output failed'}: {error.strerror}"
         if error.filename is None and sys.stdout is sys.__stdout__:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except Exception as error:
         if os.environ.get("PIR_OPT_TRACEBACK"):
             raise

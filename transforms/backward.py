@@ -12,12 +12,15 @@ from ..analysis.slots import members_of, result_slots, written_values
 from ..analysis.training import GRADIENT_SUFFIX, content_inputs, maker_of
 from ..core.diagnostics import PirError, nearest
 from ..dialects.dist.mesh import Mesh
+from ..dialects.dist.pieces import cut_axes
+from ..dialects.dist.placement import Partial
 from ..dialects.dist.tensors import wide
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.definition import OpDef
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, is_list, kind_of, producer, spec_of
 from ..dialects.opdef.schema import NotConstant
+from ..dialects.pir.cuts import Cut, cut_of, emit_cut
 from ..dialects.pir.module import is_variable, is_weight, name_of, set_body
 from .editing.editor import Editor
 from .editing.meshes import split_like_forward
@@ -127,6 +130,9 @@ class _Differentiator:
 
     def differentiate(self, op: Op, position: int) -> None:
         definition = op.definition
+        if definition.cuts_mesh:
+            self.cut_back(op)
+            return
         if not isinstance(definition, OpDef) or not definition.is_differentiable or definition.inplace:
             hint = "mark its result with stop_gradient = true, or define its gradient"
             raise PirError(f"the loss depends on {op.name}, which has no gradient", op, hint)
@@ -184,6 +190,31 @@ class _Differentiator:
             at = maker_of(source)
             gradient = self.emitter(at).raw("dist.reshard", [gradient], [spec.with_dist(spec.dist.reduced)]).results[0]
         self.add(source, gradient, at)
+
+    def cut_back(self, op: Op) -> None:
+        """A split's gradient is a join, and a join's a split. Equal pieces count as their average."""
+        cut = cut_of(op)
+        whole, axes = cut.whole.placed, cut_axes(cut.whole.placed.mesh, cut.pieces[0].placed.mesh)
+        pieces = [piece.with_dist(piece.placed.reduced) for piece in cut.pieces]
+        placed, ways = whole.reduced, 1
+        for axis in (axis for axis in axes if not whole.placements[axis].is_shard()):
+            placed = placed.with_axis(axis, Partial()) if op.definition.cuts_mesh == "split" else placed
+            ways *= 1 if whole.placements[axis] is Partial() else whole.mesh.shape[axis]
+        back = Cut(cut.whole.with_dist(placed), pieces)
+        if op.definition.cuts_mesh == "split":
+            likes = [next(iter(self.addends.get(piece, {}).values()), [(piece, op)])[0][1] for piece in op.results]
+            parts = [
+                self.total(piece, like) or self.emitter(like).zeros_like(piece)
+                for piece, like in zip(op.results, likes)
+            ]
+            self.add(op.operand_values[0], emit_cut(self.emitter(op), parts, back, is_split=False)[0], op)
+            return
+        gradient, b = self.total(op.results[0], op), self.emitter(op)
+        assert gradient is not None
+        parts = emit_cut(b, [b.scale(gradient, 1 / ways) if ways > 1 else gradient], back, is_split=True)
+        for piece, part in zip(op.operand_values, parts):
+            if piece in self.active:
+                self.add(piece, part, maker_of(piece))
 
     def refuse_overwritten(self, op: Op, position: int, emitted: Sequence[Op]) -> None:
         for value in (

@@ -1,4 +1,5 @@
 # `make reference` writes this file from the ops' definitions.
+from collections.abc import Sequence
 
 from xdsl.ir import OpResult, SSAValue
 
@@ -58,6 +59,13 @@ class AllToAllOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class DistReshapeOp(DefinedOp):
+    """Reshapes each rank's tile to its tile of the result type."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
 class DtensorFromLocalOp(DefinedOp):
     """The distributed tensor of which each rank gives its tile."""
 
@@ -84,6 +92,18 @@ class ExchangeOp(DefinedOp):
         *,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
+    ) -> None: ...
+
+class MoeGlobalMeshTensorOp(DefinedOp):
+    """The tensor of which each sub-mesh gives a piece."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class MoeSubMeshTensorsOp(DefinedOp):
+    """The piece of a tensor that each sub-mesh holds."""
+    def __init__(
+        self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
 class PermuteOp(DefinedOp):

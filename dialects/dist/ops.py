@@ -46,3 +46,34 @@ class _TileCast(OpDef):
 
 define("dist.dtensor_to_local", _TileCast, "The rank's own tile of a distributed tensor.")
 define("dist.dtensor_from_local", _TileCast, "The distributed tensor of which each rank gives its tile.")
+
+
+class DistReshape(OpDef):
+    """Reshapes each rank's tile to its tile of the result type."""
+
+    name = "dist.dist_reshape"
+    is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        require(c.results and c.x.dist and c.out.dist, "needs a distributed operand and result type")
+        is_alike = c.x.dtype == c.out.dtype and c.x.largest_tile.size == c.out.largest_tile.size
+        require(is_alike, f"a tile of {c.x} cannot be reshaped to one of {c.out}")
+        return c.out
+
+
+class _Pieces(OpDef):
+    """Its `op_dist_attr` is part of its meaning, since it says which piece is which. No data moves."""
+
+    signature = "->"
+    variadic = is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        require(c.results and c.inputs, "needs an operand and a result type")
+        return list(c.results or ())
+
+    def flops(self, c: Call) -> int:
+        return 0
+
+
+define("dist.moe_sub_mesh_tensors", _Pieces, "The piece of a tensor that each sub-mesh holds.", cuts_mesh="split")
+define("dist.moe_global_mesh_tensor", _Pieces, "The tensor of which each sub-mesh gives a piece.", cuts_mesh="join")

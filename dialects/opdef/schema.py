@@ -135,6 +135,8 @@ class OpSchema:
     moves_data: ClassVar[bool] = False
     # The op takes a distributed tensor to the rank's own tile, or back.
     is_tile_cast: ClassVar[bool] = False
+    # The op takes a tensor to its pieces on sub-meshes, or back.
+    cuts_mesh: ClassVar[Literal["split", "join"] | None] = None
     # The op only arranges values: it runs nowhere and costs nothing. It may pack them into a list, or unpack one.
     is_plumbing: ClassVar[bool] = False
     packs: ClassVar[bool] = False

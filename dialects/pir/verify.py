@@ -18,7 +18,8 @@ from ..dist.tensors import Spec
 from ..opdef.calls import verify_op
 from ..opdef.operation import ROLES, Op, kinds_of, ops_of, spec_of
 from . import ProgramOp, ScheduleOp, StartupOp
-from .module import body_ops, main_blocks, name_of, program_of, programs_of, ranks_of, specs_in
+from .cuts import cut_of
+from .module import body_ops, main_blocks, name_of, programs_of, ranks_of, specs_in
 from .spelling import verify_spelling
 
 MAX_NESTING = 32
@@ -137,8 +138,8 @@ def _verify_attributes(op: Op) -> None:
         verify_step(definition.short_name, spec_of(op.operand_values[0]), spec_of(op.results[0]))
     if definition.is_known:
         verify_spelling(op)
-    if definition.is_tile_cast and program_of(op) is None:
-        raise PirError(f"{op.name} can stand only in a pruned program")
+    if definition.cuts_mesh:
+        cut_of(op)
     annotation = op.attr("op_dist_attr")
     if annotation is not None and annotation.is_complete:
         _verify_annotation(op, annotation)

@@ -28,6 +28,7 @@ _DIST = re.compile(
 )
 _MESH = re.compile(rf"\{{shape:{_INTEGERS},\s*process_ids:{_INTEGERS}\}}")
 _TENSOR = re.compile(r"(?:builtin\.|pd_dist\.)?tensor<((?:-?\d{1,19}x)*+)(\w+)(?:,(.*))?>")
+_BARE_DIST = re.compile(r"(dist_attr:)(mesh_shape:.*?placements:\[.*?\])")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,400}\.?\d*(?:e[-+]?\d{1,4})?|inf|nan)")
 _TYPE_PREFIX = re.compile(r"\((?:pd_op\.\w+|Int32|Int64|Float|Double|Index)\)")
 _MAX_DEPTH = 32
@@ -138,10 +139,14 @@ def _value(text: str) -> Any:
 
 
 def parse_attributes(text: str) -> Iterator[tuple[str, object]]:
-    for part in _split(text):
+    # Paddle prints a tensor's distribution without brackets around its parts.
+    for part in _split(_BARE_DIST.sub(r"\1{\2}", text) if "dist_attr:mesh_shape" in text else text):
         name, colon, value = map(str.strip, part.partition(":"))
         require(colon and name, f"expected name:value, not '{part[:60]}'")
-        yield name, _annotation(value) if name == "op_dist_attr" else _value(value)
+        if name.endswith("dist_attr") and value.startswith("{mesh_shape"):
+            yield name, Raw(value[1:-1])
+        else:
+            yield name, _annotation(value) if name == "op_dist_attr" else _value(value)
 
 
 def _join(numbers: Any) -> str:

@@ -30,6 +30,8 @@ def put_on(ops: Sequence[Op], mesh: Mesh | None) -> None:
 
 def forget(op: Op, mesh: Mesh | None) -> None:
     """Leaves the op's placements, and those of its results, to propagation."""
+    if op.definition.cuts_mesh:
+        return
     op.set_attr("op_dist_attr", mesh and OpDistAttr(mesh, (), (), chunk_of(op)))
     for result in op.results:
         retype(result, plain_of(result))

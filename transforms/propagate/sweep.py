@@ -16,6 +16,7 @@ from ...core.diagnostics import PirError, warn
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, TensorDistAttr
 from ...dialects.opdef.operation import Op, retype, spec_of
+from ...dialects.pir.cuts import cut_of
 from ...dialects.pir.module import dist_attr_of, is_variable
 from ..editing.normal_form import refresh_list_types
 from .choosing import Dists, OperandState, ResultNeeds, Strategy, choose_backward, choose_forward, serving_bytes
@@ -71,6 +72,11 @@ class Node:
                 return None
             operands = (dist,) if definition.is_reshard else ()
             return OpDistAttr(dist.mesh, operands, (dist,), annotation.chunk_id if annotation else -1)
+        if definition.cuts_mesh:
+            cut_of(op)
+            return complete
+        if definition.dialect == "dist" and not definition.is_known:
+            raise PirError(f"{op.name} is unknown, so what each rank holds after it is too", op)
         if complete is None or definition.spans_meshes:
             if not definition.is_known and op.operand_values:
                 warn(f"{op.name} is unknown and has no op_dist_attr, so its operands are replicated", op)

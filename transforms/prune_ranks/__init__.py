@@ -73,6 +73,14 @@ class _Share:
                 members = [member for member in split.results if self.holds(spec_of(member))]
                 self.values.update(zip(members, self.b.like(op).raw("pir.split", [new], specs_in([new])).results))
 
+    def reinterpret(self, op: Op) -> None:
+        """Adds an op that cuts a mesh. These ranks are in one sub-mesh, and keep their tiles."""
+        value, result = (next(v for v in side if self.holds(spec_of(v))) for side in (op.operand_values, op.results))
+        tile = self.b.like(op).raw(
+            "dist.dtensor_to_local", [self.values.get(value, value)], [spec_of(value).largest_tile]
+        )
+        self.values[result] = self.b.raw("dist.dtensor_from_local", tile.results, [spec_of(result)]).results[0]
+
     def cross(self, op: Op) -> None:
         """Adds this side of a step between two meshes."""
         value, result = op.operand_values[0], op.results[0]
@@ -121,6 +129,8 @@ def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Place
         for share in owners[meshes]:
             if len(meshes) > 1:
                 share.cross(op)
+            elif op.definition.cuts_mesh:
+                share.reinterpret(op)
             else:
                 share.take(op, is_sole_owner=len(owners[meshes]) == 1)
     kept = {op for share in shares for op in share.b.ops}
@@ -178,6 +188,8 @@ def prune_ranks(module: ModuleOp) -> None:
     schedule, startup, ops = schedule_of(block), startup_of(block), body_ops(block)
     jobs = schedule and merged_jobs(schedule.attr("micro_batches"))
     meshes = list({mesh: None for op in ops if not op.definition.is_plumbing for mesh in _meshes_of(op)})
+    cuts = (value for op in ops if op.definition.cuts_mesh for value in (*op.operand_values, *op.results))
+    meshes = list(dict.fromkeys([*meshes, *(spec_of(value).placed.mesh for value in cuts)]))
     if not meshes:
         _set_programs(block, [_program([0], ops, startup and body_ops(startup), jobs)], schedule)
         return
