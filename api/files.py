@@ -18,8 +18,9 @@ from ..dialects.pir.module import body_ops, main_blocks, name_of
 from ..formats.arrays import read_arrays
 from ..formats.detect import attach_startup, parse_text, read_program
 from ..formats.mlir.writer import write_mlir
-from ..formats.paddle.folder import read_paddle_folder, write_paddle_folder
-from ..transforms.dist_to_dense.binding import Binder
+from ..formats.paddle.folder import read_paddle_folder
+from ..runtime.backends.paddle.export import write_paddle_folder
+from ..transforms.legalize_for_paddle import programs_for_paddle
 
 FilePath = str | PathLike[str]
 
@@ -52,9 +53,8 @@ def save(module: ModuleOp, path: FilePath) -> None:
 
 
 def export_paddle(module: ModuleOp, folder: FilePath) -> None:
-    """Writes a lowered module as a folder with Paddle's text and JSON for each rank."""
-    binder = Binder(adopted(module))
-    write_paddle_folder(Path(folder), map(binder.bind, sorted(binder.programs)))
+    """Writes a lowered module as a folder with Paddle's text and JSON for each rank, and a script that trains them."""
+    write_paddle_folder(Path(folder), programs_for_paddle(adopted(module)))
 
 
 def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, np.ndarray]:

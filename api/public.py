@@ -30,6 +30,7 @@ from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
 from ..transforms.framework.patterns import apply_patterns
 from ..transforms.gradient_merge import GradientMerge
+from ..transforms.legalize_for_paddle import LegalizeForPaddle
 from ..transforms.lower_reshard import LowerReshard
 from ..transforms.master_weights import MasterWeights
 from ..transforms.mix_to_dist import MixToDist
@@ -70,6 +71,7 @@ __all__ = [
     "Emitter",
     "F",
     "GradientMerge",
+    "LegalizeForPaddle",
     "Link",
     "LowerReshard",
     "MasterWeights",

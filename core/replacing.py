@@ -17,7 +17,7 @@ from typing import BinaryIO
 from .diagnostics import PirError, Position
 
 MARKER = ".pir-opt"
-_OUR_FILE = re.compile(r"rank\d+(\.startup|\.groups)?\.(pir|json)")
+_OUR_FILE = re.compile(r"rank\d+(\.startup|\.groups)?\.(pir|json)|job\.\w+\.rank\d+\.json|train\.py")
 
 
 def _default_mode(full: int) -> int:

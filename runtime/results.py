@@ -28,6 +28,8 @@ class Result:
     peak_bytes: dict[int, int] = field(default_factory=dict)
     peak_micro_batches: dict[int, int] = field(default_factory=dict)
     parameter_bytes: dict[int, int] = field(default_factory=dict)
+    # The seed, and how far the run has come. Where the numbers depend on these, `state` holds them too.
+    progress: dict[str, Array] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Array:
         return (self.state | self.parameters | self.outputs)[name]

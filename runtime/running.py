@@ -13,14 +13,25 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.execution.matching import check_communication
 from ..analysis.execution.order import Execution
 from ..core.diagnostics import PirError, UsageError, counted, warn, without_warnings
+from ..dialects.pir import StartupOp
 from ..dialects.pir.adoption import adopted
-from ..dialects.pir.module import body_ops, inside, is_variable, layout_of, main_blocks, name_of, programs_of
+from ..dialects.pir.module import (
+    body_ops,
+    inside,
+    is_variable,
+    layout_of,
+    main_blocks,
+    name_of,
+    programs_of,
+    random_ids,
+)
 from ..transforms.dist_to_dense import lower
 from ..transforms.editing.local_regions import expand_local_code, has_local_code
 from ..transforms.framework.driver import transform
 from ..transforms.set_shapes import set_shapes
 from .backends import mpi
 from .backends.mpi_launch import launch
+from .backends.paddle.launch import run_in_paddle
 from .backends.simulator import simulate
 from .inputs import RUN_STATE, Inputs, checked_inputs
 from .results import Result
@@ -63,6 +74,7 @@ def _require_layouts(module: ModuleOp) -> None:
 
 def _run_on(
     backend: str,
+    device: str,
     module: ModuleOp,
     inputs: Inputs,
     variables: bool,
@@ -74,6 +86,8 @@ def _run_on(
     module = lower(module)
     # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
     check_communication(module)
+    if backend == "paddle":
+        return run_in_paddle(module, inputs, device)
     if not mpi.is_launched():
         return launch(module, inputs, variables, plugins, report)
     world = mpi.library().COMM_WORLD
@@ -93,7 +107,8 @@ def run(
     params: Mapping[str, ArrayLike] | None = None,
     feeds: Mapping[str, ArrayLike] | None = None,
     *,
-    backend: Literal["sim", "mpi"] = "sim",
+    backend: Literal["sim", "mpi", "paddle"] = "sim",
+    device: Literal["cpu", "cuda"] = "cpu",
     steps: int | None = None,
     seed: int | None = None,
     variables: bool = True,
@@ -107,8 +122,10 @@ def run(
     `plugins` are Python files with the user's own ops, which processes that we start must load too.
     Under the user's own `mpiexec`, a failing rank prints its error and aborts all of them.
     """
-    if backend not in ("sim", "mpi") or (steps is not None and steps < 1):
-        raise UsageError("backend is sim or mpi, and steps is at least 1")
+    if backend not in ("sim", "mpi", "paddle") or (steps is not None and steps < 1):
+        raise UsageError("backend is sim, mpi or paddle, and steps is at least 1")
+    if device != "cpu" and (device, backend) != ("cuda", "paddle"):
+        raise UsageError("device is cpu, or cuda with the backend paddle")
     # Only its lowest 64 bits count, and a state file holds those.
     seed = seed if seed is None or abs(seed) < 1 << 63 else seed % (1 << 64)
     module = adopted(module)
@@ -125,6 +142,8 @@ def run(
     if progress.accumulated:
         warn(f"a step has {per_step} micro-batches, so the last {progress.accumulated} lead to no update")
     report = on_progress and (lambda done: on_progress(done, inputs.micro_batches))
-    result = _run_on(backend, module, inputs, variables, plugins, report)
-    result.state |= {name: np.array(number) for name, number in zip(RUN_STATE, (inputs.seed, *progress))}
+    result = _run_on(backend, device, module, inputs, variables, plugins, report)
+    result.progress = {name: np.array(number) for name, number in zip(RUN_STATE, (inputs.seed, *progress))}
+    if progress.accumulated or any(not isinstance(op.parent_op(), StartupOp) for op in random_ids(module)):
+        result.state |= result.progress
     return result

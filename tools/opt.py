@@ -166,11 +166,11 @@ class _Session:
             self.lap("check")
 
     def paddle(self, module: ModuleOp) -> str | None:
-        from ..dialects.pir.module import inside, schedule_of
-        from ..formats.paddle.folder import write_paddle_folder
+        from ..dialects.pir.module import inside, ranks_of, schedule_of
         from ..formats.paddle.json_writer import write_paddle_json
         from ..formats.paddle.text_writer import write_paddle_text
-        from ..transforms.dist_to_dense.binding import Binder
+        from ..runtime.backends.paddle.export import write_paddle_folder
+        from ..transforms.legalize_for_paddle import programs_for_paddle
         from ..transforms.prune_ranks import prune_ranks
 
         out, block = self.arguments.output or "-", module.body.block
@@ -181,15 +181,15 @@ class _Session:
         if wants_folder and not programs_of(module) and not meshes_in(body_ops(block)):
             prune_ranks(module)
         if programs_of(module):
-            binder = Binder(module)
+            programs = programs_for_paddle(module)
             if wants_folder:
-                write_paddle_folder(out, map(binder.bind, sorted(binder.programs)))
+                write_paddle_folder(out, programs)
                 return None
-            if len(binder.programs) > 1:
+            if sum(len(ranks_of(program)) for program in programs_of(module)) > 1:
                 if out != "-" and os.path.exists(out):
                     raise PirError("this is a file, but the ranks' programs need a folder", Position(out))
                 raise UsageError("--emit paddle writes a program for each rank", hint="give -o DIR, or --rank N")
-            block = inside(binder.bind(min(binder.programs)))
+            block = inside(next(programs))
         if startup_of(block) is not None or schedule_of(block) is not None:
             warnings.warn(
                 PirWarning("one Paddle file holds only the main program, so startup and schedule are left out"),

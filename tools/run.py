@@ -21,7 +21,13 @@ def _main(argv: Sequence[str] | None) -> None:
         help="initial values by name: .npz, .safetensors, a checkpoint's index.json or .pdiparams",
     )
     add("--feeds", metavar="FILE", help="inputs by name; the first axis counts micro-batches")
-    add("--backend", choices=("sim", "mpi"), default="sim", help="all ranks in one process, or a process for each")
+    add(
+        "--backend",
+        choices=("sim", "mpi", "paddle"),
+        default="sim",
+        help="all ranks in one process, or a process for each under MPI or in Paddle's executor",
+    )
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where --backend paddle computes")
     add("--steps", metavar="N", type=int, help="how many micro-batches to run (default: all that the feeds hold)")
     add("--seed", metavar="N", type=int, help="the seed of all random ops (default: a resumed run's, or 0)")
     add(
@@ -45,6 +51,7 @@ def _main(argv: Sequence[str] | None) -> None:
     params, feeds = (load_arrays(path, module) if path else {} for path in (arguments.params, arguments.feeds))
     settings = {
         "backend": arguments.backend,
+        "device": arguments.device,
         "steps": arguments.steps,
         "seed": arguments.seed,
         "plugins": arguments.load,
@@ -53,7 +60,7 @@ def _main(argv: Sequence[str] | None) -> None:
     if arguments.backend == "mpi" and mpi.is_launched() and mpi.library().COMM_WORLD.rank:
         return
     if arguments.output:
-        variables = result.state | result.parameters if arguments.state else result.parameters
+        variables = result.progress | result.state | result.parameters if arguments.state else result.parameters
         for name in result.outputs.keys() & variables.keys():
             held = "variable" if arguments.state else "output"
             warn(

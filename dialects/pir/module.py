@@ -226,14 +226,14 @@ def random_ids(module: ModuleOp) -> dict[Op, int]:
     """Each random op's identity: its `rng_id`, or else the next free number in program order."""
     # Main comes first, so that its numbers are the same with and without a startup program.
     blocks = [*main_blocks(module), *map(startup_of, main_blocks(module))]
-    ops = [op for block in blocks for op in walk(body_ops(block)) if op.definition.may_be_random and _is_random(op)]
+    ops = [op for block in blocks for op in walk(body_ops(block)) if op.definition.may_be_random and is_random(op)]
     ids = {op: op.attr("rng_id") for op in ops}
     free = 1 + max((found for found in ids.values() if isinstance(found, int)), default=-1)
     unnumbered = [op for op in ops if not isinstance(ids[op], int)]
     return ids | {op: free + index for index, op in enumerate(unnumbered)}
 
 
-def _is_random(op: Op) -> bool:
+def is_random(op: Op) -> bool:
     try:
         return op.definition.is_random(call_of(op))
     except NotConstant:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError, Position, require
 from ...core.reading import read_text
-from ...core.replacing import write_folder
 from ...dialects.dist.attributes import Ranks
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import TensorDistAttr, parse_placement
@@ -33,19 +32,26 @@ def _section(op: Op) -> str | None:
     return "inputs" if op.definition.declares else "outputs" if op.definition.publishes else None
 
 
+def layout_entry(layout: Spec) -> dict[str, Any]:
+    entry: dict[str, Any] = {"shape": layout.shape, "dtype": layout.dtype}
+    if layout.dist:
+        mesh = layout.dist.mesh
+        entry |= {"mesh": dict(zip(mesh.names, mesh.shape)), "ranks": mesh.ranks}
+        entry |= {"placements": list(map(str, layout.dist.placements))}
+    return entry
+
+
 def _layouts(ops: Sequence[Op]) -> dict[str, Any]:
     found: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
     for op in ops:
         section, layout = _section(op), op.attr("layout")
         if section and layout:
-            mesh = layout.dist.mesh
-            entry = {"shape": layout.shape, "dtype": layout.dtype, "mesh": dict(zip(mesh.names, mesh.shape))}
-            entry |= {"ranks": mesh.ranks, "placements": list(map(str, layout.dist.placements))}
-            found[section].setdefault(name_of(op), []).append(entry)
+            found[section].setdefault(name_of(op), []).append(layout_entry(layout))
     return found
 
 
-def _files(program: Op) -> Iterator[tuple[str, str]]:
+def rank_files(program: Op) -> Iterator[tuple[str, str]]:
+    """The names and texts of the files for a program that is bound to one rank."""
     stem, main = f"rank{ranks_of(program)[0]}", body_ops(inside(program))
     for suffix, ops in (("", main), (".startup", body_ops(startup_of(inside(program))))):
         yield f"{stem}{suffix}.pir", write_paddle_text(ops)
@@ -53,11 +59,6 @@ def _files(program: Op) -> Iterator[tuple[str, str]]:
     facts: dict[str, Any] = {"rings": {ring[0]: ring[1:] for ring in program.attr("rings", ())}}
     facts |= {name: program.attr(name) for name in ("jobs", *MERGE_SETTINGS) if name in program.attributes}
     yield f"{stem}.groups.json", json.dumps(facts | {"layouts": _layouts(main)}) + "\n"
-
-
-def write_paddle_folder(path: str | Path, programs: Iterable[Op]) -> None:
-    """Each program must be bound to one rank."""
-    write_folder(path, (file for program in programs for file in _files(program)))
 
 
 def _assign_jobs(ops: Sequence[Op], names: set[str]) -> None:

@@ -22,6 +22,7 @@ from ...dialects.pir.types import Raw, as_member, type_for
 from ...dialects.pir.verify import MAX_NESTING
 from . import json_tags as tags
 from .names import flat_annotation, imported, make_op, null_op, our_definition
+from .versions import added_since
 
 _OP_START = re.compile(r'\{\s*"#"\s*:\s*"[^"]*"\s*,\s*"A"')
 _DTYPES = {tag: name for name, tag in tags.DTYPE_TAGS.items()}
@@ -102,6 +103,7 @@ class _Reader:
         self.positions = _positions(text, file)
         self.at, self.filename = position_in(file, text, len(text) - len(text.lstrip())), StringAttr(file)
         self.values: dict[int, SSAValue] = {}
+        self.version = tags.NEWEST_VERSION
 
     def block(self, node: Any, depth: int) -> tuple[Block, list[Op]]:
         require(depth <= MAX_NESTING, f"regions nest more than {MAX_NESTING} deep")
@@ -127,7 +129,8 @@ class _Reader:
             operands.append(self.values[number] if number else ops[-1].results[0])
         results = [node["O"]] if node["#"] == "p" else node["O"]
         types = [_type(result["TT"]) for result in results]
-        op = make_op(definition, operands, types, _attributes(definition, node), at)
+        added = {name: imported(definition, name, v) for name, v in added_since(self.version, definition.name).items()}
+        op = make_op(definition, operands, types, added | _attributes(definition, node), at)
         for region in node.get("regions", ()):
             blocks = [self.block(block, depth + 1) for block in region["blocks"]]
             for block, inner in blocks:
@@ -165,7 +168,7 @@ def read_paddle_json(text: str, file: str) -> ModuleOp:
     try:
         is_program = isinstance(document, dict) and "program" in document and "base_code" in document
         require(is_program, "this JSON is not a Paddle program: it lacks 'base_code' or 'program'")
-        version = document["base_code"]["version"]
+        reader.version = version = document["base_code"]["version"]
         require(version <= tags.NEWEST_VERSION, f"format version {version} is newer than Paddle 3.3's")
         block, ops = reader.block(document["program"]["regions"][0]["blocks"][0], 0)
         require(not block.args, "the top block has arguments without names")

@@ -22,7 +22,7 @@ from ...dialects.pir.module import body_ops, has_effect, is_variable, layout_of,
 from ..detect import parse_text
 
 
-def _paddle() -> Any:
+def import_paddle() -> Any:
     try:
         import paddle
     except ImportError:
@@ -38,12 +38,12 @@ def _read(program: Any) -> ModuleOp:
             op.erase_attr("chunk_id")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.json")
-        _paddle().base.core.serialize_pir_program(program, str(path))
+        import_paddle().base.core.serialize_pir_program(program, str(path))
         return parse_text(path.read_text("utf-8"), "<paddle>")
 
 
 def _input_spec(name: str, entry: Any) -> Any:
-    spec_class = _paddle().static.InputSpec
+    spec_class = import_paddle().static.InputSpec
     if isinstance(entry, spec_class):
         return spec_class(entry.shape, entry.dtype, entry.name or name)
     if hasattr(entry, "dtype"):
@@ -101,7 +101,7 @@ def from_paddle(
     a (shape, dtype) pair or an `InputSpec`, with None for a dynamic size. Its weights get their `state_dict` names,
     and its outputs are `out`, `out1`, ... A program's weights come from Paddle's global scope.
     """
-    paddle = _paddle()
+    paddle = import_paddle()
     if not isinstance(model, paddle.nn.Layer):
         if not hasattr(model, "global_block"):
             raise UsageError(f"from_paddle takes a paddle.nn.Layer or a Program, not {type(model).__name__}")

@@ -19,12 +19,13 @@ from ...dialects.opdef.calls import attribute_value, call_of
 from ...dialects.opdef.catalog import definition_named
 from ...dialects.opdef.classes import class_for
 from ...dialects.opdef.operation import ROLES, Op, retype, spec_of, users_of
-from ...dialects.opdef.schema import Attr, OpSchema
+from ...dialects.opdef.schema import REQUIRED, Attr, OpSchema
 from ...dialects.opdef.values import from_attribute, to_attribute
 from ...dialects.pd_op import ExpOp, LogOp, SetValueWithTensorInplaceOp
 from ...dialects.pir import NullOp, ProgramOp, ScheduleOp, StartupOp, YieldOp
 from ...dialects.pir.module import specs_in
 from ...dialects.pir.types import Raw
+from .versions import paddle_attrs
 
 _DIALECTS = {"builtin": "pir", "dist_op": "dist"}
 _COMMON_KINDS = {
@@ -33,8 +34,7 @@ _COMMON_KINDS = {
     **dict.fromkeys(("origin_id", "scheduling_priority"), "i64"),
     "op_dist_attr": "op_dist",
 }
-# Paddle's text does not tell 32-bit integers from 64-bit ones. For an unknown op we take 32, except here.
-_WIDE = {"pd_op.pool2d": ("strides", "paddings"), "pd_op.pool3d": ("strides", "paddings")}
+_NUMBERS = ("bool", "i32", "i64", "f32", "f64")
 # Attributes that only pir-opt reads. An exported folder keeps what they say in rankN.groups.json.
 _PRIVATE = frozenset(("layout", "group", "src", "dst", "cause", "master_grad_cast", "regather", "repeatable"))
 
@@ -80,7 +80,11 @@ def imported(definition: OpSchema, name: str, value: Any, kind: str | None = Non
         return to_attribute(_shortest_f32(value) if declared.kind == "f32" else value)
     if name in _COMMON_KINDS:
         return to_attribute(value)
-    return _typed(value, kind or ("i64" if name in _WIDE.get(definition.name, ()) else None))
+    # The text does not tell 32 bits from 64, and older JSON has 32 where Paddle now takes 64.
+    theirs = None if definition.is_known else paddle_attrs(definition).get(name)
+    if theirs and theirs.kind.removesuffix("[]") in _NUMBERS and kind != "int_array" and not isinstance(value, Raw):
+        return _typed(attribute_value(name, theirs, value), theirs.kind)
+    return _typed(value, kind)
 
 
 def _typed(value: Any, kind: str | None) -> Attribute:
@@ -160,6 +164,13 @@ def exported_attributes(op: Op) -> dict[str, tuple[str, Any]]:
                 value, attribute = (value,), to_attribute((value,))
             if not (isinstance(value, OpDistAttr) and not value.is_complete):
                 found[name] = _COMMON_KINDS.get(name) or _kind_of(attribute, op, name), value
+    for name, attr in () if definition.is_known else paddle_attrs(definition).items():
+        if name in found and attr.kind in ("dtype", "place"):
+            found[name] = attr.kind, found[name][1]
+        elif name in found and found[name][0] not in ("raw", "int_array"):
+            found[name] = attr.kind, attribute_value(name, attr, found[name][1])
+        elif name not in found and attr.default is not REQUIRED:
+            found[name] = attr.kind, attribute_value(name, attr, attr.default)
     if (kept := tuple(map(_sets_variable, op.results))) and any(kept):
         found["persistable"] = "bool[]", kept
     return found

@@ -1,0 +1,111 @@
+"""Runs a dense module in Paddle's executor, with a process for each rank on this machine."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ....core.diagnostics import PirError, counted
+from ....dialects.opdef.operation import Op, walk
+from ....dialects.pd_op import FullOp
+from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of, specs_in
+from ....formats.arrays import write_npz
+from ....formats.paddle.models import import_paddle
+from ....transforms.legalize_for_paddle import programs_for_paddle
+from ...dtypes import numpy_dtype
+from ...inputs import Inputs
+from ...results import Holding, Result, collect
+from .export import write_paddle_folder
+from .gloo import fit_to_gloo
+
+
+def _require_kernels(programs: Sequence[Op], device: str) -> None:
+    core = import_paddle().base.core
+    if device == "cuda" and (found := core.get_cuda_device_count() if core.is_compiled_with_cuda() else 0) < len(
+        programs
+    ):
+        hint = "install paddlepaddle-gpu, or use --device cpu"
+        raise PirError(f"the program needs {counted(len(programs), 'GPU')}, but Paddle sees {found}", hint=hint)
+    kernels = core._get_registered_phi_kernels()
+    # On a GPU, Paddle falls back to a CPU kernel.
+    backends = ("CPU", "Undefined") if device == "cpu" else ("",)
+    for op in walk(programs):
+        if op.definition.dialect not in ("pd_op", "pir"):
+            raise PirError(f"Paddle has no op {op.name}", op, "use --backend sim or mpi")
+        keys = kernels.get(op.definition.short_name.removesuffix("_")) if op.definition.dialect == "pd_op" else None
+        dtypes = {key.rsplit(" ", 1)[1][:-1] for key in keys or () if key[1:].startswith(backends)}
+        tensors = [v for v in (*op.operand_values, *op.results) if not isinstance(v.owner, FullOp)]
+        used = [spec.dtype for spec in specs_in(tensors) if spec and spec.is_float]
+        if keys and used and dtypes.isdisjoint(used) and "Undefined(ALL_DTYPE" not in "".join(dtypes):
+            hint = "use --backend sim or mpi" + (", or --device cuda" if device == "cpu" else "")
+            raise PirError(f"Paddle has no {device} kernel for {op.name} in {used[0]}", op, hint)
+
+
+def _run_processes(folder: Path, arguments: Sequence[str], count: int) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    shared = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1", **os.environ}
+    shared |= {"PADDLE_MASTER": address, "PADDLE_TRAINERS_NUM": str(count)}
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        for index in range(count):
+            environment = shared | dict.fromkeys(("PADDLE_TRAINER_ID", "FLAGS_selected_gpus"), str(index))
+            with (folder / f"log{index}").open("wb") as log:
+                command = [sys.executable, str(folder / "ranks" / "train.py"), *arguments]
+                processes.append(
+                    subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                )
+        while (statuses := [process.poll() for process in processes]) != [0] * count:
+            for index in (index for index, status in enumerate(statuses) if status):
+                lines = (folder / f"log{index}").read_text(errors="replace").strip().splitlines()
+                raise PirError(f"Paddle failed in process {index}:\n" + "\n".join(lines[-12:]))
+            time.sleep(0.05)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _holdings(folder: Path, rank: int, ops: Sequence[Op]) -> Iterator[Holding]:
+    with np.load(folder / f"out.rank{rank}.npz") as tiles:
+        for key, chosen in (("outputs", lambda op: op.definition.publishes), ("variables", is_variable)):
+            for index, op in enumerate({name_of(op): op for op in ops if chosen(op)}.values()):
+                if f"{key}{index}" in tiles and not op.flag("private"):
+                    array = tiles[f"{key}{index}"].astype(numpy_dtype(layout_of(op).dtype))
+                    section = key if key == "outputs" else "parameters" if is_weight(op) else "state"
+                    arrays = list(map(np.asarray, array)) if key == "outputs" else [array]
+                    yield Holding(section, name_of(op), layout_of(op), rank, arrays)
+
+
+def run_in_paddle(module: ModuleOp, inputs: Inputs, device: str) -> Result:
+    programs = list(programs_for_paddle(module))
+    if device == "cpu":
+        fit_to_gloo(programs)
+    _require_kernels(programs, device)
+    named = {ranks_of(program)[0]: body_ops(inside(program)) for program in programs}
+    with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
+        folder = Path(name)
+        write_paddle_folder(folder / "ranks", programs, jobs_only=True)
+        arguments = [
+            "--device",
+            device,
+            "--steps",
+            inputs.micro_batches,
+            f"--seed={inputs.seed}",
+            "--resume",
+            *inputs.progress,
+        ]
+        for section in ("params", "feeds"):
+            write_npz(folder / f"{section}.npz", getattr(inputs, section))
+            arguments += [f"--{section}", folder / f"{section}.npz"]
+        _run_processes(folder, list(map(str, [*arguments, "--tiles", "-o", folder / "out.npz"])), len(programs))
+        return collect((part for rank, ops in named.items() for part in _holdings(folder, rank, ops)), {})

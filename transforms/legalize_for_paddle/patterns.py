@@ -1,0 +1,151 @@
+"""Rewrites of dense ops for which Paddle has no kernel at their dtype or rank."""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
+from ...analysis.execution.communication import rings_of
+from ...dialects import pd_op
+from ...dialects.dist.placement import REDUCE_TYPES
+from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.schema import NotConstant, OpSchema
+from ...dialects.pir.module import program_of
+from ..framework.patterns import DefinitionPattern
+
+# Paddle's kernels that are built on Eigen stop here.
+_MOST_DIMENSIONS = 6
+_PADDED_DTYPES = ("float32", "float64", "int32", "int64")
+_SENT_AS = {"bool": "int8", "uint8": "int32", "int16": "int32"}
+
+
+class AverageBySum(DefinitionPattern):
+    """Gloo has no average. Scaling first, as NCCL does, keeps a 16-bit sum from overflowing."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.communicates == "all_reduce"
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        program, x = program_of(op), op.operand_values[0]
+        reduction = op.definition.reduction(call_of(op))  # pyright: ignore[reportAttributeAccessIssue]
+        if reduction != "avg" or program is None:
+            return
+        group, b = op.attr("group"), Emitter().like(op)
+        size = group.size if group else len(rings_of(program)[op.attr("ring_id", 0)])
+        attrs = {name: op.attr(name) for name in ("group", "ring_id", "cause") if name in op.attributes}
+        total = b.all_reduce(b.scale(x, 1 / size), reduce_type=REDUCE_TYPES.index("sum"), **attrs)
+        rewriter.replace(op, b.ops, [b.assign_out_(total, x) if op.definition.inplace else total])
+
+
+class SendAsIntegers(DefinitionPattern):
+    """Paddle cannot send booleans, or some small integers."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.communicates in ("send", "recv")
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        spec, b = spec_of((*op.operand_values, *op.results)[0]), Emitter().like(op)
+        if spec.dtype not in _SENT_AS:
+            return
+        attrs = {name: op.attr(name) for name in op.attributes if name != "dtype"}
+        if op.results:
+            received = b.raw(op.name, [], [spec.with_dtype(_SENT_AS[spec.dtype])], attrs).results[0]
+            b.cast(received, dtype=spec.dtype)
+        else:
+            b.raw(op.name, [b.cast(op.operand_values[0], dtype=_SENT_AS[spec.dtype])], [], attrs)
+        rewriter.replace(op, b.ops)
+
+
+class PadByConcat(RewritePattern):
+    """Paddle pads only wide numbers, in at most six dimensions."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: pd_op.PadOp, rewriter: PatternRewriter, /) -> None:
+        spec, call = spec_of(op.x), call_of(op)
+        if (spec.dtype in _PADDED_DTYPES and spec.ndim <= _MOST_DIMENSIONS) or not spec.is_static:
+            return
+        if call.arguments["pad_value"] is NotConstant:
+            return
+        b = Emitter().like(op)
+        x = b.assign(op.x)
+        for dim in range(spec.ndim):
+            shape = spec_of(x).shape
+            before, after = (
+                [b.constant(call.pad_value, spec.dtype, (*shape[:dim], size, *shape[dim + 1 :]))] if size else []
+                for size in call.paddings[2 * dim : 2 * dim + 2]
+            )
+            x = b.concat([*before, x, *after], dim) if before or after else x
+        rewriter.replace(op, b.ops, [x])
+
+
+class SliceInThreeDimensions(RewritePattern):
+    """Paddle slices at most six dimensions, so those around each axis are merged."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: pd_op.SliceOp, rewriter: PatternRewriter, /) -> None:
+        x, call = op.operand_values[0], call_of(op)
+        is_known = spec_of(x).is_static and NotConstant not in (call.arguments["starts"], call.arguments["ends"])
+        if spec_of(x).ndim <= _MOST_DIMENSIONS or not is_known:
+            return
+        b = Emitter().like(op)
+        for axis, start, end in zip(call.axes, call.starts, call.ends):
+            shape, dim = spec_of(x).shape, axis % spec_of(x).ndim
+            merged = b.reshape(x, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+            part = b.slice(merged, [start], [end], axes=[1], infer_flags=[1])
+            x = b.reshape(part, [*shape[:dim], spec_of(part).shape[1], *shape[dim + 1 :]])
+        rewriter.replace(op, b.ops, [b.reshape(x, list(spec_of(op.results[0]).shape))])
+
+
+class UpdateTheMaster(DefinitionPattern):
+    """Most of Paddle's kernels ignore a master weight or refuse its gradient, so the master is the parameter."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.is_optimizer and "master_param" in definition.operand_index
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        master, param, index = op.operand("master_param"), op.operand_values[0], op.definition.operand_index
+        if master is None or not op.flag("multi_precision"):
+            return
+        b, operands = Emitter().like(op), list(op.operand_values)
+        operands[index["grad"]] = b.as_dtype(operands[index["grad"]], spec_of(master).dtype)
+        operands[0], operands[index["master_param"]] = master, b.raw("pir.null", [], [None]).results[0]
+        written = [op.definition.inplace.get(port.name) for port in op.definition.results]
+        kinds = [(name and index[name] < len(operands) and spec_of(operands[index[name]])) or None for name in written]
+        attrs = {name: op.attr(name) for name in op.attributes} | {"multi_precision": False}
+        update = b.raw(op.name, operands, kinds, attrs)
+        rounded = b.assign_out_(b.cast(update.results[0], dtype=spec_of(param).dtype), param)
+        moved: dict[str | None, SSAValue] = {"param": rounded, "master_param": update.results[0]}
+        rewriter.replace(op, b.ops, [moved.get(name, new) for name, new in zip(written, update.results)])
+
+
+class MakeEmptyResults(DefinitionPattern):
+    """Many of Paddle's kernels refuse an empty tile. Where all results are empty there is nothing to compute."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return (
+            definition.is_known and definition.dialect == "pd_op" and not (definition.has_effect or definition.inplace)
+        )
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        specs = list(map(spec_of, op.results))
+        if not op.operand_values or not any(specs):
+            return
+        if all(spec is None or (isinstance(spec, Spec) and spec.is_static and 0 in spec.shape) for spec in specs):
+            b = Emitter().like(op)
+            made = [b.constant(0, s.dtype, s.shape) if s else b.raw("pir.null", [], [None]).results[0] for s in specs]
+            rewriter.replace(op, b.ops, made)
+
+
+PATTERNS = (
+    MakeEmptyResults(),
+    AverageBySum(),
+    SendAsIntegers(),
+    PadByConcat(),
+    SliceInThreeDimensions(),
+    UpdateTheMaster(),
+)
