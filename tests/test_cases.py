@@ -9,6 +9,11 @@ from pir_opt import api
 CASES = [
     "aux_loss_earlier_stage",
     "decay_exclusion",
+    "expert_parallel",
+    "local_layer",
+    "local_map",
+    "old_json_a",
+    "old_json_b",
     "recompute_max",
     "resume_mid_accumulation",
     "scaled_skip_stage",

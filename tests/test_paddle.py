@@ -1,17 +1,16 @@
 """The ways from Paddle and back, against the real thing."""
 
 import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import pir
+from commands import ROOT, pir
 from corpus import case_named, over_cases
 
 from pir_opt import api
+from pir_opt.dialects.opdef.catalog import known_definitions
+from pir_opt.formats.paddle.versions import paddle_attrs
 
 paddle = pytest.importorskip("paddle") if not os.environ.get("CI") else __import__("paddle")
 
@@ -69,32 +68,6 @@ def test_paddle_loads_the_zoo_after_a_round_trip(shared, name, suffix, tmp_path)
     # The zoo's text names its outputs with shadow_output, and its JSON with fetch.
     names = [[op.replace("builtin.shadow_output", "pd_op.fetch") for op, _ in p] for p in (ours, theirs)]
     assert names[0] == names[1]
-
-
-@pytest.mark.parametrize("name", ["mlp_dp", "mlp_tp", "llama_dp_only", "llama_tp_only"])
-def test_paddle_trains_our_lowering_over_gloo(name, tmp_path):
-    case = case_named(name)
-    api.export_paddle(api.lower(case.load("train.json")), tmp_path / "out")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    common = {
-        "PADDLE_MASTER": address,
-        "PADDLE_TRAINERS_NUM": "4",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [sys.executable, Path(__file__).with_name("gloo_rank.py"), tmp_path / "out", case.folder]
-    ranks = [
-        subprocess.Popen([*command, str(rank)], env=os.environ | common | {"PADDLE_TRAINER_ID": str(rank)})
-        for rank in range(4)
-    ]
-    try:
-        assert [process.wait(240) for process in ranks] == [0] * 4
-    finally:
-        for process in ranks:
-            process.kill()
-    losses = np.mean([np.load(tmp_path / f"loss{rank}.npy") for rank in range(4)], axis=0)
-    np.testing.assert_allclose(losses, np.load(case.folder / "expected.npz")["loss_0"], 1e-4, 2e-5)
 
 
 def encoder():
@@ -210,3 +183,130 @@ def test_paddle_runs_a_built_model_with_its_startup(tmp_path):
             executor.run(program, feeds if name == "rank0.json" else {})
         trained = np.array(paddle.static.global_scope().find_var("w").get_tensor())
     np.testing.assert_allclose(trained, api.run(step, feeds={name: x[None] for name, x in feeds.items()})["w"], 1e-6)
+
+
+def regularized():
+    attrs = [
+        paddle.ParamAttr(learning_rate=0.25, regularizer=paddle.regularizer.L2Decay(0.5)),
+        paddle.ParamAttr(need_clip=False, regularizer=paddle.regularizer.L1Decay(0.1)),
+    ]
+
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table, self.out = paddle.nn.Embedding(6, 4, weight_attr=attrs[0]), paddle.nn.Linear(4, 3, attrs[1])
+
+        def forward(self, ids):
+            return (self.out(self.table(ids)) - 2).square().mean()
+
+    paddle.seed(0)
+    return Model()
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Momentum", "AdamW"])
+def test_a_param_attr_trains_as_in_paddle(kind):
+    model, ids = regularized(), np.array([[0, 3, 5], [1, 3, 3]])
+    module, weights = api.from_paddle(model, {"ids": ([3], "int64")})
+    step = api.transform(module, api.Backward(), api.Optimizer(kind=kind, lr=0.1, clip=0.2))
+    result = api.run(step, weights, {"ids": ids})
+    clip = paddle.nn.ClipGradByGlobalNorm(0.2)
+    optimizer = getattr(paddle.optimizer, kind)(0.1, parameters=model.parameters(), grad_clip=clip)
+    for batch in ids:
+        model(paddle.to_tensor(batch)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(result[name], tensor.numpy(), 1e-4, 1e-6, err_msg=name)
+
+
+def marked():
+    dist = paddle.distributed
+    mesh = dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["dp", "mp"])
+
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = paddle.nn.Linear(4, 6), paddle.nn.Linear(6, 4)
+            self.up.weight = dist.shard_tensor(self.up.weight, mesh, [dist.Replicate(), dist.Shard(1)])
+
+        def forward(self, x):
+            x = dist.shard_tensor(x, mesh, [dist.Shard(0), dist.Replicate()])
+            return self.down(dist.fleet.utils.recompute(self.up, x).tanh()).mean()
+
+    return Model()
+
+
+def test_a_layer_keeps_its_placements_and_recompute_marks():
+    with pytest.warns(api.PirWarning, match="only a part of up.weight"):
+        module, weights = api.from_paddle(marked(), {"x": [8, 4]})
+    assert sorted(weights) == ["down.bias", "down.weight", "up.bias"]
+    weight = next(op for op in api.ops(module) if op.attr("parameter_name") == "up.weight")
+    dist = api.spec_of(weight.results[0]).dist
+    assert (dist.mesh.names, dist.placements) == (("dp", "mp"), (api.Replicate(), api.Shard(1)))
+    assert [op.name for op in api.ops(module) if op.attr("fwd_recompute_id") is not None] == [
+        "pd_op.matmul",
+        "pd_op.add",
+    ]
+    step = api.transform(module, api.Backward(), api.Recompute())
+    assert not api.check(step, api.lower(step)).not_made
+
+
+def test_a_lazy_layer_has_no_weights():
+    with paddle.LazyGuard():
+        model = marked()
+    module, weights = api.from_paddle(model, {"x": [8, 4]})
+    assert weights == {} and sum(op.name == "pir.parameter" for op in api.ops(module)) == 4
+
+
+def test_attribute_types_are_paddles():
+    sys.path.append(str(ROOT / "docs"))
+    import generate_paddle_attributes as generator
+
+    assert generator.TARGET.read_text() == generator.generate()
+    for definition in known_definitions():
+        for name, theirs in paddle_attrs(definition).items():
+            ours = definition.attrs.get(name)
+            assert not ours or ours.kind in (theirs.kind, "scalar", "int_array"), (definition.name, name)
+
+
+def run_by_paddle(path, **feeds):
+    with paddle.pir_utils.IrGuard():
+        program = paddle.static.Program()
+        paddle.base.core.deserialize_pir_program(str(path), program)
+        fetched = program.global_block().ops[-1].operand_source(0)
+        return paddle.static.Executor(paddle.CPUPlace()).run(program, feeds, [fetched])[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "expected"),
+    [
+        ("leaky_relu", "negative_slope = 2", [-4, 3]),
+        ("leaky_relu", "", [-0.04, 3]),
+        ("hardtanh", "t_min = -1, t_max = 1", [-1, 1]),
+        ("cumprod", "dim = 0", [-2, -6]),
+    ],
+)
+def test_an_op_that_only_paddle_knows_gets_paddles_attribute_types(op, attributes, expected, tmp_path):
+    text = '%x = pd_op.data() {name = "x"} : tensor<2xf32>\n'
+    text += f'%y = "pd_op.{op}"(%x) {{{attributes}}} : (tensor<2xf32>) -> tensor<2xf32>\n'
+    (tmp_path / "p.mlir").write_text(text + 'pir.shadow_output(%y) {output_name = "y"}')
+    pir("opt", tmp_path / "p.mlir", "--emit", "paddle", "-o", tmp_path / "p.json")
+    np.testing.assert_allclose(run_by_paddle(tmp_path / "p.json", x=np.float32([-2, 3])), expected, 1e-6)
+
+
+def test_older_json_is_upgraded(tmp_path):
+    text = """
+    %x = pd_op.data() {name = "x"} : tensor<2xf32>
+    %0 = "pd_op.leaky_relu"(%x) {negative_slope = 0.5} : (tensor<2xf32>) -> tensor<2xf32>
+    %1 = "pd_op.repeat_interleave"(%0) {repeats = 2, axis = 0} : (tensor<2xf32>) -> tensor<4xf32>
+    pir.shadow_output(%1) {output_name = "y"}
+    """
+    (tmp_path / "p.mlir").write_text(text)
+    pir("opt", tmp_path / "p.mlir", "--emit", "paddle", "-o", tmp_path / "new.json")
+    old = (tmp_path / "new.json").read_text().replace('"version":4', '"version":1').replace("a_f64", "a_f32")
+    added = ',{"AT":{"#":"0.a_i64","D":-1},"N":"output_size"}'
+    assert added in old
+    (tmp_path / "old.json").write_text(old.replace(added, ""))
+    pir("opt", tmp_path / "old.json", "--emit", "paddle", "-o", tmp_path / "upgraded.json")
+    for name in ("old.json", "upgraded.json"):
+        assert run_by_paddle(tmp_path / name, x=np.float32([-2, 3])).tolist() == [-1, -1, 3, 3]

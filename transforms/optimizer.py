@@ -90,9 +90,19 @@ class _Update:
 
         rate = editor.scalar(LEARNING_RATE, "float32", mesh, options.lr, weight)
         b = self.emitter(weight)
-        arguments: dict[str, Any] = {"param": param, "grad": gradient, "learning_rate": b.as_dtype(rate, dtype)}
+        rate = b.as_dtype(rate, dtype)
+        rate = b.scale(rate, weight.attr("learning_rate")) if "learning_rate" in weight.attributes else rate
+        exact = master_of(editor, weight) if spec_of(param).dtype in LOW else param
+        # As in Paddle, a weight's own regularizer comes after clipping, and besides AdamW's decay.
+        if weight.attr("l2_decay"):
+            gradient = b.add(gradient, b.scale(exact, weight.attr("l2_decay")))
+        if weight.attr("l1_decay"):
+            zero = b.zeros_like(exact)
+            sign = b.subtract(*(b.cast(b.greater_than(*pair), dtype=dtype) for pair in ((exact, zero), (zero, exact))))
+            gradient = b.add(gradient, b.scale(sign, weight.attr("l1_decay")))
+        arguments: dict[str, Any] = {"param": param, "grad": gradient, "learning_rate": rate}
         if spec_of(param).dtype in LOW:
-            arguments |= {"master_param": master_of(editor, weight), "multi_precision": True}
+            arguments |= {"master_param": exact, "multi_precision": True}
         if options.kind == "momentum":
             arguments |= {"velocity": state("velocity"), "mu": options.momentum}
         elif options.kind != "sgd":
@@ -112,7 +122,8 @@ class Optimizer(Pass):
     """Turns the outputs `<weight>@GRAD` into updates, with Paddle's defaults and Paddle's names for the state.
 
     State is placed like its weight and set in startup. A 16-bit weight gets a float32 master. The learning
-    rate is the variable `learning_rate_0`, which a feed can schedule.
+    rate is the variable `learning_rate_0`, which a feed can schedule. A weight's attribute `learning_rate` multiplies
+    it, and its `l1_decay` or `l2_decay` is added to its gradient.
     """
 
     name = "optimizer"

@@ -55,9 +55,8 @@ class DistReshape(OpDef):
     is_replaceable = True
 
     def infer(self, c: Call) -> Inferred:
-        require(c.results and c.x.dist and c.out.dist, "needs a distributed operand and result type")
-        is_alike = c.x.dtype == c.out.dtype and c.x.largest_tile.size == c.out.largest_tile.size
-        require(is_alike, f"a tile of {c.x} cannot be reshaped to one of {c.out}")
+        require(c.results, "needs a result type")
+        require(c.x.dtype == c.out.dtype, f"a tile of {c.x} cannot be reshaped to one of {c.out}")
         return c.out
 
 

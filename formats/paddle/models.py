@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 
-from ...core.diagnostics import PirError, UsageError
+from ...core.diagnostics import PirError, UsageError, warn
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import spec_of
-from ...dialects.pir.module import body_ops, has_effect, is_variable, layout_of, name_of, set_body
+from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.pir import NullOp
+from ...dialects.pir.module import body_ops, has_effect, is_variable, is_weight, layout_of, name_of, set_body
 from ..detect import parse_text
 
 
@@ -39,19 +41,32 @@ def _read(program: Any) -> ModuleOp:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.json")
         import_paddle().base.core.serialize_pir_program(program, str(path))
-        return parse_text(path.read_text("utf-8"), "<paddle>")
+        module = parse_text(path.read_text("utf-8"), "<paddle>")
+    # Paddle leaves these marks out of its JSON.
+    ours = (op for op in body_ops(module.body.block) if not isinstance(op, NullOp))
+    for op, theirs in zip(ours, program.global_block().ops, strict=True):
+        for name in ("fwd_recompute_id", "bwd_recompute_id"):
+            if theirs.has_attr(name) and not op.definition.declares:
+                op.set_attr(name, theirs.attrs()[name])
+    return module
 
 
 def _input_spec(name: str, entry: Any) -> Any:
-    spec_class = import_paddle().static.InputSpec
-    if isinstance(entry, spec_class):
-        return spec_class(entry.shape, entry.dtype, entry.name or name)
-    if hasattr(entry, "dtype"):
-        return spec_class(list(entry.shape), entry.dtype, name)
-    if isinstance(entry, Sequence) and not isinstance(entry, str):
+    paddle = import_paddle()
+    if isinstance(entry, paddle.static.InputSpec):
+        spec = copy.copy(entry)
+        spec.name = entry.name or name
+    elif isinstance(entry, paddle.Tensor) and entry.is_dist():
+        spec = paddle.distributed.auto_parallel.static.dist_input_spec.DistributedInputSpec.from_dtensor(entry, name)
+    elif hasattr(entry, "dtype"):
+        spec = paddle.static.InputSpec(list(entry.shape), entry.dtype, name)
+    elif isinstance(entry, Sequence) and not isinstance(entry, str):
         shape, dtype = entry if len(entry) == 2 and isinstance(entry[0], Sequence) else (entry, "float32")
-        return spec_class(list(shape), dtype, name)
-    raise UsageError(f"cannot tell the shape of the input '{name}' from {entry!r}", hint="write {'x': [4, 16]}")
+        spec = paddle.static.InputSpec(list(shape), dtype, name)
+    else:
+        raise UsageError(f"cannot tell the shape of the input '{name}' from {entry!r}", hint="write {'x': [4, 16]}")
+    spec.stop_gradient = spec.stop_gradient or "float" not in str(spec.dtype).lower()
+    return spec
 
 
 def _arguments(layer: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
@@ -83,6 +98,29 @@ def _as_array(tensor: Any, dtype: str) -> NDArray[Any]:
     return array.view(ml_dtypes.bfloat16) if dtype == "bfloat16" else array
 
 
+def _keep_param_attr(op: Op, parameter: Any) -> None:
+    """What a `ParamAttr` says, which tracing drops."""
+    regularizers, regularizer = import_paddle().regularizer, getattr(parameter, "regularizer", None)
+    rate = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1)
+    kind = {regularizers.L1Decay: "l1_decay", regularizers.L2Decay: "l2_decay"}.get(type(regularizer))
+    if (regularizer is not None and kind is None) or not isinstance(rate, int | float):
+        raise PirError(f"the ParamAttr of '{name_of(op)}' needs a plain learning rate, and L1Decay or L2Decay")
+    op.set_attr("learning_rate", None if rate == 1 else float(rate))
+    op.set_attr("need_clip", (bool(getattr(parameter, "need_clip", True)),))
+    if kind and regularizer:
+        op.set_attr(kind, float(regularizer._coeff))
+
+
+def _whole(tensor: Any) -> Any:
+    """The tensor with all its values, if this process can have them."""
+    distributed = import_paddle().distributed
+    if not tensor.is_dist() or distributed.get_world_size() > 1:
+        return tensor
+    local = tensor._local_value()
+    is_whole = local._is_initialized() and list(local.shape) == list(tensor.shape)
+    return local if is_whole and distributed.get_rank() in tensor.process_mesh.process_ids else None
+
+
 def _name_outputs(module: ModuleOp) -> None:
     """A bare `Program` names no outputs, so they are the values that nothing uses."""
     b = Emitter(body_ops(module.body.block))
@@ -110,13 +148,15 @@ def from_paddle(
             _name_outputs(module)
         held = ((op, scope.find_var(name_of(op))) for op in body_ops(module.body.block) if is_variable(op))
         tensors = ((op, variable.get_tensor()) for op, variable in held if variable is not None)
-        return module, {name_of(op): _as_array(t, layout_of(op).dtype) for op, t in tensors if t._is_initialized()}
+        # A distributed program's scope holds tiles.
+        whole = ((op, t) for op, t in tensors if t._is_initialized() and math.prod(t.shape()) == layout_of(op).size)
+        return module, {name_of(op): _as_array(tensor, layout_of(op).dtype) for op, tensor in whole}
     if inputs is None:
         raise UsageError("a layer needs the shapes of its inputs", hint="write from_paddle(layer, {'x': [4, 16]})")
     specs = _arguments(model, inputs)
     try:
-        # A copy, because tracing rewrites the `forward` of a layer and of all its parts.
-        model = copy.deepcopy(model)
+        # A copy, because tracing rewrites each `forward`. It shares the tensors, since a copy loses its placements.
+        model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
         traced = paddle.jit.to_static(model, input_spec=specs, full_graph=True).forward.concrete_program
     except Exception as error:
         raise PirError(f"Paddle cannot trace the layer: {str(error).strip()}") from error
@@ -130,9 +170,19 @@ def from_paddle(
     others = [tensor for tensor in (*model.buffers(), *traced.parameters[0]) if tensor.name not in keys]
     keys = {tensor.name: (f"constant_{index}", tensor) for index, tensor in enumerate(others)} | keys
     weights: dict[str, NDArray[Any]] = {}
+    elsewhere: list[str] = []
     for op in body_ops(module.body.block):
         if op.definition.declares and name_of(op) in keys:
             key, tensor = keys[name_of(op)]
             op.set_attr(op.definition.declares, key)
-            weights[key] = _as_array(tensor.numpy(), layout_of(op).dtype)
+            if is_weight(op):
+                _keep_param_attr(op, tensor)
+            # Under LazyGuard a tensor has no memory.
+            if tensor._is_initialized():
+                whole = _whole(tensor)
+                elsewhere += [key] if whole is None else []
+                weights |= {} if whole is None else {key: _as_array(whole.numpy(), layout_of(op).dtype)}
+    if elsewhere:
+        message = f"this process holds only a part of {', '.join(elsewhere)}, so the weights lack them"
+        warn(message, hint="take the state_dict before sharding, or call this in every rank of a launch")
     return module, weights

@@ -19,7 +19,6 @@ from ...dialects.dist.tiles import Box, box_shape, relative, resolved, tile
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses, set_ops, spec_of
 from ...dialects.opdef.values import from_attribute
-from ...dialects.pd_op import WhereGradOp, WhereInplaceOp, WhereOp
 from ...dialects.pir.module import (
     body_ops,
     clone_op,
@@ -46,16 +45,6 @@ def _assemble(b: Emitter, parts: Sequence[tuple[Box, SSAValue]], dim: int = 0) -
     rows = itertools.groupby(sorted(parts, key=lambda part: part[0]), lambda part: part[0][dim])
     joined = [_assemble(b, list(row), dim + 1) for _, row in rows]
     return joined[0] if len(joined) == 1 else b.concat(joined, dim)
-
-
-def _expand_for_where(b: Emitter, op: Op) -> None:
-    """Paddle's `where` does not broadcast."""
-    shape = spec_of(op.operand_values[3] if op.definition.forward else op.results[0]).shape
-    for index, value in enumerate(op.operand_values[:3]):
-        if spec_of(value).shape != shape:
-            if op.definition.forward and index and spec_of(op.results[index - 1]):
-                raise PirError("Paddle has no gradient for a `where` that broadcasts", op, "expand its operands first")
-            op.set_operand(index, b.expand(value, list(shape)))
 
 
 def _refuse_two_layouts(block: Block, rank: int) -> None:
@@ -106,8 +95,6 @@ class Binder:
                 value = from_attribute(attribute)
                 if (concrete := resolved(value, rank)) is not value and concrete != value:
                     op.set_attr(name, concrete)
-            if isinstance(op, WhereOp | WhereInplaceOp | WhereGradOp):
-                _expand_for_where(b.like(op), op)
             if isinstance(op, pir.ExchangeOp):
                 self._expand(b.like(op), op, rank, rings)
                 continue

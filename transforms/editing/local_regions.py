@@ -29,7 +29,10 @@ def has_local_code(ops: Sequence[Op]) -> bool:
 
 def _as_casts(op: Op) -> list[Op]:
     b, result = Emitter().like(op), spec_of(op.results[0])
-    tile = b.raw("dist.dtensor_to_local", op.operand_values, [spec_of(op.operand_values[0]).largest_tile]).results[0]
+    source = spec_of(op.operand_values[0])
+    if not (source.dist and result.dist) or source.largest_tile.size != result.largest_tile.size:
+        raise PirError(f"a tile of {source} cannot be reshaped to one of {result}", op)
+    tile = b.raw("dist.dtensor_to_local", op.operand_values, [source.largest_tile]).results[0]
     reshaped = b.reshape(tile, result.largest_tile.shape)
     cast = b.raw("dist.dtensor_from_local", [reshaped], [result], {"stop_gradient": op.attr("stop_gradient")})
     replace_uses(op.results[0], cast.results[0])

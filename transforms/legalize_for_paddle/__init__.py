@@ -9,7 +9,34 @@ from ..dist_to_dense import dist_to_dense
 from ..dist_to_dense.binding import Binder
 from ..framework.base import Pass
 from ..framework.patterns import LoweringRewriter, rewrite_block
-from .patterns import PATTERNS
+from .broadcasts import ExpandForMatmulGrad, ExpandForWhere, GatherGradByVector, NormalizeOneRow
+from .patterns import (
+    AverageBySum,
+    MakeEmptyResults,
+    PadByConcat,
+    ReadEmptyTiles,
+    ScaleBeforeUpdate,
+    SendAsIntegers,
+    SliceInThreeDimensions,
+    SpellWithKernels,
+    UpdateTheMaster,
+)
+
+PATTERNS = (
+    MakeEmptyResults(),
+    ReadEmptyTiles(),
+    AverageBySum(),
+    SendAsIntegers(),
+    PadByConcat(),
+    SliceInThreeDimensions(),
+    SpellWithKernels(),
+    ScaleBeforeUpdate(),
+    UpdateTheMaster(),
+    ExpandForWhere(),
+    ExpandForMatmulGrad(),
+    GatherGradByVector(),
+    NormalizeOneRow(),
+)
 
 
 def legalize(program: Op) -> Op:
@@ -31,7 +58,8 @@ class LegalizeForPaddle(Pass):
     """Gives each rank a dense program of its own, in which Paddle has a kernel for every op. `--emit paddle` runs it.
 
     An average becomes a sum, booleans are sent as integers, narrow or high-dimensional pads and slices are spelt
-    otherwise, optimizers update the master weight itself, and empty results become constants.
+    otherwise, broadcasts are made explicit, optimizers update the master weight itself, and empty results become
+    constants.
     """
 
     name = "legalize-for-paddle"

@@ -15,7 +15,7 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import NotConstant, OpSchema
-from ...dialects.pir.module import program_of
+from ...dialects.pir.module import program_of, specs_in
 from ..framework.patterns import DefinitionPattern
 
 # Paddle's kernels that are built on Eigen stop here.
@@ -123,8 +123,54 @@ class UpdateTheMaster(DefinitionPattern):
         rewriter.replace(op, b.ops, [moved.get(name, new) for name, new in zip(written, update.results)])
 
 
+class ScaleBeforeUpdate(DefinitionPattern):
+    """Paddle's CPU kernels ignore `rescale_grad` and `lr_ratio`."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.is_optimizer
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        for name, port in (("rescale_grad", "grad"), ("lr_ratio", "learning_rate")):
+            if op.attr(name, 1) != 1:
+                b, index = Emitter().like(op), op.definition.operand_index[port]
+                op.set_operand(index, b.scale(op.operand_values[index], op.attr(name)))
+                op.put_before(b.ops)
+                op.set_attr(name, 1.0)
+
+
+class SpellWithKernels(DefinitionPattern):
+    """Some gradient ops have no kernel of their own in Paddle, and `split` takes no negative axis there."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return (definition.forward or definition).name in ("pd_op.assign", "pd_op.split", "pd_op.split_with_num")
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        b, index = Emitter().like(op), op.definition.operand_index.get("axis")
+        if op.definition.forward:
+            b.raw("pd_op.concat" if index else "pd_op.assign", op.operand_values, [spec_of(op.results[0])])
+            rewriter.replace(op, b.ops)
+        elif index and (axis := call_of(op).arguments["axis"]) is not NotConstant and axis < 0:
+            op.set_operand(index, b.operand(op.definition.operands[index], axis + spec_of(op.operand_values[0]).ndim))
+            op.put_before(b.ops)
+
+
+class ReadEmptyTiles(DefinitionPattern):
+    """Paddle refuses the maximum of no elements, and a lookup in a table without rows."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return definition.name in ("pd_op.max", "pd_op.min", "pd_op.c_embedding")
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        spec, b = spec_of(op.results[0]), Emitter().like(op)
+        if 0 in spec_of(op.operand_values[0]).shape and spec.is_static:
+            high = math.inf if spec.is_float else (1 << 8 * spec.itemsize - spec.dtype.startswith("int")) - 1
+            low = -high - 1 if spec.is_float or spec.dtype.startswith("int") else 0
+            b.constant({"max": low, "min": high}.get(op.definition.short_name, 0), spec.dtype, spec.shape)
+            rewriter.replace(op, b.ops)
+
+
 class MakeEmptyResults(DefinitionPattern):
-    """Many of Paddle's kernels refuse an empty tile. Where all results are empty there is nothing to compute."""
+    """Many of Paddle's kernels refuse an empty tile. An empty result, and the gradient through one, are all zeros."""
 
     def matches(self, definition: OpSchema) -> object:
         return (
@@ -133,19 +179,13 @@ class MakeEmptyResults(DefinitionPattern):
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         specs = list(map(spec_of, op.results))
-        if not op.operand_values or not any(specs):
+        if not op.operand_values or not all(
+            spec is None or (isinstance(spec, Spec) and spec.is_static) for spec in specs
+        ):
             return
-        if all(spec is None or (isinstance(spec, Spec) and spec.is_static and 0 in spec.shape) for spec in specs):
+        incoming = [v for port, v in zip(op.definition.operands, op.operand_values) if port.name.endswith("_grad")]
+        sides = (list(filter(None, specs_in(values))) for values in (op.results, incoming))
+        if any(side and all(0 in spec.shape for spec in side) for side in sides):
             b = Emitter().like(op)
             made = [b.constant(0, s.dtype, s.shape) if s else b.raw("pir.null", [], [None]).results[0] for s in specs]
             rewriter.replace(op, b.ops, made)
-
-
-PATTERNS = (
-    MakeEmptyResults(),
-    AverageBySum(),
-    SendAsIntegers(),
-    PadByConcat(),
-    SliceInThreeDimensions(),
-    UpdateTheMaster(),
-)

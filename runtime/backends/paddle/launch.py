@@ -16,7 +16,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ....core.diagnostics import PirError, counted
 from ....dialects.opdef.operation import Op, walk
-from ....dialects.pd_op import FullOp
 from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of, specs_in
 from ....formats.arrays import write_npz
 from ....formats.paddle.models import import_paddle
@@ -28,7 +27,7 @@ from .export import write_paddle_folder
 from .gloo import fit_to_gloo
 
 
-def _require_kernels(programs: Sequence[Op], device: str) -> None:
+def require_kernels(programs: Sequence[Op], device: str) -> None:
     core = import_paddle().base.core
     if device == "cuda" and (found := core.get_cuda_device_count() if core.is_compiled_with_cuda() else 0) < len(
         programs
@@ -43,9 +42,11 @@ def _require_kernels(programs: Sequence[Op], device: str) -> None:
             raise PirError(f"Paddle has no op {op.name}", op, "use --backend sim or mpi")
         keys = kernels.get(op.definition.short_name.removesuffix("_")) if op.definition.dialect == "pd_op" else None
         dtypes = {key.rsplit(" ", 1)[1][:-1] for key in keys or () if key[1:].startswith(backends)}
-        tensors = [v for v in (*op.operand_values, *op.results) if not isinstance(v.owner, FullOp)]
+        tensors = [v for port, v in zip(op.definition.operands, op.operand_values) if not port.is_setting]
         used = [spec.dtype for spec in specs_in(tensors) if spec and spec.is_float]
-        if keys and used and dtypes.isdisjoint(used) and "Undefined(ALL_DTYPE" not in "".join(dtypes):
+        # A build without a GPU does not even list the fused kernels.
+        is_listed = keys or (op.definition.short_name.startswith("fused_") and op.definition.is_known)
+        if is_listed and used and used[0] not in dtypes:
             hint = "use --backend sim or mpi" + (", or --device cuda" if device == "cpu" else "")
             raise PirError(f"Paddle has no {device} kernel for {op.name} in {used[0]}", op, hint)
 
@@ -90,7 +91,7 @@ def run_in_paddle(module: ModuleOp, inputs: Inputs, device: str) -> Result:
     programs = list(programs_for_paddle(module))
     if device == "cpu":
         fit_to_gloo(programs)
-    _require_kernels(programs, device)
+    require_kernels(programs, device)
     named = {ranks_of(program)[0]: body_ops(inside(program)) for program in programs}
     with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
         folder = Path(name)

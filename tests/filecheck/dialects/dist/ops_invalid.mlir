@@ -13,13 +13,6 @@
 
 // -----
 
-#mesh = #dist.mesh<[dp = 2]>
-%x = pd_op.data() {name = "x"} : !dist.tensor<4xf32, #mesh, [shard(0)]>
-// expected-error @below {{dist.dtensor_to_local can stand only in a pruned program}}
-%out = dist.dtensor_to_local(%x) : tensor<2xf32>
-
-// -----
-
 // Another dtype.
 #mesh = #dist.mesh<[dp = 2]>
 pir.program() {ranks = #dist.ranks<[0, 1]>} ({

@@ -2,7 +2,7 @@
 
 %x = pd_op.data() {name = "x"} : tensor<4xi32>
 // expected-error @below {{takes floats, not int32}}
-%out = pd_op.exp(%x) : tensor<4xi32>
+%out = pd_op.sin(%x) : tensor<4xi32>
 
 // -----
 
