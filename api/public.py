@@ -25,6 +25,7 @@ from ..transforms.backward import Backward
 from ..transforms.canonicalize import Canonicalize
 from ..transforms.cse import CSE
 from ..transforms.dce import DCE
+from ..transforms.decompose import Decompose
 from ..transforms.dist_to_dense import DistToDense, lower
 from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
@@ -66,6 +67,7 @@ __all__ = [
     "CheckResult",
     "Cluster",
     "Communicates",
+    "Decompose",
     "DistToDense",
     "DrawsRandomNumbers",
     "Emitter",

@@ -25,6 +25,7 @@ from ..dialects.pir.module import (
     programs_of,
     random_ids,
 )
+from ..transforms.decompose import Decompose, can_decompose
 from ..transforms.dist_to_dense import lower
 from ..transforms.editing.local_regions import expand_local_code, has_local_code
 from ..transforms.framework.driver import transform
@@ -40,8 +41,8 @@ from .results import Result
 def runnable(module: ModuleOp) -> ModuleOp:
     """A pruned program is made dense. One that is not split into ranks yet runs as it is, on one device."""
     if not programs_of(module):
-        if has_local_code(body_ops(module.body.block)):
-            module = transform(module)
+        if has_local_code(body_ops(module.body.block)) or can_decompose(module.body.block):
+            module = transform(module, Decompose())
             expand_local_code(module.body.block)
         return module
     with without_warnings():

@@ -363,6 +363,49 @@ class ArgminOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class ArgsortOp(DefinedOp):
+    """Sorts along `axis`, and says where each element came from. Equal ones keep their order, and NaN is largest."""
+
+    axis: int
+    descending: bool
+    stable: bool
+    out: OpResult
+    indices: OpResult
+    x: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        *,
+        axis: int = ...,
+        descending: bool = ...,
+        stable: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class ArgsortGradOp(DefinedOp):
+    """The gradient of `argsort`."""
+
+    axis: int
+    descending: bool
+    stable: bool
+    x_grad: OpResult
+    indices: SSAValue
+    x: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        indices: Operand,
+        x: Operand,
+        out_grad: Operand,
+        *,
+        axis: int = ...,
+        descending: bool = ...,
+        stable: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class AssignOp(DefinedOp):
     """A copy of `x`."""
 
@@ -782,6 +825,20 @@ class CastInplaceOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class CeilOp(DefinedOp):
+    """Rounds up. Its gradient is 0."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class CeilGradOp(DefinedOp):
+    """The gradient of `ceil`."""
+
+    x_grad: OpResult
+    out_grad: SSAValue
+    def __init__(self, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
 class CheckFiniteAndUnscaleInplaceOp(DefinedOp):
     """Divides each tensor by `scale`, in place, and tells whether any element is infinite or NaN."""
 
@@ -879,6 +936,63 @@ class ConcatGradOp(DefinedOp):
         out_grad: Operand,
         axis: Operand | int,
         *,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class Conv2dOp(DefinedOp):
+    """Slides `filter`, of shape [outputs, inputs / groups, height, width], over images."""
+
+    strides: tuple[int, ...]
+    paddings: tuple[int, ...]
+    padding_algorithm: str
+    dilations: tuple[int, ...]
+    groups: int
+    data_format: str
+    out: OpResult
+    input: SSAValue
+    filter: SSAValue
+    def __init__(
+        self,
+        input: Operand,
+        filter: Operand,
+        *,
+        strides: Sequence[int] = ...,
+        paddings: Sequence[int] = ...,
+        padding_algorithm: str = ...,
+        dilations: Sequence[int] = ...,
+        groups: int = ...,
+        data_format: str = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class Conv2dGradOp(DefinedOp):
+    """The gradient of `conv2d`."""
+
+    strides: tuple[int, ...]
+    paddings: tuple[int, ...]
+    padding_algorithm: str
+    dilations: tuple[int, ...]
+    groups: int
+    data_format: str
+    input_grad: OpResult
+    filter_grad: OpResult
+    input: SSAValue
+    filter: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        input: Operand,
+        filter: Operand,
+        out_grad: Operand,
+        *,
+        strides: Sequence[int] = ...,
+        paddings: Sequence[int] = ...,
+        padding_algorithm: str = ...,
+        dilations: Sequence[int] = ...,
+        groups: int = ...,
+        data_format: str = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1278,6 +1392,23 @@ class ExpandGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class Expm1Op(DefinedOp):
+    """`exp(x) - 1`, precise near 0."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class Expm1GradOp(DefinedOp):
+    """The gradient of `expm1`."""
+
+    x_grad: OpResult
+    out: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, out: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class FetchOp(DefinedOp):
     """Names an output, in a saved model."""
 
@@ -1342,6 +1473,20 @@ class FlattenGradOp(DefinedOp):
     def __init__(
         self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
+
+class FloorOp(DefinedOp):
+    """Rounds down. Its gradient is 0."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class FloorGradOp(DefinedOp):
+    """The gradient of `floor`."""
+
+    x_grad: OpResult
+    out_grad: SSAValue
+    def __init__(self, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
 
 class FullOp(DefinedOp):
     """A tensor filled with `value`."""
@@ -1712,6 +1857,23 @@ class LogOp(DefinedOp):
     out: OpResult
     x: SSAValue
     def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class Log1pOp(DefinedOp):
+    """`log(1 + x)`, precise near 0."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class Log1pGradOp(DefinedOp):
+    """The gradient of `log1p`."""
+
+    x_grad: OpResult
+    x: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
 
 class LogInplaceOp(DefinedOp):
     """`log`, written over its first operand."""
@@ -2275,6 +2437,29 @@ class ProdGradOp(DefinedOp):
         *,
         keepdim: bool = ...,
         reduce_all: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class PutAlongAxisOp(DefinedOp):
+    """`arr`, with `values` assigned or added at `indices` along `axis`. Of two that are assigned, the later stays."""
+
+    axis: int
+    reduce: str
+    include_self: bool
+    out: OpResult
+    arr: SSAValue
+    indices: SSAValue
+    values: SSAValue
+    def __init__(
+        self,
+        arr: Operand,
+        indices: Operand,
+        values: Operand,
+        *,
+        axis: int,
+        reduce: str = ...,
+        include_self: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -3055,6 +3240,36 @@ class SwigluGradOp(DefinedOp):
         y: Operand | None = ...,
         out_grad: Operand = ...,
         *,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class TakeAlongAxisOp(DefinedOp):
+    """For each element of `indices`, the element of `arr` that has that position along `axis`."""
+
+    axis: int
+    out: OpResult
+    arr: SSAValue
+    indices: SSAValue
+    def __init__(
+        self, arr: Operand, indices: Operand, *, axis: int, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class TakeAlongAxisGradOp(DefinedOp):
+    """The gradient of `take_along_axis`."""
+
+    axis: int
+    arr_grad: OpResult
+    arr: SSAValue
+    indices: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        arr: Operand,
+        indices: Operand,
+        out_grad: Operand,
+        *,
+        axis: int,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

@@ -307,3 +307,21 @@ def set_value_with_tensor(
     # Only dimensions of size 1 come and go, so this is still a view.
     region.reshape(shape)[...] = values
     return out
+
+
+register_unary({"log1p": np.log1p, "expm1": np.expm1, "floor": np.floor, "ceil": np.ceil})
+
+
+@kernel("log1p_grad")
+def log1p_grad(x: Array, out_grad: Array) -> Array:
+    return out_grad / (1 + x)
+
+
+@kernel("expm1_grad")
+def expm1_grad(out: Array, out_grad: Array) -> Array:
+    return out_grad * (out + 1)
+
+
+@kernel("floor_grad", "ceil_grad")
+def rounding_grad(out_grad: Array) -> Array:
+    return np.zeros_like(out_grad)

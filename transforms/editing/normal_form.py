@@ -3,7 +3,7 @@
 - A buffer has one name: readers of an in-place result or a view read the operand, which has the same content.
 - A list operand comes from a `pir.combine` of its own, right before the op.
 - A list result has one user, a `pir.split` right after the op.
-- No op works on a rank's own tile.
+- No op works on a rank's own tile, and none that has a decomposition is left.
 - One `pir.null`, at the top, serves all ops.
 """
 
@@ -21,6 +21,7 @@ from ...dialects.opdef.operation import Op, is_list, kind_of, producer, replace_
 from ...dialects.pd_op import ShareDataInplaceOp
 from ...dialects.pir import CombineOp, NullOp
 from ...dialects.pir.module import body_ops, is_variable, set_body, specs_in
+from ..decompose import decompose
 from .local_regions import expand_local_code
 
 
@@ -105,6 +106,7 @@ def _detaches(op: Op) -> bool:
 
 def normalize(block: Block) -> list[Op]:
     """Returns the program's ops."""
+    decompose(block)
     expand_local_code(block)
     b = Emitter()
     null = b.raw("pir.null", [], [None])

@@ -1,0 +1,133 @@
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+
+from ...core.diagnostics import PirError, require, warn
+from ...dialects.dist.placement import OpDistAttr
+from ...dialects.dist.tensors import wide
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, is_list, plain_of, producer, replace_uses, spec_of, users_of
+from ...dialects.opdef.schema import REQUIRED
+from ...dialects.pir.module import body_ops, dist_attr_of, set_body, specs_in, without_dead_ops
+from ...formats.paddle.versions import paddle_attrs
+from ..framework.base import Pass
+from . import activations, images, indexing, products, recurrent, statistics
+from .selection import reduce_selections
+from .terms import DECOMPOSITIONS, Decomposition, Term
+
+__all__ = ["Decompose", "activations", "images", "indexing", "products", "recurrent", "statistics"]
+
+
+def _operand(b: Emitter, value: SSAValue, widens: bool) -> Any:
+    kind = spec_of(value)
+    if isinstance(kind, tuple):
+        members = b.raw("pir.split", [value], kind).results if not producer(value).definition.packs else None
+        return [_operand(b, member, widens) for member in members or producer(value).operand_values]
+    return kind and Term(b, value).to(wide(kind.dtype) if widens and kind.is_float else kind.dtype)
+
+
+def _settings(op: Op, function: Any) -> dict[str, Any]:
+    declared = paddle_attrs(op.definition)
+    given = {name: attr.default for name, attr in declared.items() if attr.default is not REQUIRED}
+    given |= {name: op.attr(name) for name in op.attributes} | {"results": list(map(plain_of, op.results))}
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return given
+    return {p.name: given[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in given}
+
+
+def _result(b: Emitter, term: Any, spec: Any, stops: bool) -> SSAValue:
+    """A value of just the declared type."""
+    if isinstance(spec, tuple):
+        require(len(term) == len(spec), f"it yields {len(term)} tensors, not {len(spec)}")
+        return b.combine([_result(b, *pair, stops) for pair in zip(term, spec)])
+    fits = term.shape == spec.shape and (term.dtype == spec.dtype or (term.spec.is_float and spec.is_float))
+    require(fits, f"it yields {term.spec}, not {spec.plain}")
+    value = term.to(spec.dtype).value
+    # A result has a buffer of its own.
+    if stops or spec.dist or producer(value) not in b.ops:
+        value = b.raw("pd_op.assign", [value], [spec], {"stop_gradient": (True,) if stops else None}).results[0]
+    return value
+
+
+def _expand(b: Emitter, op: Op, how: Decomposition) -> dict[SSAValue, SSAValue]:
+    operands, settings = [_operand(b, value, how.widens) for value in op.operand_values], _settings(op, how.function)
+    signature = inspect.signature(how.function)
+    places = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
+    try:
+        call = signature.bind(*operands, *[None] * (places - len(operands)), **settings)
+    except TypeError as error:
+        raise PirError(f"its operands or attributes do not fit: {error}") from None
+    terms = how.function(*call.args, **call.kwargs)
+    terms = terms if isinstance(terms, list) else [terms]
+    # `unstack` has a result for each member.
+    terms = terms[0] if isinstance(terms[0], list) and not is_list(op.results[0]) else terms
+    replacements: dict[SSAValue, SSAValue] = {}
+    for index, result in enumerate(op.results):
+        if _is_read(result):
+            require(index < len(terms) and terms[index], f"its result {index} is read, and only Paddle defines that")
+            replacements[result] = _result(b, terms[index], spec_of(result), op.stops_gradient(index))
+    return replacements
+
+
+def _is_read(value: SSAValue) -> bool:
+    return any(not user.definition.unpacks or any(map(_is_read, user.results)) for user in users_of(value))
+
+
+def _candidates(ops: list[Op]) -> list[Op]:
+    """An op whose gradient op is there already must keep what that reads."""
+    unknown = [op for op in ops if not op.definition.is_known]
+    names = {op.name for op in unknown}
+    wanted = (op for op in unknown if op.name in DECOMPOSITIONS or op.name == "pd_op.masked_select")
+    return [op for op in wanted if f"{op.name.removesuffix('_')}_grad" not in names]
+
+
+def can_decompose(block: Block) -> bool:
+    return bool(_candidates(body_ops(block)))
+
+
+def decompose(block: Block) -> None:
+    candidates = _candidates(body_ops(block))
+    if not candidates:
+        return
+    for op in candidates:
+        if op.name not in DECOMPOSITIONS:
+            reduce_selections(op)
+    for op in (op for op in candidates if op.name in DECOMPOSITIONS):
+        b, annotation = Emitter().like(op), dist_attr_of(op)
+        try:
+            tensors = (*op.operand_values, *op.results[:1])
+            require(all(spec.is_static for spec in specs_in(tensors) if spec), "its sizes are dynamic")
+            replacements = _expand(b, op, DECOMPOSITIONS[op.name])
+        except PirError as error:
+            warn(f"{op.name} stays an unknown op, because {error.message}", op)
+            for new in reversed(b.ops):
+                new.discard()
+            continue
+        for new in b.ops if annotation else ():
+            if annotation and not new.definition.is_plumbing:
+                new.set_attr("op_dist_attr", OpDistAttr(annotation.mesh, (), (), annotation.chunk_id))
+        op.put_before(b.ops)
+        for old, value in replacements.items():
+            replace_uses(old, value)
+        for split in {user for result in op.results for user in users_of(result)}:
+            split.remove()
+        op.remove()
+    set_body(block, without_dead_ops(body_ops(block), lambda op: not op.operand_values or op.definition.is_plumbing))
+
+
+@dataclass(frozen=True)
+class Decompose(Pass):
+    """Spells the long tail of Paddle's ops in those that have a definition. Passes that need it run it by themselves.
+
+    It covers activations, losses, norms, pooling, resizing, indexing, `einsum` and `rnn`. An op that it cannot spell
+    exactly stays as it is, with a warning.
+    """
+
+    name = "decompose"
+
+    def run(self, module: ModuleOp) -> None:
+        decompose(module.body.block)

@@ -1,0 +1,162 @@
+"""Pooling, resizing, and the convolutions that are forms of `conv2d`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ...core.diagnostics import require
+from ...dialects.dist.tensors import Spec
+from ...dialects.pd_op.convolution import Conv2d, paddings_of
+from .indexing import flip
+from .terms import Term, decomposition
+
+
+def _mixed(x: Term, axis: int, rows: Sequence[dict[int, float]]) -> Term:
+    """Entry i along `axis` is the sum of the entries in `rows[i]`, by their weights."""
+    terms = []
+    for column in itertools.zip_longest(*(row.items() for row in rows)):
+        places = [entry[0] if entry else next(iter(row)) for entry, row in zip(column, rows)]
+        weights = x.table([entry[1] if entry else 0 for entry in column], [len(rows)], x.dtype)
+        terms.append(x.pick(axis, places) * weights.along(axis, x.ndim))
+    return reduce(Term.__add__, terms)
+
+
+def _largest(x: Term, axis: int, windows: Sequence[range]) -> Term:
+    """The first of equal entries wins, and so gets the gradient."""
+    columns = (x.pick(axis, [w[min(i, len(w) - 1)] for w in windows]) for i in range(max(map(len, windows))))
+    return reduce(lambda best, other: (other > best).choose(other, best), columns)
+
+
+@decomposition("pool2d", widens=True)
+def pool2d(
+    x: Term,
+    kernel_size: Term,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    exclusive: bool,
+    data_format: str,
+    pooling_type: str,
+    global_pooling: bool,
+    adaptive: bool,
+    padding_algorithm: str,
+    results: Sequence[Spec],
+) -> Term:
+    require(pooling_type in ("max", "avg"), f"the pooling type '{pooling_type}' is unknown")
+    axes, kernel = (2, 3) if data_format == "NCHW" else (1, 2), kernel_size.known()
+    pads = paddings_of([x.shape[axis] for axis in axes], kernel, strides, paddings, padding_algorithm)
+    # The last axis first, so that ties go to the first element in row-major order.
+    for axis, size, stride, (before, _) in reversed(list(zip(axes, kernel, strides, pads))):
+        length, count = x.shape[axis], results[0].shape[axis]
+        if adaptive or global_pooling:
+            full = [range(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+        else:
+            full = [range(i * stride - before, min(i * stride - before + size, length + before)) for i in range(count)]
+        windows = [range(max(window.start, 0), min(window.stop, length)) for window in full]
+        require(all(windows), "one of its windows holds only padding")
+        if pooling_type == "max":
+            x = _largest(x, axis, windows)
+        elif windows == [range(length)] and (exclusive or full == windows):
+            x = x.mean([axis], keepdim=True)
+        else:
+            x = _mixed(x, axis, [dict.fromkeys(w, 1 / len(w if exclusive else f)) for w, f in zip(windows, full)])
+    return x
+
+
+@decomposition("max_pool2d_with_index", widens=True)
+def max_pool2d(x: Term, *, kernel_size: Sequence[int], results: Sequence[Spec], **attrs: Any) -> Term:
+    require(set(attrs.get("dilations", ())) <= {1}, "it is dilated")
+    settings = {name: attrs[name] for name in ("strides", "paddings", "global_pooling", "adaptive")}
+    fixed: dict[str, Any] = {
+        "exclusive": True,
+        "data_format": "NCHW",
+        "pooling_type": "max",
+        "padding_algorithm": "EXPLICIT",
+    }
+    return pool2d(x, x.table(kernel_size, [2], "int64"), results=results, **settings, **fixed)
+
+
+@decomposition("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", widens=True)
+def interpolate(
+    x: Term,
+    _size: Term | None,
+    _sizes: Sequence[Term] | None,
+    factors: Term | None,
+    *,
+    data_format: str,
+    scale: Sequence[float],
+    interp_method: str,
+    align_corners: bool,
+    align_mode: int,
+    results: Sequence[Spec],
+) -> Term:
+    axes = range(2, x.ndim) if data_format.startswith("NC") else range(1, x.ndim - 1)
+    scales = factors.known() if factors else list(scale)
+    for axis, factor in zip(axes, itertools.cycle(scales or [0])):
+        length, count = x.shape[axis], results[0].shape[axis]
+        ratio = (length - 1) / max(count - 1, 1) if align_corners else 1 / factor if factor > 0 else length / count
+        # Paddle finds the positions in float32, and that decides which side of a whole number they fall on.
+        ratio = np.float32(ratio if count > 1 else 0)
+        if interp_method == "nearest":
+            x = x.pick(axis, [min(int(ratio * np.float32(i) + align_corners / 2), length - 1) for i in range(count)])
+            continue
+        shift, rows = 0 if align_corners or align_mode else 0.5, []
+        for place in (max(float(ratio) * (i + shift) - shift, 0) for i in range(count)):
+            low = min(math.floor(place), length - 1)
+            rows.append({low: 1 - (place - low), low + 1: place - low} if low < length - 1 else {low: 1})
+        x = _mixed(x, axis, rows)
+    return x
+
+
+@decomposition("pixel_shuffle")
+def pixel_shuffle(x: Term, *, upscale_factor: int, data_format: str, results: Sequence[Spec]) -> Term:
+    n, square = x.shape[0], (upscale_factor, upscale_factor)
+    if data_format == "NCHW":
+        return x.view(n, -1, *square, *x.shape[2:]).permuted(0, 1, 4, 2, 5, 3).view(*results[0].shape)
+    return x.view(*x.shape[:3], -1, *square).permuted(0, 1, 4, 2, 5, 3).view(*results[0].shape)
+
+
+@decomposition("channel_shuffle")
+def channel_shuffle(x: Term, *, groups: int, data_format: str) -> Term:
+    axis = 1 if data_format == "NCHW" else 3
+    return x.pick(axis, [i % groups * (x.shape[axis] // groups) + i // groups for i in range(x.shape[axis])])
+
+
+@decomposition("depthwise_conv2d")
+def depthwise_conv2d(x: Term, filter: Term, **attrs: Any) -> Term:
+    return x.conv2d(filter, **{name: attrs[name] for name in Conv2d.attrs})
+
+
+@decomposition("conv2d_transpose", "depthwise_conv2d_transpose")
+def conv2d_transpose(
+    x: Term,
+    filter: Term,
+    _size: Term | None,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    padding_algorithm: str,
+    groups: int,
+    dilations: Sequence[int],
+    data_format: str,
+    results: Sequence[Spec],
+) -> Term:
+    """A convolution with the mirrored filter, over the input with zeros between its entries."""
+    require(padding_algorithm != "SAME", "its padding is SAME")
+    axes = (2, 3) if data_format == "NCHW" else (1, 2)
+    pads = paddings_of([x.shape[axis] for axis in axes], filter.shape[2:], strides, paddings, padding_algorithm)
+    for axis, size, stride, dilation, (before, _) in zip(axes, filter.shape[2:], strides, dilations, pads):
+        length, reach = x.shape[axis], dilation * (size - 1)
+        places = (divmod(i + before - reach, stride) for i in range(results[0].shape[axis] + reach))
+        with_zero = x.pad(0.0, paddings=[int(index == 2 * axis + 1) for index in range(8)])
+        x = with_zero.pick(axis, [place if 0 <= place < length and not rest else length for place, rest in places])
+    inputs, outputs, *window = filter.shape
+    swapped = filter.view(groups, inputs // groups, outputs, *window).permuted(0, 2, 1, 3, 4)
+    mirrored = flip(swapped.view(groups * outputs, inputs // groups, *window), axis=[2, 3])
+    return x.conv2d(mirrored, dilations=list(dilations), groups=groups, data_format=data_format)

@@ -1,0 +1,59 @@
+"""Products of tensors."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Sequence
+
+from ...core.diagnostics import require
+from .terms import Term, decomposition
+
+
+def _arranged(x: Term, labels: str, *groups: str) -> Term:
+    """The first group's labels keep their dimensions. Each other group becomes one."""
+    x, sizes = x.permuted(*map(labels.index, "".join(groups))), dict(zip(labels, x.shape))
+    return x.view(*map(sizes.__getitem__, groups[0]), *(math.prod(map(sizes.__getitem__, g)) for g in groups[1:]))
+
+
+def _summed_out(x: Term, labels: str, needed: str) -> tuple[Term, str]:
+    axes = [dim for dim, label in enumerate(labels) if label not in needed]
+    return x.sum(axes) if axes else x, "".join(label for label in labels if label in needed)
+
+
+def _labels(equation: str, operands: Sequence[Term]) -> tuple[list[str], str]:
+    """Each operand's labels and the result's, with the dots spelt out."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    hidden = [x.ndim - len(part) + 3 if "..." in part else 0 for x, part in zip(operands, left.split(","))]
+    dots = spare[: max(hidden)]
+    parts = [part.replace("...", dots[len(dots) - count :]) for part, count in zip(left.split(","), hidden)]
+    once = "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    require(all(len(set(part)) == len(part) for part in parts), "it takes a diagonal")
+    return parts, right.replace("...", dots) if arrow else dots + once
+
+
+@decomposition("einsum")
+def einsum(operands: Sequence[Term], *, equation: str) -> Term:
+    parts, result = _labels(equation, operands)
+    sizes = {label: size for x, part in zip(operands, parts) for label, size in zip(part, x.shape) if size != 1}
+    operands = [x.broadcast([sizes.get(label, 1) for label in part]) for x, part in zip(operands, parts)]
+    x, ours = _summed_out(operands[0], parts[0], result + "".join(parts[1:]))
+    for index in range(1, len(parts)):
+        later = result + "".join(parts[index + 1 :])
+        y, theirs = _summed_out(operands[index], parts[index], later + ours)
+        batch, inner = ("".join(c for c in ours if c in theirs and (c in later) == kept) for kept in (True, False))
+        rows, columns = ("".join(c for c in side if c not in batch + inner) for side in (ours, theirs))
+        product = _arranged(x, ours, batch, rows, inner).matmul(_arranged(y, theirs, batch, inner, columns))
+        ours = batch + rows + columns
+        x = product.view(*(sizes.get(label, 1) for label in ours))
+    return x.permuted(*map(ours.index, result))
+
+
+@decomposition("addmm")
+def addmm(input: Term, x: Term, y: Term, *, beta: float, alpha: float) -> Term:
+    return x.matmul(y) * alpha + input * beta if beta else x.matmul(y) * alpha
+
+
+decomposition("bmm", "mv")(lambda x, y: x.matmul(y))
+decomposition("dot", widens=True)(lambda x, y: (x * y).sum([-1]))
