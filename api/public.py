@@ -15,6 +15,7 @@ from ..dialects.opdef.rule import Rule, factors
 from ..dialects.opdef.schema import Attr, Call
 from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
 from ..formats.paddle.models import from_paddle
+from ..formats.torch.models import from_torch
 from ..planning.report import Report, report
 from ..runtime.backends.mpi_launch import mpi_command
 from ..runtime.dispatch import kernel
@@ -115,6 +116,7 @@ __all__ = [
     "export_paddle",
     "factors",
     "from_paddle",
+    "from_torch",
     "kernel",
     "load",
     "load_arrays",

@@ -177,8 +177,10 @@ def from_paddle(
             op.set_attr(op.definition.declares, key)
             if is_weight(op):
                 _keep_param_attr(op, tensor)
-            # Under LazyGuard a tensor has no memory.
-            if tensor._is_initialized():
+            # Under LazyGuard a weight has no memory. Nor has an RNN's dropout state, whose content nothing reads.
+            if not tensor._is_initialized() and layout_of(op).dtype == "uint8" and not is_weight(op):
+                weights[key] = np.zeros(layout_of(op).shape, np.uint8)
+            elif tensor._is_initialized():
                 whole = _whole(tensor)
                 elsewhere += [key] if whole is None else []
                 weights |= {} if whole is None else {key: _as_array(whole.numpy(), layout_of(op).dtype)}

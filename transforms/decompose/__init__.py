@@ -11,12 +11,13 @@ from ...dialects.dist.tensors import wide
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, plain_of, producer, replace_uses, spec_of, users_of
 from ...dialects.opdef.schema import REQUIRED
+from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import body_ops, dist_attr_of, set_body, specs_in, without_dead_ops
 from ...formats.paddle.versions import paddle_attrs
 from ..framework.base import Pass
 from . import activations, images, indexing, products, recurrent, statistics
 from .selection import reduce_selections
-from .terms import DECOMPOSITIONS, Decomposition, Term
+from .table import DECOMPOSITIONS, Decomposition
 
 __all__ = ["Decompose", "activations", "images", "indexing", "products", "recurrent", "statistics"]
 

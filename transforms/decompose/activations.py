@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from ...core.diagnostics import require
-from .terms import Term, decomposition
+from ...dialects.opdef.terms import Term
+from .table import decomposition
 
 
 def _softplus(x: Term) -> Term:

@@ -12,9 +12,10 @@ import numpy as np
 
 from ...core.diagnostics import require
 from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.convolution import Conv2d, paddings_of
 from .indexing import flip
-from .terms import Term, decomposition
+from .table import decomposition
 
 
 def _mixed(x: Term, axis: int, rows: Sequence[dict[int, float]]) -> Term:

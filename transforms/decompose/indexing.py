@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from ...core.diagnostics import require
 from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.shapes import broadcast_shapes
-from .terms import Term, decomposition
+from .table import decomposition
 
 
 def _flat_index(index: Term, shape: Sequence[int]) -> Term:

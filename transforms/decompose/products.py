@@ -7,7 +7,8 @@ import string
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
-from .terms import Term, decomposition
+from ...dialects.opdef.terms import Term
+from .table import decomposition
 
 
 def _arranged(x: Term, labels: str, *groups: str) -> Term:

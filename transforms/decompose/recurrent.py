@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
-from .terms import Term, decomposition
+from ...dialects.opdef.terms import Term
+from .table import decomposition
 
 
 def _cell(mode: str, fed: Term, recurrent: Term, state: Sequence[Term]) -> list[Term]:

@@ -7,8 +7,8 @@ from xdsl.ir import SSAValue
 from ...dialects.dist.tensors import wide
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses, spec_of, users_of
+from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import CastOp, MeanOp, SumOp
-from .terms import Term
 
 
 def _is_only_reduced(value: SSAValue) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from ...core.diagnostics import require
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import producer
-from .terms import Term, decomposition
+from ...dialects.opdef.terms import Term
+from .table import decomposition
 
 
 def _axes(x: Term, axis: Sequence[int], reduce_all: bool = False) -> list[int]:

@@ -1,43 +1,18 @@
-"""What a decomposition is written in: tensors with operators, and the table of decompositions."""
+"""`Term`: a value with operators, in which decompositions and importers are written."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
-from ...dialects.opdef.calls import constant_of
-from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import spec_of
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Decomposition(NamedTuple):
-    function: Callable[..., Any]
-    # It runs in float32 where its operands have 16 bits, as the op's own kernel does.
-    widens: bool
-
-
-DECOMPOSITIONS: dict[str, Decomposition] = {}
-
-
-def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Function]:
-    """Defines ops by others. Their sharding rules, gradients, FLOPs and kernels follow from those.
-
-    The function takes the op's operands in order, as `Term`s. Its keyword-only parameters name the attributes that it
-    needs, or `results` for the results' types. It returns a term for each result, or None for one that is of no use.
-    """
-
-    def register(function: Function) -> Function:
-        for name in names:
-            DECOMPOSITIONS[name if "." in name else f"pd_op.{name}"] = Decomposition(function, widens)
-        return function
-
-    return register
+from ..dist.tensors import Spec
+from .calls import constant_of
+from .emit import Emitter
+from .operation import spec_of
 
 
 class Term:
@@ -140,3 +115,8 @@ class Term:
         if list(positions) == list(range(self.shape[axis])):
             return self
         return self.gather(self.table(positions, [len(positions)], "int64"), axis % self.ndim)
+
+    def raw(self, name: str, operands: Sequence[Term | None], results: Sequence[Spec], **attrs: object) -> Term:
+        """The first result of an op without a definition, which `--decompose` spells out later."""
+        values = [x.value if x else self.b.raw("pir.null", [], [None]).results[0] for x in operands]
+        return Term(self.b, self.b.raw(f"pd_op.{name}", values, results, attrs).results[0])

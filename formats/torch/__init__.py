@@ -1,0 +1,1 @@
+"""Models from PyTorch, through `torch.export`. It needs the extra `torch`."""

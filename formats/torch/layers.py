@@ -1,0 +1,239 @@
+"""`aten`'s products, norms, losses, attention and image ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...core.diagnostics import require
+from ...dialects.dist.tensors import wide
+from ...dialects.opdef.terms import Term
+from .table import Out, converts
+
+_NONE, _MEAN = 0, 1
+
+converts("mm", "bmm", "matmul")(lambda o, x, y: x.matmul(y))
+converts("_softmax")(lambda o, x, dim: o.term(x).softmax(axis=dim))
+converts("_log_softmax")(lambda o, x, dim: o.term(x).log_softmax(axis=dim))
+
+
+@converts("linear")
+def linear(o: Out, x: Term, weight: Term, bias: Term | None) -> Term:
+    product = x.matmul(weight, transpose_y=True)
+    return product + bias if bias else product
+
+
+@converts("addmm", "baddbmm")
+def addmm(o: Out, bias: Term, x: Term, y: Term, beta: float, alpha: float) -> Term:
+    product = x.matmul(y) if alpha == 1 else x.matmul(y).scale(float(alpha))
+    return product + (bias if beta == 1 else bias.scale(float(beta))) if beta else product
+
+
+@converts("_grouped_mm", "grouped_mm_fallback")
+def grouped_product(o: Out, x: Term, weights: Term, ends: Term | None, bias: Term | None = None) -> Term:
+    """Each expert multiplies all rows, and keeps its own."""
+    require((x.ndim, weights.ndim) == (2, 3) and ends and not bias, "it is supported for rows sorted by expert")
+    assert ends
+    rows, ends = Term(o.b, o.b.arange(0, x.shape[0], 1, dtype="int64")), ends.to("int64").view(-1, 1)
+    is_before = (rows < ends).to("int64")
+    is_own = is_before.cumsum(0).equal(rows.like(1)).logical_and(rows < ends)
+    return is_own.view(*is_own.shape, 1).choose(x.view(1, *x.shape).matmul(weights), 0).sum([0])
+
+
+@converts("embedding")
+def embedding(o: Out, weight: Term, ids: Term, padding: int, scales_by_frequency: bool) -> Term:
+    """Unlike Paddle's, the padding row is read as it is. It only gets no gradient."""
+    require(not scales_by_frequency, "it scales the gradient by frequency")
+    rows = ids.embedding(weight)
+    return rows if padding < 0 else ids.equal(ids.like(padding)).view(*ids.shape, 1).choose(rows.detached(), rows)
+
+
+@converts("dropout")
+def dropout(o: Out, x: Term, p: float, trains: bool) -> Term:
+    return x.dropout(None, p, mode="upscale_in_train")[0] if trains and p else x
+
+
+@converts("layer_norm")
+def layer_norm(o: Out, x: Term, shape: Sequence[int], scale: Term | None, bias: Term | None, epsilon: float) -> Term:
+    flat = (part and part.view(-1) for part in (scale, bias))
+    return x.layer_norm(*flat, epsilon=epsilon, begin_norm_axis=x.ndim - len(shape))[0]
+
+
+@converts("native_group_norm")
+def group_norm(
+    o: Out, x: Term, scale: Term | None, bias: Term | None, _n: int, _c: int, _size: int, groups: int, epsilon: float
+) -> list[Term]:
+    return [x.raw("group_norm", [x, scale, bias], [o.spec], epsilon=epsilon, groups=groups, data_format="NCHW")]
+
+
+def _normalized(x: Term, scale: Term | None, bias: Term | None, mean: Term, variance: Term, epsilon: float) -> Term:
+    def by_channel(vector: Term) -> Term:
+        return vector.to(x.dtype).along(1, x.ndim)
+
+    y = (x - by_channel(mean)) * (by_channel(variance) + epsilon).rsqrt()
+    y = y * by_channel(scale) if scale else y
+    return y + by_channel(bias) if bias else y
+
+
+@converts("_native_batch_norm_legit_no_training")
+def frozen_batch_norm(
+    o: Out, x: Term, scale: Term | None, bias: Term | None, mean: Term, variance: Term, _: float, epsilon: float
+) -> list[Term]:
+    return [_normalized(x.to(wide(x.dtype)), scale, bias, mean, variance, epsilon)]
+
+
+@converts("_native_batch_norm_legit_functional")
+def batch_norm(
+    o: Out,
+    x: Term,
+    scale: Term | None,
+    bias: Term | None,
+    old_mean: Term,
+    old_variance: Term,
+    trains: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[Term | None]:
+    require(trains, "it updates its statistics without training")
+    x, axes, count = x.to(wide(x.dtype)), [0, *range(2, x.ndim)], x.spec.size // x.shape[1]
+    mean = x.mean(axes)
+    variance = (x - mean.along(1, x.ndim)).square().mean(axes)
+    # The running variance is the unbiased one.
+    pairs = ((old_mean, mean), (old_variance, variance * (count / max(count - 1, 1))))
+    running = [old.to(x.dtype) * (1 - momentum) + new.detached() * momentum for old, new in pairs]
+    return [_normalized(x, scale, bias, mean, variance, epsilon), None, None, *running]
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    o: Out,
+    q: Term,
+    k: Term,
+    v: Term,
+    mask: Term | None,
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    has_groups: bool,
+) -> Term:
+    if has_groups:
+        repeats = {"repeats": q.shape[-3] // k.shape[-3], "axis": k.ndim - 3}
+        k, v = (
+            x.raw("repeat_interleave", [x], [x.spec.with_shape([*q.shape[:-2], *x.shape[-2:]])], **repeats)
+            for x in (k, v)
+        )
+    scores = q.matmul(k, transpose_y=True).scale(q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = Term(o.b, o.b.constant(1, "bool", scores.shape[-2:])).tril().choose(scores, -math.inf)
+    if mask is None:
+        return dropout(o, scores.softmax(axis=-1), p, True).matmul(v)
+    # A query that may see no key gets zeros, not NaN.
+    is_seen = mask if mask.dtype == "bool" else mask > -math.inf
+    is_blind = is_seen.any(axis=[-1], keepdim=True).logical_not()
+    bias = (
+        is_seen.logical_or(is_blind).choose(scores.like(0), -math.inf)
+        if mask.dtype == "bool"
+        else is_blind.choose(0, o.term(mask))
+    )
+    return is_blind.choose(0, dropout(o, (scores + bias).softmax(axis=-1), p, True).matmul(v))
+
+
+@converts("cross_entropy_loss")
+def cross_entropy(
+    o: Out, x: Term, target: Term, weight: Term | None, reduction: int, ignored: int, smoothing: float
+) -> Term:
+    axis = min(x.ndim - 1, 1)
+    classes, rows = x.shape[axis], [size for dim, size in enumerate(x.shape) if dim != axis]
+
+    def weighed(logs: Term) -> Term:
+        return logs * weight.along(axis, x.ndim) if weight else logs
+
+    if target.spec.is_float:
+        soft = target * (1 - smoothing) + smoothing / classes
+        losses, total = -(weighed(x.log_softmax(axis=axis)) * soft).sum([axis]), x.like(math.prod(rows))
+    else:
+        column, counts = target.view(*x.shape[:axis], 1, *x.shape[axis + 1 :]), target.not_equal(target.like(ignored))
+        losses, shares = (
+            x.cross_entropy_with_softmax(column, ignore_index=ignored, axis=axis)[1].view(*rows),
+            counts.to(x.dtype),
+        )
+        if weight:
+            shares = shares * weight.gather(counts.choose(target, 0).view(-1), 0).view(*rows)
+            losses = losses * shares
+        if smoothing:
+            spread = counts.choose(-weighed(x.log_softmax(axis=axis)).sum([axis]), 0)
+            losses = losses * (1 - smoothing) + spread * (smoothing / classes)
+        total = shares.to(wide(x.dtype)).sum([])
+    if reduction == _NONE:
+        return losses
+    summed = losses.to(wide(x.dtype)).sum([])
+    return summed / total.to(summed.dtype) if reduction == _MEAN else summed
+
+
+@converts("convolution")
+def convolution(
+    o: Out,
+    x: Term,
+    filter: Term,
+    bias: Term | None,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    is_transposed: bool,
+    _: Sequence[int],
+    groups: int,
+) -> Term:
+    require(x.ndim in (3, 4), "it is supported in one and two dimensions")
+
+    def planar(shape: Sequence[int]) -> list[int]:
+        return [*shape[:2], *[1] * (4 - len(shape)), *shape[2:]]
+
+    def pair(given: Sequence[int], neutral: int) -> tuple[int, int]:
+        return given[0] if x.ndim == 4 else neutral, given[-1]
+
+    attrs = {
+        "strides": pair(strides, 1),
+        "paddings": pair(paddings, 0),
+        "dilations": pair(dilations, 1),
+        "groups": groups,
+    }
+    operands = [x.view(*planar(x.shape)), filter.view(*planar(filter.shape))]
+    name = "conv2d_transpose" if is_transposed else "conv2d"
+    y = x.raw(name, operands, [o.spec.with_shape(planar(o.spec.shape))], **attrs).view(*o.spec.shape)
+    return y + bias.along(1, x.ndim) if bias else y
+
+
+def _pool(
+    o: Out, x: Term, kind: str, window: Sequence[int], strides: Sequence[int], paddings: Sequence[int], **attrs: bool
+) -> Term:
+    require(x.ndim == 4, "it needs a batch of images")
+    settings = {"strides": (*(strides or window),) * 2, "paddings": (*paddings,) * 2}
+    fixed = {"data_format": "NCHW", "global_pooling": False, "padding_algorithm": "EXPLICIT", "pooling_type": kind}
+    given = {name: pair[:2] for name, pair in settings.items()} | fixed | {"adaptive": False, "exclusive": True} | attrs
+    return x.raw("pool2d", [x, x.table([window[0], window[-1]], [2], "int64")], [o.spec], **given)
+
+
+@converts("max_pool2d_with_indices")
+def max_pool(
+    o: Out, x: Term, window: Sequence[int], strides: Sequence[int], paddings: Sequence[int], dilations: Sequence[int]
+) -> list[Term]:
+    require(set(dilations) == {1}, "it is dilated")
+    return [_pool(o, x, "max", window, strides, paddings)]
+
+
+@converts("avg_pool2d")
+def average_pool(
+    o: Out,
+    x: Term,
+    window: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    _: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Term:
+    require(divisor is None, "it overrides the divisor")
+    return _pool(o, x, "avg", window, strides, paddings, exclusive=not counts_padding)
+
+
+converts("_adaptive_avg_pool2d")(lambda o, x, size: _pool(o, x, "avg", size, [1], [0], adaptive=True))
