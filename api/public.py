@@ -16,6 +16,7 @@ from ..dialects.opdef.schema import Attr, Call
 from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
 from ..formats.paddle.models import from_paddle
 from ..formats.torch.models import from_torch
+from ..formats.torch.plans import plan_from_transformers
 from ..planning.report import Report, report
 from ..runtime.backends.mpi_launch import mpi_command
 from ..runtime.dispatch import kernel
@@ -126,6 +127,7 @@ __all__ = [
     "ops",
     "option",
     "parse",
+    "plan_from_transformers",
     "report",
     "rewrite",
     "run",

@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import textwrap
 from pathlib import Path
 
 from pir_opt.dialects.opdef.catalog import known_definitions
 from pir_opt.dialects.opdef.schema import REQUIRED
 from pir_opt.dialects.registry import DIALECT_ATTRIBUTES
 from pir_opt.transforms import pass_named, pass_names
+from pir_opt.transforms.decompose.table import DECOMPOSITIONS, load_decompositions
 from pir_opt.transforms.framework.base import type_name
 
 TARGET = Path(__file__).with_name("reference.md")
@@ -69,7 +71,16 @@ def reference():
         own = [d for d in known_definitions() if d.name.startswith(f"{dialect}.")]
         lines += ["", f"### `{dialect}`", "", *table("Op", "Signature", "Attributes", "Meaning", "Also")]
         lines += [op_row(definition, own) for definition in own if not definition.forward and not definition.pure_form]
-    return "\n".join([*lines, ""])
+    load_decompositions()
+    spelt = ", ".join(f"`{name.removeprefix('pd_op.')}`" for name in sorted(DECOMPOSITIONS))
+    lines += [
+        "",
+        "### Decomposed",
+        "",
+        "These take the generic form, and `--decompose` spells them in the ops above.",
+        "",
+    ]
+    return "\n".join([*lines, *textwrap.wrap(spelt, 120), ""])
 
 
 if __name__ == "__main__":

@@ -3,23 +3,11 @@
 import numpy as np
 import pytest
 from commands import pir
+from corpus import SHARED
 
 from pir_opt import api
 
-CASES = [
-    "aux_loss_earlier_stage",
-    "decay_exclusion",
-    "expert_parallel",
-    "local_layer",
-    "local_map",
-    "old_json_a",
-    "old_json_b",
-    "recompute_max",
-    "resume_mid_accumulation",
-    "scaled_skip_stage",
-    "tied_interleaved",
-    "token_weighted_merge",
-]
+CASES = sorted(path.parent.name for path in SHARED.glob("cases/*/expected.npz"))
 
 
 def lowered(folder, tmp_path):

@@ -178,8 +178,8 @@ def from_paddle(
             if is_weight(op):
                 _keep_param_attr(op, tensor)
             # Under LazyGuard a weight has no memory. Nor has an RNN's dropout state, whose content nothing reads.
-            if not tensor._is_initialized() and layout_of(op).dtype == "uint8" and not is_weight(op):
-                weights[key] = np.zeros(layout_of(op).shape, np.uint8)
+            if not tensor._is_initialized() and "dropout_state" in tensor.name:
+                weights[key] = np.zeros(layout_of(op).shape, layout_of(op).dtype)
             elif tensor._is_initialized():
                 whole = _whole(tensor)
                 elsewhere += [key] if whole is None else []

@@ -48,7 +48,10 @@ def _compared(ours: str) -> Any:
     return convert
 
 
-for _name in ["abs", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh", "sigmoid", "relu", "silu", "floor", "ceil"]:
+for _name in (
+    *("abs", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
+    *("sigmoid", "relu", "silu", "floor", "ceil"),
+):
     converts(_name)(_unary(_name))
 for _name in ("sign", "sinh", "cosh", "tan", "log2", "log10", "hardswish"):
     converts(_name)(_decomposed(_name))
@@ -99,6 +102,11 @@ def divide(o: Out, x: Any, y: Any, rounding: str | None = None) -> Term:
     return x / y if rounding is None or not o.spec.is_float else (x / y).to("int64")
 
 
+@converts("fmod")
+def truncated_remainder(o: Out, x: Any, y: Any) -> Term:
+    return o.term(x) - o.term(divide(o, x, y, "trunc")) * o.term(y)
+
+
 @converts("pow")
 def power(o: Out, x: Any, y: Any) -> Term:
     if isinstance(y, Term):
@@ -147,6 +155,14 @@ def variance(o: Out, x: Term, dims: Sequence[int] | None, correction: float | No
     axes = axes_of(x, dims)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     return ((x - x.mean(axes, keepdim=True)).square().sum(axes) / count).view(*o.spec.shape)
+
+
+@converts("linalg_vector_norm")
+def vector_norm(o: Out, x: Term, order: float, dims: Sequence[int] | None) -> Term:
+    axes = [axis % x.ndim for axis in axes_of(x, dims)]
+    kept = [dim for dim in range(x.ndim) if dim not in axes]
+    rows = o.term(x).permuted(*kept, *axes).view(*(x.shape[dim] for dim in kept), -1)
+    return x.raw("p_norm", [rows], [o.spec], porder=float(order), axis=len(kept), asvector=False)
 
 
 def _position(o: Out, x: Term, dim: int | None, name: str) -> Term:

@@ -237,3 +237,19 @@ def average_pool(
 
 
 converts("_adaptive_avg_pool2d")(lambda o, x, size: _pool(o, x, "avg", size, [1], [0], adaptive=True))
+
+
+def _resized(o: Out, x: Term, method: str, is_aligned: bool, factors: Sequence[float] | None) -> Term:
+    attrs = {"interp_method": method, "align_corners": is_aligned, "align_mode": 0, "data_format": "NCHW"}
+    return x.raw(f"{method}_interp", [x], [o.spec], scale=tuple(map(float, factors or ())), **attrs)
+
+
+converts("upsample_bilinear2d.vec")(lambda o, x, _, aligned, factors: _resized(o, x, "bilinear", aligned, factors))
+converts("upsample_nearest2d.vec")(lambda o, x, _, factors: _resized(o, x, "nearest", False, factors))
+
+
+@converts("adaptive_avg_pool1d")
+def adaptive_pool(o: Out, x: Term, size: Sequence[int]) -> Term:
+    planar = Out(o.b, o.spec.with_shape([*(1, *o.spec.shape)[-3:-1], 1, size[0]]))
+    images = x.view(*planar.spec.shape[:3], -1)
+    return _pool(planar, images, "avg", [1, size[0]], [1], [0], adaptive=True).view(*o.spec.shape)

@@ -21,7 +21,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import location
 from ...dialects.opdef.terms import Term
 from ...dialects.opdef.values import to_attribute
-from ...dialects.pir.module import new_module, without_dead_ops
+from ...dialects.pir.module import is_variable, is_weight, name_of, new_module, without_dead_ops
 from ...dialects.pir.verify import verify_module
 from . import elementwise, layers, movement
 from .table import CONVERTERS, Out
@@ -29,7 +29,10 @@ from .table import CONVERTERS, Out
 __all__ = ["elementwise", "from_torch", "layers", "movement"]
 
 # PyTorch decomposes all other ops into its core set.
-_KEPT_WHOLE = "linear matmul baddbmm scaled_dot_product_attention layer_norm cross_entropy_loss dropout silu softplus hardswish tril triu all detach"
+_KEPT_WHOLE = (
+    *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss", "dropout"),
+    *("silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
+)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -159,7 +162,7 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
         def forward(self, **tensors: Any) -> Any:
             result = self.model(**{**batch, **tensors})
             loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
-            if torch.is_tensor(loss) and loss.ndim == 0:
+            if torch.is_tensor(loss) and getattr(loss, "ndim", None) == 0:
                 found = {"loss": loss}
             elif isinstance(result, Mapping):
                 found = {key: value for key, value in result.items() if torch.is_tensor(value)}
@@ -172,7 +175,7 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
     # Copies, since export takes two arguments that are one tensor for one input.
     tensors = {key: value.clone() for key, value in batch.items() if torch.is_tensor(value)}
     table = torch.export.default_decompositions()
-    for name in _KEPT_WHOLE.split():
+    for name in _KEPT_WHOLE:
         packet = getattr(torch.ops.aten, name)
         for overload in packet.overloads():
             table.pop(getattr(packet, overload), None)
@@ -221,6 +224,10 @@ def from_torch(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str
         elif entry.kind.name != "USER_INPUT_MUTATION":
             require(entry.kind.name == "BUFFER_MUTATION", f"the model's forward changes '{entry.target}'")
             result.detached().assign_out_(by_target[entry.target])
-    module = new_module(without_dead_ops(graph.b.ops))
+    ops = without_dead_ops(graph.b.ops)
+    unused = {op for op in ops if is_variable(op) and not is_weight(op) and op.results[0].first_use is None}
+    module = new_module([op for op in ops if op not in unused])
+    for op in unused:
+        weights.pop(name_of(op), None)
     verify_module(module)
     return module, weights

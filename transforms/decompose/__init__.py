@@ -15,11 +15,8 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import body_ops, dist_attr_of, set_body, specs_in, without_dead_ops
 from ...formats.paddle.versions import paddle_attrs
 from ..framework.base import Pass
-from . import activations, images, indexing, products, recurrent, statistics
 from .selection import reduce_selections
-from .table import DECOMPOSITIONS, Decomposition
-
-__all__ = ["Decompose", "activations", "images", "indexing", "products", "recurrent", "statistics"]
+from .table import DECOMPOSITIONS, Decomposition, load_decompositions
 
 
 def _operand(b: Emitter, value: SSAValue, widens: bool) -> Any:
@@ -81,6 +78,8 @@ def _is_read(value: SSAValue) -> bool:
 def _candidates(ops: list[Op]) -> list[Op]:
     """An op whose gradient op is there already must keep what that reads."""
     unknown = [op for op in ops if not op.definition.is_known]
+    if unknown:
+        load_decompositions()
     names = {op.name for op in unknown}
     wanted = (op for op in unknown if op.name in DECOMPOSITIONS or op.name == "pd_op.masked_select")
     return [op for op in wanted if f"{op.name.removesuffix('_')}_grad" not in names]

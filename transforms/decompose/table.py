@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,3 +31,9 @@ def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Fun
         return function
 
     return register
+
+
+def load_decompositions() -> None:
+    """Only a program with an unknown op pays for these."""
+    for family in ("activations", "images", "indexing", "products", "recurrent", "statistics"):
+        importlib.import_module(f"{__package__}.{family}")

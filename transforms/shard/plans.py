@@ -20,6 +20,7 @@ from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.pir.module import name_of
 
 VERSION = 1
+STYLES = ("colwise", "rowwise")
 # For each name, the ops that declare, publish or compute it, with the value.
 Names = dict[str, list[tuple[Op, SSAValue]]]
 
@@ -70,7 +71,8 @@ def tensor_names(ops: Sequence[Op]) -> Names:
     return names
 
 
-def _placements(entry: Any, mesh: Mesh) -> Placements:
+def _placements(entry: Any, mesh: Mesh, styles: Sequence[str] = ()) -> Any:
+    """Any of `styles` stays a string, whose placement depends on the tensor."""
     if isinstance(entry, dict):
         for axis in entry:
             if axis not in mesh.names:
@@ -84,7 +86,7 @@ def _placements(entry: Any, mesh: Mesh) -> Placements:
             f"{len(entry)} placements for a mesh of rank {mesh.ndim}",
             hint=f"give one for each of {', '.join(mesh.names)}",
         )
-    return tuple(map(parse_placement, entry))
+    return tuple(text.lower() if text.lower() in styles else parse_placement(text) for text in entry)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
@@ -106,7 +108,7 @@ def read_plan(path: str) -> Plan:
     plan = Plan([], {}, regather=dict.fromkeys(table.get("regather", [])))
     for name, entry in _flattened(file.table(table.get("tensors", {}), "tensors")).items():
         with file.at(name):
-            plan.tensors[name] = _placements(entry, mesh)
+            plan.tensors[name] = _placements(entry, mesh, STYLES)
     for name, entry in file.table(table.get("ops", {}), "ops").items():
         with file.at(name):
             plan.ops[name] = {operand: _placements(given, mesh) for operand, given in file.table(entry, name).items()}

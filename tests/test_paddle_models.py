@@ -1,0 +1,52 @@
+"""Models and idioms as Paddle's users write them."""
+
+import pytest
+from judging import assert_trains_alike, busiest_share, shared_module, split_batch
+
+from pir_opt import api
+
+paddle = pytest.importorskip("paddle")
+idioms, models = shared_module("paddle_idioms"), shared_module("paddle_models")
+IDIOMS = idioms.IDIOMS | __import__("paddle_idioms_more").IDIOMS if idioms else {}
+
+
+def judged(layer, batch, tmp_path):
+    module, weights = api.from_paddle(layer, batch)
+    loss = layer(**{name: paddle.to_tensor(array) for name, array in batch.items()})
+    loss.backward()
+    # A tensor with two names is known by its first.
+    tensors = [(name, tensor) for name, tensor in layer.state_dict().items() if name in weights]
+    expected = {f"{name}@GRAD": tensor.grad.numpy() for name, tensor in tensors if tensor.grad is not None}
+    expected |= {name: tensor.numpy() for name, tensor in tensors}
+    placed = split_batch(module, batch, tmp_path)
+    return module, assert_trains_alike(placed, weights, batch, expected | {"out": loss.numpy()})
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_matches_paddle(name, tmp_path):
+    judged(*idioms.build_idiom(name, IDIOMS), tmp_path)
+
+
+@pytest.mark.parametrize("name", models.MODELS if models else [])
+def test_a_model_matches_paddle_and_shares_its_work(name, tmp_path):
+    share = busiest_share(*judged(*models.build(name), tmp_path))
+    assert share <= (0.8 if name == "moe_gshard" else 0.65)
+
+
+@pytest.mark.parametrize("cell", ["GRU", "SimpleRNN", "LSTM"])
+def test_a_recurrent_layer_in_both_directions_with_lengths(cell, shared, tmp_path):
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.rnn = getattr(paddle.nn, cell)(8, 3, num_layers=2, direction="bidirect")
+
+        def forward(self, x, lengths):
+            out, state = self.rnn(x, sequence_length=lengths)
+            return out.sin().sum() + state[0].square().sum()
+
+    paddle.seed(0)
+    judged(
+        Model(),
+        {"x": paddle.randn([4, 5, 8]).numpy(), "lengths": paddle.to_tensor([5, 2, 4, 1], "int32").numpy()},
+        tmp_path,
+    )
