@@ -15,6 +15,7 @@ from ..analysis.execution.timeline import UPDATE_JOBS
 from ..analysis.sharding.exchange import transfers_to
 from ..core.diagnostics import PirError
 from ..dialects import pir
+from ..dialects.dist import DistReshapeOp
 from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, relative, tile
 from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
@@ -56,7 +57,7 @@ class Program:
 def needs_kernel(op: Op) -> bool:
     definition = op.definition
     is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
-    is_cast = definition.is_tile_cast or definition.cuts_mesh
+    is_cast = definition.is_tile_cast or definition.cuts_mesh or isinstance(op, DistReshapeOp)
     return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
 
 

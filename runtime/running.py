@@ -109,12 +109,12 @@ def run(
     feeds: Mapping[str, ArrayLike] | None = None,
     *,
     backend: Literal["sim", "mpi", "paddle"] = "sim",
-    device: Literal["cpu", "cuda"] = "cpu",
     steps: int | None = None,
     seed: int | None = None,
     variables: bool = True,
     plugins: Sequence[str] = (),
     on_progress: Callable[[int, int], None] | None = None,
+    device: Literal["cpu", "cuda"] = "cpu",
 ) -> Result:
     """Runs startup, then the main program once for each micro-batch of the feeds, on global arrays.
 
