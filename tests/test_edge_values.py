@@ -6,6 +6,8 @@ from op_evaluation import evaluate
 from op_inputs import case
 from test_kernels import by_result, paddle_arguments
 
+from pir_opt import api
+
 NAN, INF = np.nan, np.inf
 FLOATS = np.array([NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -2.5, 100, -100, 1e-30], np.float32)
 INTEGERS = np.array([0, 1, -1, 2, -2, 3, -7, 11])
@@ -44,3 +46,13 @@ def test_edge_values_match_paddle(case):
     theirs = by_result(case.paddle(**paddle_arguments(paddle, case)), results)[0].numpy()
     assert ours.dtype == theirs.dtype
     np.testing.assert_allclose(ours, theirs, 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize("backend", ["sim", "mpi"])
+def test_a_maximum_over_ranks_keeps_a_nan(backend):
+    if backend == "mpi":
+        pytest.importorskip("mpi4py")
+    b = api.Builder({"dp": 2})
+    b.output("y", b.input("x", [2, 3], [api.Shard(0)]).max(0))
+    result = api.run(api.lower(b.build()), feeds={"x": [[[NAN, 1, 1], [2, NAN, 2]]]}, backend=backend)
+    np.testing.assert_array_equal(result["y"], [[NAN, NAN, 2]])

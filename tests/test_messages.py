@@ -67,3 +67,28 @@ def test_a_sharded_checkpoint_is_read(name, tmp_path):
         safetensors.numpy.save_file({key: np.ones(size, np.float32)}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     assert {key: array.size for key, array in load_arrays(tmp_path / name).items()} == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("version", "flag"), [("HYDRA build details:", "-launcher"), ("mpiexec (Open MPI) 5.0", "--oversubscribe")]
+)
+def test_each_mpi_launcher_gets_only_its_own_flags(version, flag, tmp_path, monkeypatch):
+    pytest.importorskip("mpi4py")
+    (tmp_path / "mpiexec").write_text(f"#!/bin/sh\necho '{version}'\n")
+    (tmp_path / "mpiexec").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    assert {"-launcher", "--oversubscribe"} & set(api.mpi_command(2, ["true"])[0]) == {flag}
+
+
+def test_recompute_says_that_it_keeps_an_unknown_op():
+    module = api.parse("""
+        %w = pir.parameter() {parameter_name = "w"} : tensor<4xf32>
+        %0 = pd_op.sin(%w) {fwd_recompute_id = 0} : tensor<4xf32>
+        %1 = "mine.noise"(%0) {stop_gradient = true} : (tensor<4xf32>) -> tensor<4xf32>
+        %2 = pd_op.multiply(%0, %1) : tensor<4xf32>
+        %3 = pd_op.squared_l2_norm(%2) {fwd_recompute_id = 0} : tensor<1xf32>
+        pir.shadow_output(%3) {output_name = "loss"}
+    """)
+    with pytest.warns(api.PirWarning, match="mine.noise"):
+        step = api.transform(module, api.Backward(), api.Recompute())
+    assert sum(op.name == "mine.noise" for op in api.ops(step)) == 1

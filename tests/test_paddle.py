@@ -310,3 +310,25 @@ def test_older_json_is_upgraded(tmp_path):
     pir("opt", tmp_path / "old.json", "--emit", "paddle", "-o", tmp_path / "upgraded.json")
     for name in ("old.json", "upgraded.json"):
         assert run_by_paddle(tmp_path / name, x=np.float32([-2, 3])).tolist() == [-1, -1, 3, 3]
+
+
+def test_shard_layer_places_every_weight():
+    dist = paddle.distributed
+
+    def by_columns(name, layer, mesh):
+        if isinstance(layer, paddle.nn.Linear):
+            layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(1)])
+
+    with paddle.LazyGuard():
+        model = dist.shard_layer(paddle.nn.Sequential(paddle.nn.Linear(4, 6)), dist.ProcessMesh([0, 1]), by_columns)
+    module, _ = api.from_paddle(model, {"x": [2, 4]})
+    found = {
+        op.attr("parameter_name"): api.spec_of(op.results[0]).dist
+        for op in api.ops(module)
+        if op.name == "pir.parameter"
+    }
+    assert {name: dist.placements for name, dist in found.items()} == {
+        "0.weight": (api.Shard(1),),
+        "0.bias": (api.Replicate(),),
+    }
+    assert not api.check(module, api.lower(module)).not_made

@@ -25,9 +25,10 @@ def _job_files(program: Op) -> Iterator[tuple[str, str]]:
     if startup is not None:
         seed_random_ops(startup, is_startup=True)
     main, ops = MainJobs(block), body_ops(block)
+    for name in main.programs:
+        if not name.isidentifier() or name in ("plan", "initialize", "derive"):
+            raise PirError(f"a job cannot be called '{name}' in an exported folder", program)
     for name, job in (startup_jobs(body_ops(startup)) | main.programs).items():
-        if not name.isidentifier():
-            raise PirError(f"the job '{name}' needs a name of letters, digits and underscores", job[0] if job else None)
         yield f"job.{name}.rank{rank}.json", write_paddle_json(job)
     early = {
         name_of(op) for name, job in main.programs.items() if name not in UPDATE_JOBS for op in job if is_variable(op)

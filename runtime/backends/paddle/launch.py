@@ -21,7 +21,7 @@ from ....formats.arrays import write_npz
 from ....formats.paddle.models import import_paddle
 from ....transforms.legalize_for_paddle import programs_for_paddle
 from ...dtypes import numpy_dtype
-from ...inputs import Inputs
+from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
 from .export import write_paddle_folder
 from .gloo import fit_to_gloo
@@ -96,17 +96,10 @@ def run_in_paddle(module: ModuleOp, inputs: Inputs, device: str) -> Result:
     with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
         folder = Path(name)
         write_paddle_folder(folder / "ranks", programs, jobs_only=True)
-        arguments = [
-            "--device",
-            device,
-            "--steps",
-            inputs.micro_batches,
-            f"--seed={inputs.seed}",
-            "--resume",
-            *inputs.progress,
-        ]
-        for section in ("params", "feeds"):
-            write_npz(folder / f"{section}.npz", getattr(inputs, section))
+        arguments = ["--device", device, "--steps", inputs.micro_batches]
+        progress = dict(zip(RUN_STATE, map(np.array, (inputs.seed, *inputs.progress))))
+        for section, arrays in (("params", {**inputs.params, **progress}), ("feeds", inputs.feeds)):
+            write_npz(folder / f"{section}.npz", arrays)
             arguments += [f"--{section}", folder / f"{section}.npz"]
         _run_processes(folder, list(map(str, [*arguments, "--tiles", "-o", folder / "out.npz"])), len(programs))
         return collect((part for rank, ops in named.items() for part in _holdings(folder, rank, ops)), {})

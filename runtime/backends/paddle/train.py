@@ -23,6 +23,7 @@ from paddle.base import core
 
 FOLDER = Path(__file__).parent
 SEEDS = 1 << 29
+PROGRESS = ("@seed", "@micro_batches", "@accumulated")
 COMBINE = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 COMBINE |= {"any": np.maximum, "all": np.minimum}
 
@@ -103,19 +104,19 @@ class Rank:
         scope.var(name).get_tensor().set(tile_of(array, layout, self.rank), self.place)
 
     def get(self, scope: Any, name: str, layout: Any) -> Any:
-        variable = scope.find_var(name)
-        if variable is None:
-            raise SystemExit(f"nothing sets '{name}'; give it with --params")
-        array = np.array(variable.get_tensor())
+        array = np.array(scope.find_var(name).get_tensor())
         return (array.astype(np.uint32) << 16).view(np.float32) if layout["dtype"] == "bfloat16" else array
 
-    def start(self, params: Mapping[str, Any]) -> None:
+    def start(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> None:
         for job in ("initialize", "derive"):
             program = self.load(job)
             if program.global_block().ops:
                 paddle.static.Executor(self.place).run(program)
             for name in params.keys() & self.plan["variables"].keys():
                 self.put(self.scope, name, params[name], self.plan["variables"][name])
+        for name in self.plan["variables"]:
+            if self.scope.find_var(name) is None and name not in feeds:
+                raise SystemExit(f"nothing sets '{name}'; give it with --params")
 
     def make_executor(self, part: range) -> tuple[Any, list[Any], Any]:
         """For some micro-batches of a step, with a scope for each. The last one's is also the update's."""
@@ -159,17 +160,19 @@ class Rank:
         return {name: np.stack(arrays) for name, arrays in outputs.items() if arrays}
 
 
-def join_files(path: Path, ranks: list[int], with_state: bool) -> None:
+def join_files(path: Path, ranks: list[int], progress: Mapping[str, int]) -> None:
+    """With `progress`, the file also holds the variables that are no weights."""
     found: dict[str, tuple[Any, int, dict[int, Any]]] = {}
     for rank in ranks:
         plan, file = plan_of(rank), path.with_suffix(f".rank{rank}.npz")
         for section, leading in (("variables", 0), ("outputs", 1)):
             with np.load(file) as tiles:
                 for index, (name, layout) in enumerate(plan[section].items()):
-                    if f"{section}{index}" in tiles and (with_state or layout.get("is_weight", True)):
+                    if f"{section}{index}" in tiles and (progress or layout.get("is_weight", True)):
                         found.setdefault(name, (layout, leading, {}))[2][rank] = tiles[f"{section}{index}"]
         file.unlink()
-    np.savez(path, **{name: joined(tiles, layout, leading) for name, (layout, leading, tiles) in found.items()})
+    arrays = {name: joined(tiles, layout, leading) for name, (layout, leading, tiles) in found.items()}
+    np.savez(path, **arrays, **{name: np.array(number) for name, number in progress.items()})
 
 
 def main() -> None:
@@ -178,9 +181,8 @@ def main() -> None:
     parser.add_argument("--feeds", help="inputs by name, as .npz")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if core.is_compiled_with_cuda() else "cpu")
     parser.add_argument("--steps", type=int, help="how many micro-batches to run (default: all that the feeds hold)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--resume", nargs=2, type=int, default=(0, 0), metavar=("DONE", "SINCE_UPDATE"))
-    parser.add_argument("--state", action="store_true", help="also write the optimizer's state")
+    parser.add_argument("--seed", type=int, help="the seed of all random ops (default: a resumed run's, or 0)")
+    parser.add_argument("--state", action="store_true", help="also write what resumes the run, as --params")
     parser.add_argument("--tiles", action="store_true", help="leave each rank's tiles in OUT.rankN.npz, unjoined")
     parser.add_argument("-o", "--output", type=Path, help="the outputs and final weights, on a disk that all ranks see")
     arguments = parser.parse_args()
@@ -189,13 +191,17 @@ def main() -> None:
         parser.error(f"start one process for each of the {len(ranks)} ranks")
     params, feeds = (np.load(path) if path else {} for path in (arguments.params, arguments.feeds))
     feeds = dict(feeds)
+    seed, done, accumulated = (int(params[name]) if name in params else 0 for name in PROGRESS)
+    seed = seed if arguments.seed is None else arguments.seed
     paddle.enable_static()
-    rank = Rank(ranks[int(os.environ.get("PADDLE_TRAINER_ID", "0"))], arguments.device, arguments.seed)
+    rank = Rank(ranks[int(os.environ.get("PADDLE_TRAINER_ID", "0"))], arguments.device, seed)
+    for name in rank.plan["feeds"].keys() - feeds.keys():
+        parser.error(f"the feeds lack '{name}'")
     store = core.create_or_get_global_tcp_store() if len(ranks) > 1 else None
     rank.connect(store, arguments.device)
-    rank.start(params)
+    rank.start(params, feeds)
     count = min(map(len, feeds.values()), default=1) if arguments.steps is None else arguments.steps
-    outputs = rank.train(feeds, count, *arguments.resume)
+    outputs = rank.train(feeds, count, done, accumulated)
     if arguments.output:
         tiles = {f"outputs{i}": outputs[name] for i, name in enumerate(rank.plan["outputs"]) if name in outputs}
         tiles |= {f"variables{i}": rank.get(rank.scope, *pair) for i, pair in enumerate(rank.plan["variables"].items())}
@@ -206,7 +212,8 @@ def main() -> None:
         time.sleep(0.05)
         finished = store.add("finished", 0)
     if arguments.output and rank.rank == ranks[0] and not arguments.tiles:
-        join_files(arguments.output, ranks, arguments.state)
+        progress = dict(zip(PROGRESS, (seed, done + count, (accumulated + count) % rank.per_step)))
+        join_files(arguments.output, ranks, progress if arguments.state else {})
 
 
 if __name__ == "__main__":
