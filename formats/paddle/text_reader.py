@@ -12,7 +12,7 @@ from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError, Position, require
 from ...dialects.dist.tensors import Kind
 from ...dialects.opdef.catalog import definition_named
-from ...dialects.opdef.operation import Op, kind_of, location, set_ops, spec_of
+from ...dialects.opdef.operation import Op, kind_of, kinds_of, location, set_ops, spec_of
 from ...dialects.opdef.schema import OpSchema
 from ...dialects.opdef.values import to_attribute
 from ...dialects.pd_op import ExpOp, LogOp, SetValueWithTensorInplaceOp, WhileOp
@@ -133,7 +133,7 @@ class _Reader:
     def op(self, found: re.Match[str], line: str, ops: list[Op], depth: int) -> None:
         definition, rest = _definition(found[2]), line[found.end() :].rstrip()
         at = location(self.filename, self.index + 1, found.start(1))
-        names = [name.strip() for name in found[3].split(",")] if found[3].strip() else []
+        names = list(map(str.strip, found[3].split(","))) if found[3].strip() else []
         if rest.endswith("{"):
             op = self.op_with_regions(definition, names, rest[:-1].strip(), ops, at, depth)
         else:
@@ -142,16 +142,19 @@ class _Reader:
             if not signature or not rest.startswith("{"):
                 raise PirError("the op is incomplete: expected {attributes} : (types) -> types", hint=_TRUNCATED)
             kinds, types = _signature(rest[signature.end() :])
-            require(len(kinds) == len(names), f"{len(names)} operands have {len(kinds)} types")
+            if len(kinds) != len(names):
+                raise PirError(f"{len(names)} operands have {len(kinds)} types")
             operands = [self.values.get(n) or self.operand(n, kind, ops, at) for n, kind in zip(names, kinds)]
-            for name, value, kind in zip(names, operands, kinds):
-                if spec_of(value) is not kind and spec_of(value) != kind and not _is_quirk(value):
+            for name, value, kind in zip(names, operands, kinds) if kinds_of(operands) != tuple(kinds) else ():
+                if spec_of(value) != kind and not _is_quirk(value):
                     raise PirError(f"{name} is used as {kind}, but it is defined as {spec_of(value)}")
             op = make_op(definition, operands, types, _attribute_dict(definition, rest[1 : signature.start()]), at)
         results = found[1].replace(",", " ").split()
-        require(len(results) == len(op.results), f"{len(results)} results have {len(op.results)} types")
+        if len(results) != len(op.results):
+            raise PirError(f"{len(results)} results have {len(op.results)} types")
         for name, result in zip(results, op.results):
-            require(name not in self.values, f"{name} is defined twice")
+            if name in self.values:
+                raise PirError(f"{name} is defined twice")
             self.values[name] = result
         ops.append(op)
 
