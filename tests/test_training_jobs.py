@@ -119,3 +119,12 @@ def test_placements_answer_to_paddles_names():
     expected = dist.auto_parallel.placement_type.to_dim_map([theirs for _, theirs in pairs], 3)[0]
     assert list(api.to_dim_map([ours for ours, _ in pairs], 3)[0]) == expected
     assert list(api.to_placements(expected, api.Mesh.of({"a": 2, "b": 2, "c": 2}), [2])) == [ours for ours, _ in pairs]
+
+
+def test_a_maximum_that_also_joins_a_partial_average_keeps_its_gradient():
+    b = api.Builder({"a": 2, "b": 3})
+    w = b.parameter("w", [6], [Shard(0), Shard(0)])
+    top = (b.input("x", [6], [Shard(0), Shard(0)]) * w).max()
+    b.output("loss", b.sin(top + b.input("y", [], [Replicate(), api.Partial("avg")])))
+    step = api.transform(b.build(), api.Backward())
+    assert_same_numbers(step, api.lower(step), micro_batches=40)

@@ -146,6 +146,9 @@ class _Partitioner:
             key = self.originals[value], dist.mesh, *dist.partial_status.items()
             first = self.first_reductions.setdefault(key, dist)
             return value if first is dist else self.obtain(value, first, user, label)
+        # A copy that was made a partial average does not give the same bits back.
+        pending = spec.placed.partial_status.items() | dist.partial_status.items()
+        near = [copy for copy in near if spec_of(copy).placed.partial_status.items() <= pending]
         if not dist.partial_status:
             near = [copy for copy in near if not spec_of(copy).placed.partial_status] or near
         return min(near, key=lambda copy: reshard_bytes(spec.plain, spec_of(copy).dist, dist))
