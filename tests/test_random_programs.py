@@ -31,10 +31,10 @@ class RandomProgram:
         ]
         return [self.rng.choice(options) for _ in self.b.mesh.shape]
 
-    def leaf(self, shape, weight=True):
+    def leaf(self, shape, weight=True, partial=False):
         self.count += 1
         if not weight:
-            return self.b.input(f"x{self.count}", shape, self.placements(len(shape), self.partials))
+            return self.b.input(f"x{self.count}", shape, self.placements(len(shape), partial or self.partials))
         tied = [w for w in self.weights if list(w.shape) == list(shape)]
         if tied and self.rng.randrange(10) < 3:
             return self.rng.choice(tied)
@@ -74,6 +74,8 @@ class RandomProgram:
             lambda: rng.choice(x.split(2, axis)) if x.shape[axis] % 2 == 0 else b.cumsum(x, axis),
             lambda: b.layer_norm(x, self.leaf(x.shape[-1:]), self.leaf(x.shape[-1:]), epsilon=0.1),
             lambda: b.dropout(x, 0.25),
+            # Its gradient needs the very bits of the maximum, whichever placements the sum takes.
+            lambda: x.max(axis, keepdims=True) + self.leaf([], weight=False, partial=True),
             lambda: x.reshard(self.placements(x.ndim, self.partials)),
             lambda: x.reshard(self.placements(x.ndim)),
         ]
