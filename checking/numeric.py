@@ -32,7 +32,7 @@ from ..dialects.pir.module import (
 )
 from ..runtime.backends.simulator import simulate
 from ..runtime.dispatch import kernel_for
-from ..runtime.dtypes import Array
+from ..runtime.dtypes import Array, is_float
 from ..runtime.inputs import Inputs, declarations
 from ..runtime.interpreter import OperandHook, needs_kernel
 from ..runtime.results import Result
@@ -52,6 +52,7 @@ MOST_OP_RUNS = 600_000
 _DYNAMIC_SIZE = 4
 # Paddle's text rounds constants to six digits, so even float64 runs can differ this much.
 _EXACT_TOLERANCE = 2e-5
+_NUDGE = 1e-12
 
 
 @dataclass
@@ -176,6 +177,11 @@ class _Comparison:
             # Rounding can grow without bound, as in Adam's first steps. Float64 tells it from a fault.
             inputs, tolerance, is_exact = replace(inputs, exact=self.dtypes & set(FLOATS)), _EXACT_TOLERANCE, True
             found = self._difference(inputs, simulate(self.source, inputs), self._run_lowered(inputs), tolerance)
+        while found and self.runs > self.per_update and self._is_chaotic(inputs):
+            self.result.not_made.append(f"update {self.runs // self.per_update}, by which the source itself diverges")
+            self.runs -= self.per_update
+            inputs = replace(inputs, micro_batches=self.runs)
+            found = self._difference(inputs, simulate(self.source, inputs), self._run_lowered(inputs), tolerance)
         if found:
             raise self._explained(found, inputs, tolerance)
         what = f"{len(expected.outputs)} outputs"
@@ -216,6 +222,12 @@ class _Comparison:
             return simulate(self.lowered, inputs, on_operands=hook)
         except PirError as error:
             return error
+
+    def _is_chaotic(self, inputs: Inputs) -> bool:
+        """Whether the source, in float64, fails to match itself once its weights are nudged."""
+        params = {n: a.astype(float) * (1 + _NUDGE) if is_float(a.dtype) else a for n, a in inputs.params.items()}
+        plain, nudged = (simulate(self.source, one) for one in (inputs, replace(inputs, params=params)))
+        return _mismatch(plain, nudged, _EXACT_TOLERANCE, inputs.params, self.whole) is not None
 
     def _differs(self, found: tuple[str, str]) -> PirError:
         named = [op for op in all_ops(self.source) if op.definition.declares or op.definition.publishes]

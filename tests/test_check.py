@@ -181,3 +181,11 @@ def test_a_mask_of_huge_values_does_not_hide_a_fault():
     next(filter(None, map(dropped_collective, all_ops(lowered))))()
     with pytest.raises(api.PirError):
         api.check(b.build(), lowered)
+
+
+def test_training_that_is_chaotic_is_no_fault():
+    b = api.Builder({"dp": 3})
+    h = b.input("x", [6, 6], [api.Shard(1)]) @ b.parameter("w", [6, 6], [api.Shard(0)])
+    b.output("loss", b.sin(h * h * 300).sum())
+    step = api.transform(b.build(), api.Backward(), api.Optimizer(kind="sgd", lr=0.05))
+    assert "update 3, by which the source itself diverges" in api.check(step, api.lower(step)).not_made
