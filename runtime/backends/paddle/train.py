@@ -23,7 +23,7 @@ from paddle.base import core
 
 FOLDER = Path(__file__).parent
 SEEDS = 1 << 29
-PROGRESS = ("@seed", "@micro_batches", "@accumulated")
+PROGRESS: tuple[str, ...] = ("@seed", "@micro_batches", "@accumulated")
 COMBINE = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 COMBINE |= {"any": np.maximum, "all": np.minimum}
 
@@ -160,7 +160,7 @@ class Rank:
         return {name: np.stack(arrays) for name, arrays in outputs.items() if arrays}
 
 
-def join_files(path: Path, ranks: list[int], progress: Mapping[str, int]) -> None:
+def join_files(path: Path, ranks: list[int], progress: Mapping[str, Any]) -> None:
     """With `progress`, the file also holds the variables that are no weights."""
     found: dict[str, tuple[Any, int, dict[int, Any]]] = {}
     for rank in ranks:
@@ -172,7 +172,7 @@ def join_files(path: Path, ranks: list[int], progress: Mapping[str, int]) -> Non
                         found.setdefault(name, (layout, leading, {}))[2][rank] = tiles[f"{section}{index}"]
         file.unlink()
     arrays = {name: joined(tiles, layout, leading) for name, (layout, leading, tiles) in found.items()}
-    np.savez(path, **arrays, **{name: np.array(number) for name, number in progress.items()})
+    np.savez(path, **arrays, **progress)
 
 
 def main() -> None:
