@@ -15,7 +15,6 @@ from ..dialects.opdef.rule import Rule, factors
 from ..dialects.opdef.schema import Attr, Call
 from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
 from ..formats.paddle.models import from_paddle
-from ..formats.torch.models import from_torch
 from ..formats.torch.plans import plan_from_transformers
 from ..planning.report import Report, report
 from ..runtime.backends.mpi_launch import mpi_command
@@ -32,6 +31,7 @@ from ..transforms.dist_to_dense import DistToDense, lower
 from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
 from ..transforms.framework.patterns import apply_patterns
+from ..transforms.fuse_attention import FuseAttention
 from ..transforms.gradient_merge import GradientMerge
 from ..transforms.legalize_for_paddle import LegalizeForPaddle
 from ..transforms.lower_reshard import LowerReshard
@@ -53,6 +53,7 @@ from ..transforms.split_stages import SplitStages
 from ..transforms.zero import Zero
 from .builder import Builder
 from .files import export_paddle, load, load_arrays, parse, save, to_text
+from .importing import from_torch
 from .passes import ops, rewrite
 from .tensor import Tensor
 
@@ -74,6 +75,7 @@ __all__ = [
     "DrawsRandomNumbers",
     "Emitter",
     "F",
+    "FuseAttention",
     "GradientMerge",
     "LegalizeForPaddle",
     "Link",

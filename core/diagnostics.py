@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -115,6 +115,23 @@ def without_warnings() -> Iterator[None]:
 def counted(count: int, noun: str) -> str:
     """As in `1 rank`, `2 ranks` and `2 micro-batches`."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('ch') else 's'}"
+
+
+def tally(places: Mapping[str, Sequence[Position | None]]) -> str:
+    """A line for each thing, with its count and its first place."""
+    return "".join(
+        f"\n  {len(found)} x {label}" + (f", first at {found[0].file}:{found[0].line}" if found[0] else "")
+        for label, found in places.items()
+    )
+
+
+def refuse_ops(ops: Sequence[Operation], lack: str, hint: str) -> None:
+    """Raises one error for all of `ops`, such as those that have no gradient."""
+    places: dict[str, list[Position | None]] = {}
+    for op in ops:
+        places.setdefault(op.name, []).append(position_of(op))
+    if len(ops) > 1:
+        raise PirError(f"the program uses {counted(len(places), 'op')} with {lack}:{tally(places)}", ops[0], hint)
 
 
 def require(condition: object, message: str) -> None:

@@ -27,10 +27,10 @@ _KERNELS: dict[str, Kernel] = {}
 def kernel(*names: str) -> Callable[[K], K]:
     """Registers a function as the kernel of the named ops. A name without a dialect is one of `pd_op`.
 
-    The function's parameters pick, by name, from the op's operands, settings and attributes, `results` (the
-    result `Spec`s, None where one is null) and `random` (a `Random`). 16-bit floats arrive as float32, and
-    results are cast to their declared dtype. It returns a tuple if the op has several results. It never
-    writes to an operand: for an in-place op it returns the new content.
+    The function's parameters pick, by name, from the op's operands, settings and attributes, `attrs` (all attributes),
+    `results` (the result `Spec`s, None where one is null) and `random` (a `Random`). 16-bit floats arrive as float32,
+    and results are cast to their declared dtype. It returns a tuple if the op has several results. It never writes to
+    an operand: for an in-place op it returns the new content.
     """
 
     def register(function: K) -> K:
@@ -70,11 +70,10 @@ class BoundKernel:
 
     def __call__(self, operands: Sequence[Any], rank: int = 0, seed: int = 0, step: int = 0) -> list[Any]:
         """Takes and returns an array, a list of arrays or None for each operand and result."""
-        arguments = {name: self._argument(name, operands, rank, seed, step) for name in _parameters(self.function)}
         results = self.call.results or []
         try:
             with np.errstate(all="ignore"):
-                outputs = self.function(**arguments)
+                outputs = self.unchecked(operands, rank, seed, step)
                 return [
                     _conformed(*pair, self.exact) for pair in zip([outputs] if len(results) == 1 else outputs, results)
                 ]
@@ -82,6 +81,11 @@ class BoundKernel:
             raise PirError(f"{self.op.attr('cause', self.op.name)}: {error.message}", self.op, error.hint) from None
         except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             raise PirError(f"{self.op.name} failed: {error}", self.op) from None
+
+    def unchecked(self, operands: Sequence[Any], rank: int = 0, seed: int = 0, step: int = 0) -> Any:
+        """What the function returns, whatever the op's result types."""
+        names = _parameters(self.function)
+        return self.function(**{name: self._argument(name, operands, rank, seed, step) for name in names})
 
     def _as_computed(self, kind: Any) -> Any:
         return kind.with_dtype("float64") if isinstance(kind, Spec) and kind.dtype in self.exact else kind
@@ -98,6 +102,8 @@ class BoundKernel:
                 parts = value if isinstance(value, list) else [value]
                 return setting_from(port, [element for part in parts for element in widened(part).ravel().tolist()])
             return list(map(widened, value)) if isinstance(value, list) else widened(value)
+        if name == "attrs" and name not in definition.attrs:
+            return {key: resolved(self.call.arguments[key], rank) for key in definition.attrs}
         if name == "results":
             return [self._as_computed(kind) for kind in self.call.results or ()]
         if name == "dtype" and self.call.arguments[name] in self.exact:

@@ -13,7 +13,7 @@ from ..analysis.execution.order import Execution, Instruction, read_values
 from ..analysis.execution.storage import Buffer
 from ..analysis.execution.timeline import UPDATE_JOBS
 from ..analysis.sharding.exchange import transfers_to
-from ..core.diagnostics import PirError
+from ..core.diagnostics import PirError, refuse_ops
 from ..dialects import pir
 from ..dialects.dist import DistReshapeOp
 from ..dialects.dist.tensors import Spec
@@ -23,7 +23,7 @@ from ..dialects.pd_op import IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from ..dialects.pir.cuts import cut_of
 from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
-from .dispatch import BoundKernel
+from .dispatch import BoundKernel, kernel_for
 from .dtypes import Array, numpy_dtype
 from .inputs import Inputs
 from .tiling import gather, scatter
@@ -43,6 +43,8 @@ class Program:
         self.main, self.startup = Execution(block), startup and Execution(startup)
         self.rings: Rings = rings_of(holder) if isinstance(holder, Op) else {}
         ops = list(walk([*(self.startup.ops if self.startup else ()), *self.main.ops]))
+        lacking = [op for op in ops if needs_kernel(op) and not kernel_for(op.definition)]
+        refuse_ops(lacking, "no kernel", "register them with pir_opt.api.kernel")
         self.kernels = {op: BoundKernel(op, random_ids.get(op, 0), inputs.exact) for op in ops if needs_kernel(op)}
         self.read = {op: set(read_values(op)) for op in self.kernels}
         # One name may be declared once for each mesh. Each of those is a variable of its own.
@@ -70,6 +72,20 @@ def _placeholder(kind: Any) -> Any:
 
 def _size(array: Any) -> int:
     return 0 if array is None else array.nbytes
+
+
+def _routed(op: pir.AllToAllVOp, events: Sequence[Event], x: Array, ids: Array) -> Generator[Any, Any, Array]:
+    rows, flags = events
+    if ids.max(initial=0) >= len(rows.members) * op.experts_per_rank:
+        raise PirError(f"there is no expert {ids.max()}", op)
+    sent = np.stack([ids // op.experts_per_rank == member for member in range(len(rows.members))])
+    (received,) = yield op, [flags], [sent.astype(np.uint8)]
+    leaving, arriving = (received > 0, sent) if op.returns else (sent, received > 0)
+    blocks = np.zeros(rows.spec.shape, x.dtype)
+    blocks[leaving] = x if op.returns else np.broadcast_to(x, blocks.shape)[leaving]
+    (blocks,) = yield op, [rows], [blocks]
+    # Each row comes back from at most one member.
+    return blocks.sum(0).astype(x.dtype) if op.returns else blocks[arriving]
 
 
 class Rank:
@@ -214,7 +230,7 @@ class Rank:
             if definition.publishes:
                 self.outputs.setdefault(op, {})[self.step] = results[0]
             elif definition.communicates:
-                results = yield from self._communicate(op, results[0] if results else None)
+                results = yield from self._communicate(op, *results)
             elif definition.cuts_mesh == "split":
                 results = [scatter(results[0], cut_of(op).layout, index).copy() for index in range(len(op.results))]
             elif definition.cuts_mesh:
@@ -225,11 +241,13 @@ class Rank:
         if self.on_result:
             self.on_result(op, results)
 
-    def _communicate(self, op: Op, x: Any) -> Generator[Any, Any, list[Any]]:
+    def _communicate(self, op: Op, x: Any = None, ids: Any = None) -> Generator[Any, Any, list[Any]]:
         if self.rank is None:
             hint = "run the whole lowered program, or the folder with all ranks' programs"
             raise PirError(f"{op.name} needs other ranks, but this is one rank's program", op, hint)
         events = events_of(op, self.rank, self.program.rings)
+        if isinstance(op, pir.AllToAllVOp):
+            return [(yield from _routed(op, events, x, ids))]
         if not isinstance(op, pir.ExchangeOp):
             return list((yield op, events, [x]))
         src, dst = op.attr("src"), op.attr("dst")

@@ -38,7 +38,7 @@ class OpCase:
                 operands[name] = declare(name, value)
             elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
                 operands[name] = [declare(f"{name}{i}", member) for i, member in enumerate(value)]
-        results = b.emit(f"pd_op.{self.op}", **(self.arguments | operands))
+        results = b.emit(self.op if "." in self.op else f"pd_op.{self.op}", **(self.arguments | operands))
         return b, feeds, operands, list(results) if isinstance(results, tuple) else [results]
 
 

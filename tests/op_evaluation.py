@@ -47,7 +47,7 @@ def build_backward(case, b, feeds, operands, results):
 
     Returns that result's index, its gradient's arrays (one for each member), and the operands' gradients by name.
     """
-    op = next(op for op in reversed(b.ops) if op.name == f"pd_op.{case.op}")
+    op = next(op for op in reversed(b.ops) if op.name in (case.op, f"pd_op.{case.op}"))
     definition, generator = op.definition, np.random.default_rng(0)
     # The last result is the loss in an op such as `cross_entropy_with_softmax`, so the signature decides.
     signature = (definition.grad or "").partition("->")[0]

@@ -30,7 +30,7 @@ def test_an_idiom_matches_paddle(name, tmp_path):
 @pytest.mark.parametrize("name", models.MODELS if models else [])
 def test_a_model_matches_paddle_and_shares_its_work(name, tmp_path):
     share = busiest_share(*judged(*models.build(name), tmp_path))
-    assert share <= (0.8 if name == "moe_gshard" else 0.65)
+    assert share <= 0.65
 
 
 @pytest.mark.parametrize("cell", ["GRU", "SimpleRNN", "LSTM"])
@@ -50,3 +50,23 @@ def test_a_recurrent_layer_in_both_directions_with_lengths(cell, shared, tmp_pat
         {"x": paddle.randn([4, 5, 8]).numpy(), "lengths": paddle.to_tensor([5, 2, 4, 1], "int32").numpy()},
         tmp_path,
     )
+
+
+class Odd(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = paddle.nn.Linear(2, 2)
+
+    def forward(self, x):
+        y = self.linear(x).i0e() + x.i1e()
+        return y.i0e().sum()
+
+
+def test_all_missing_ops_are_listed_with_the_models_lines():
+    module, weights = api.from_paddle(Odd(), {"x": [2, 2]})
+    line = Odd.forward.__code__.co_firstlineno + 1
+    listed = rf"2 ops.*\n  2 x pd_op.i0e, first at .*test_paddle_models.py:{line}\n  1 x pd_op.i1e"
+    with pytest.raises(api.PirError, match=listed):
+        api.transform(module, api.Backward())
+    with pytest.raises(api.PirError, match=listed):
+        api.run(module, weights, {"x": [[[1.0, 2.0]] * 2]})

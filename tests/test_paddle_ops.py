@@ -72,6 +72,10 @@ def test_paddle_runs_the_export_to_the_same_numbers(case, tmp_path):
     for index, value in enumerate(values):
         b.raw("pir.shadow_output", [value], [], {"output_name": f"y{index}"})
     module = api.lower(new_module(b.ops))
+    if case.op == "pir.expert_ffn" or case.arguments.get("dropout"):
+        with pytest.raises(api.PirError, match="Paddle has no"):
+            api.export_paddle(module, tmp_path)
+        return
     try:
         require_kernels(list(programs_for_paddle(module)), "cpu")
     except api.PirError as error:

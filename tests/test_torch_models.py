@@ -1,5 +1,8 @@
 """Models as PyTorch's users write them."""
 
+import re
+from functools import cache
+
 import pytest
 from judging import assert_trains_alike, busiest_share, shared_module, split_batch
 
@@ -18,24 +21,89 @@ def reference(model, batch):
     return gradients | {"loss": loss.detach().numpy()}
 
 
-@pytest.mark.parametrize("name", models.MODELS if models else [])
-def test_a_model_matches_pytorch_on_another_batch_than_it_was_traced_with(name, tmp_path):
+@cache
+def imported(name):
     model, batch = models.build(name)
     module, weights = api.from_torch(model, {key: torch.ones_like(tensor) for key, tensor in batch.items()})
     expected = reference(model, batch) | {key: b.numpy() for key, b in model.named_buffers() if key in weights}
+    return model, batch, module, weights, expected
+
+
+def planned(module, plan, tmp_path):
+    (tmp_path / "plan.toml").write_text(plan)
+    return api.transform(module, api.ShardByPlan(plan=str(tmp_path / "plan.toml")))
+
+
+def plan_of(tensors):
+    return "[mesh]\nx = 2\n[tensors]\n" + "".join(f'"{glob}" = ["{how}"]\n' for glob, how in tensors.items())
+
+
+def calls_in(lowered):
+    return [op for op in lowered.body.block.first_op.walk() if op.definition.communicates]
+
+
+@pytest.mark.parametrize("name", models.MODELS if models else [])
+def test_a_model_matches_pytorch_on_another_batch_than_it_was_traced_with(name, tmp_path):
+    _, batch, module, weights, expected = imported(name)
     lowered = assert_trains_alike(split_batch(module, batch, tmp_path), weights, batch, expected)
-    # Experts that take their tokens sorted are not split yet.
-    assert busiest_share(module, lowered) <= 0.65 or name == "mixtral"
+    assert busiest_share(module, lowered) <= 0.65
 
 
-def test_a_decoder_under_its_own_plan_has_two_all_reduces_in_each_layer(shared, tmp_path):
-    model, batch = models.build("llama")
+# For those whose own plan is missing or leaves layers out.
+MEGATRON = {
+    "gpt2": ("*.c_attn.* *.c_fc.*", "*.c_proj.*"),
+    "bloom": ("*.query_key_value.* *_to_4h.*", "*.dense.* *4h_to_h.*"),
+    "mixtral": ("*.[qkv]_proj.* *.gate_up_proj", "*.o_proj.* *.down_proj"),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", *MEGATRON])
+def test_a_decoder_under_megatrons_plan_has_two_all_reduces_in_each_layer(name, shared, tmp_path):
+    model, batch, module, weights, expected = imported(name)
+    if name in MEGATRON:
+        styles = zip(MEGATRON[name], ("colwise", "rowwise"))
+        plan = plan_of({glob: style for globs, style in styles for glob in globs.split()})
+    else:
+        plan = api.plan_from_transformers(model, batch, {"tp": 2})
+    lowered = assert_trains_alike(planned(module, plan, tmp_path), weights, batch, expected)
+    calls = [op for op in calls_in(lowered) if op.role == "forward" and "_1/" in op.attr("struct_name", "")]
+    # The parts of a packed weight change places.
+    others = [op for op in calls if op.name != "pd_op.all_reduce"]
+    assert len(calls) - len(others) == 2 and all(
+        re.search("weight|bias|slice|needs up", op.attr("cause")) for op in others
+    )
+    assert busiest_share(module, lowered) <= 0.65
+
+
+def test_tokens_travel_to_their_experts_and_no_weight_does(shared, tmp_path):
+    _, batch, module, weights, expected = imported("mixtral")
+    placed = planned(module, plan_of(dict.fromkeys([*batch, "*.experts.*"], "shard(0)")), tmp_path)
+    calls = calls_in(assert_trains_alike(placed, weights, batch, expected))
+    assert sum(op.name == "pir.all_to_all_v" and op.role == "forward" for op in calls) == 6
+    assert not any("experts" in op.attr("cause") for op in calls if op.name != "pir.all_to_all_v")
+
+
+def test_experts_with_biases_and_a_gate_of_their_own(shared, tmp_path):
+    settings = dict(models.DECODER, num_hidden_layers=1, num_local_experts=4, num_experts_per_tok=2, head_dim=8)
+    model, batch = models.build("gpt_oss", {"gpt_oss": (models.CAUSAL, settings)})
+    for name, weight in model.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * name.endswith("bias")
     module, weights = api.from_torch(model, batch)
-    (tmp_path / "plan.toml").write_text(api.plan_from_transformers(model, batch, {"tp": 2}))
-    placed = api.transform(module, api.ShardByPlan(plan=str(tmp_path / "plan.toml")))
-    lowered = assert_trains_alike(placed, weights, batch, reference(model, batch))
-    calls = [op for op in lowered.body.block.first_op.walk() if op.definition.communicates and op.role == "forward"]
-    assert [op.name for op in calls if "/layers_1/" in op.attr("struct_name", "")] == ["pd_op.all_reduce"] * 2
+    placed = planned(module, plan_of(dict.fromkeys([*batch, "*.experts.*_proj"], "shard(0)")), tmp_path)
+    assert busiest_share(module, assert_trains_alike(placed, weights, batch, reference(model, batch))) <= 0.65
+
+
+def test_a_decoders_attention_is_causal_and_grouped_and_keeps_only_the_padding_as_a_mask(shared):
+    fused = [op for op in api.ops(imported("llama")[2]) if op.name == "pd_op.flash_attn"]
+    shapes = {(op.causal, api.spec_of(op.k).shape, api.spec_of(op.attn_mask).shape) for op in fused}
+    assert len(fused) == 2 and shapes == {(True, (4, 8, 2, 8), (4, 1, 1, 8))}
+
+
+def test_written_out_attention_with_merged_heads_is_fused(shared, tmp_path):
+    _, batch, module, weights, expected = imported("bloom")
+    fused = api.transform(module, api.FuseAttention())
+    assert api.to_text(fused).count("flash_attn(") == 2 and "pd_op.softmax" not in api.to_text(fused)
+    assert_trains_alike(split_batch(fused, batch, tmp_path), weights, batch, expected)
 
 
 class Idioms(torch.nn.Module):
@@ -74,6 +142,8 @@ class Idioms(torch.nn.Module):
             torch.einsum("bij,bkj->bik", x, x) / 8,
             f.cross_entropy(x.transpose(1, 2), ids, torch.linspace(1, 2, 8), ignore_index=2, label_smoothing=0.1),
             f.mse_loss(x, x.flip(1)) + f.binary_cross_entropy_with_logits(x, (x > 0).float()),
+            f.scaled_dot_product_attention(x[:, :4], x, x.cos(), is_causal=True, scale=0.2),
+            f.scaled_dot_product_attention(x.view(4, 2, 3, 8), x[:, None], x[:, None], x[0, :3, :6], enable_gqa=True),
             f.scaled_dot_product_attention(x, x, x, (ids > 2)[:, :, None] & (ids > 0)[:, None]),
         ]
         return sum((part * torch.arange(part.numel()).reshape(part.shape).cos()).sum() for part in parts)

@@ -10,7 +10,7 @@ from ..analysis.execution.storage import Accesses
 from ..analysis.sharding.meshes import tensor_inputs
 from ..analysis.slots import members_of, result_slots, written_values
 from ..analysis.training import GRADIENT_SUFFIX, content_inputs, maker_of
-from ..core.diagnostics import PirError, nearest
+from ..core.diagnostics import PirError, nearest, refuse_ops
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.pieces import cut_axes
 from ..dialects.dist.placement import Partial
@@ -20,8 +20,10 @@ from ..dialects.opdef.definition import OpDef
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, is_list, kind_of, producer, spec_of
 from ..dialects.opdef.schema import NotConstant
+from ..dialects.pd_op import FlashAttnOp
 from ..dialects.pir.cuts import Cut, cut_of, emit_cut
 from ..dialects.pir.module import is_variable, is_weight, name_of, set_body
+from .editing.attention import write_out
 from .editing.editor import Editor
 from .editing.meshes import split_like_forward
 from .editing.normal_form import normalize, out_of_place
@@ -135,6 +137,9 @@ class _Differentiator:
             return
         if not isinstance(definition, OpDef) or not definition.is_differentiable or definition.inplace:
             hint = "mark its result with stop_gradient = true, or define its gradient"
+            if not definition.is_known:
+                unknown = [other for other in self.editor.ops if not other.definition.is_known]
+                refuse_ops(unknown, "no definition, and so no gradient", hint)
             raise PirError(f"the loss depends on {op.name}, which has no gradient", op, hint)
         if definition.is_reshard:
             self.reshard_back(op)
@@ -227,8 +232,19 @@ class _Differentiator:
                 raise PirError(f"the gradient of {op.name} needs a value that a later op overwrites", op, hint)
 
 
-def differentiate(block: Block, loss: str | None) -> None:
+def _with_learnt_masks_written_out(block: Block) -> list[Op]:
+    """Fused attention has no gradient for its mask, which a position bias needs."""
     ops = normalize(block)
+    masked = [op for op in ops if isinstance(op, FlashAttnOp) and op.operand("attn_mask")]
+    active = active_values(ops) if masked else set()
+    learnt = [op for op in masked if op.operand("attn_mask") in active and op.role == "forward"]
+    for op in learnt:
+        write_out(op)
+    return normalize(block) if learnt else ops
+
+
+def differentiate(block: Block, loss: str | None) -> None:
+    ops = _with_learnt_masks_written_out(block)
     trained = next((op for op in ops if op.role != "forward" or op.definition.is_optimizer), None)
     if trained is not None:
         raise PirError("the program has a backward pass already", trained, "give the forward program alone")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Block
 
+from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir.module import is_weight
 from ..execution.order import Execution
@@ -54,9 +55,14 @@ def _categories(execution: Execution) -> dict[Buffer, int]:
     return found
 
 
+def _rows(buffer: Buffer, spec: Spec) -> int:
+    """What a dynamic size is expected to be."""
+    return 1 if spec.is_static or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
+
+
 def _bytes(buffers: Sequence[Buffer], categories: dict[Buffer, int]) -> list[tuple[int, int]]:
     specs = ((buffer, buffer_spec(buffer)) for buffer in buffers)
-    return [(categories.get(buffer, _ACTIVATIONS), spec.nbytes) for buffer, spec in specs if spec]
+    return [(categories.get(buffer, _ACTIVATIONS), spec.nbytes * _rows(buffer, spec)) for buffer, spec in specs if spec]
 
 
 def memory_profile(block: Block, keep_series: bool = False) -> MemoryProfile:

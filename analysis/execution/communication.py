@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from ...core.diagnostics import PirError, require
+from ...dialects import pir
 from ...dialects.dist.mesh import describe_ranks
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, box_shape
@@ -47,7 +48,8 @@ def rings_of(program: Op) -> Rings:
 
 
 def payload(op: Op) -> Spec:
-    return spec_of(op.results[0] if op.definition.communicates == "recv" else op.operand_values[0])
+    is_result = op.definition.communicates == "recv" or op.flag("returns")
+    return spec_of(op.results[0] if is_result else op.operand_values[0])
 
 
 def _members(op: Op, rank: int, rings: Rings) -> tuple[int, ...]:
@@ -106,6 +108,10 @@ def events_of(op: Op, rank: int, rings: Rings) -> list[Event]:
         nranks, root = call.arguments.get("nranks", len(members)), call.arguments.get("root")
         require(nranks == len(members), f"nranks is {nranks}, but the group has {len(members)} ranks")
         require(root is None or 0 <= root < len(members), f"root {root} is outside the group")
+        if isinstance(op, pir.AllToAllVOp):
+            # As two calls of fixed size: the rows in their places, and before that which of them go to each member.
+            flags = Spec((nranks, *call.ids.shape), "uint8")
+            return [Event(op, kind, members, part) for part in (flags, spec.with_shape((nranks, *spec.shape)))][::-1]
         if kind == "all_to_all":
             require(spec.ndim and spec.shape[0] % nranks == 0, f"{spec} does not divide among {nranks} ranks")
         return [Event(op, kind, members, spec, definition.reduction(call), None if root is None else members[root])]

@@ -83,7 +83,8 @@ class Space:
         def placement(slot: Slot, otherwise: Placement) -> Placement:
             if slot.dims is None:
                 return REPLICATE
-            return Shard(slot.dims.index(factor)) if factor in slot.dims else otherwise
+            held = factor if factor in slot.dims else self.rule.along.get(factor, factor)
+            return Shard(slot.dims.index(held)) if held in slot.dims else otherwise
 
         left_over = REPLICATE if factor in self.rule.exchanged else Partial(self.rule.reduce)
         operands = tuple(placement(slot, REPLICATE) for slot in self.operands)
@@ -120,6 +121,10 @@ class Space:
                 ways = math.prod(n for n, choice in zip(mesh.shape, choices) if choice.factor == factor)
                 if any(size % ways for size in self.sizes[factor]):
                     return False
+        for factor, other in self.rule.along.items():
+            ways = [math.prod(n for n, c in zip(mesh.shape, choices) if c.factor == f) for f in (factor, other)]
+            if ways[0] > 1 and (min(self.sizes[factor]) % ways[0] or min(self.sizes[other]) % math.prod(ways)):
+                return False
         kinds = [p for n, c in zip(mesh.shape, choices) for p in c.results if n > 1 and isinstance(p, Partial)]
         return all(kind.commutes_with(kinds[0]) for kind in kinds)
 

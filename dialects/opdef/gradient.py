@@ -74,12 +74,12 @@ class Gradient(OpSchema):
                 dims[port.name] = found.translate(whole) if isinstance(found, str) else list(found)
         incoming = "+".join(port.name for port in self.operands if port.name.endswith("_grad"))
         complete = all(port.name in dims or getattr(c, port.name) is None for port in self.results)
-        return self._forward.grad_rule(c, Rule(dims, linear=[incoming]) if complete else Rule())
+        return self._forward.grad_rule(c, Rule(dims, linear=[incoming], along=forward.along) if complete else Rule())
 
     def flops(self, c: Call) -> int:
         wanted = sum(result is not None for result in c.results or ())
         try:
-            return wanted * self._forward.flops(self._forward_call(c))
+            return self._forward.grad_flops(self._forward_call(c), wanted)
         except NotConstant:
             return 0
 

@@ -36,6 +36,8 @@ class Rule:
     exchanged: Mapping[str, int] = field(default_factory=dict)
     # A partial must pass rather than be reduced first, as through the cast that widens a gradient.
     keeps_partial: bool = False
+    # A mesh axis that splits the key, evenly, splits the value too: experts, and the tokens that travel to them.
+    along: Mapping[str, str] = field(default_factory=dict)
 
 
 def factors(count: int) -> str:

@@ -196,6 +196,10 @@ class OpSchema:
         first = c.results[0] if c.results else None
         return first.size if isinstance(first, Spec) and first.is_float and self.operands else 0
 
+    def grad_flops(self, c: Call, wanted: int) -> int:
+        """Those of the gradient op for this call, where it yields `wanted` gradients."""
+        return wanted * self.flops(c)
+
     def is_random(self, c: Call) -> bool:
         return False
 

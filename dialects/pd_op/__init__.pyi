@@ -1430,6 +1430,89 @@ class FillInplaceOp(DefinedOp):
         self, x: Operand, value: Operand | float, *, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class FlashAttnOp(DefinedOp):
+    """`softmax(q k' * softmax_scale + attn_mask) v`, on tensors of shape [batch, sequence, heads, width]."""
+
+    dropout: float
+    causal: bool
+    return_softmax: bool
+    is_test: bool
+    rng_name: str
+    softmax_scale: float | None
+    window_size_left: int
+    window_size_right: int
+    query_offset: int | None
+    out: OpResult
+    softmax: OpResult
+    softmax_lse: OpResult
+    seed_offset: OpResult
+    q: SSAValue
+    k: SSAValue
+    v: SSAValue
+    fixed_seed_offset: SSAValue | None
+    attn_mask: SSAValue | None
+    def __init__(
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        fixed_seed_offset: Operand | None = ...,
+        attn_mask: Operand | None = ...,
+        *,
+        dropout: float = ...,
+        causal: bool = ...,
+        return_softmax: bool = ...,
+        is_test: bool = ...,
+        rng_name: str = ...,
+        softmax_scale: float | None = ...,
+        window_size_left: int = ...,
+        window_size_right: int = ...,
+        query_offset: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class FlashAttnGradOp(DefinedOp):
+    """The gradient of `flash_attn`."""
+
+    dropout: float
+    causal: bool
+    softmax_scale: float | None
+    window_size_left: int
+    window_size_right: int
+    query_offset: int | None
+    q_grad: OpResult
+    k_grad: OpResult
+    v_grad: OpResult
+    q: SSAValue
+    k: SSAValue
+    v: SSAValue
+    out: SSAValue
+    softmax_lse: SSAValue
+    seed_offset: SSAValue
+    attn_mask: SSAValue | None
+    out_grad: SSAValue
+    def __init__(
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        out: Operand,
+        softmax_lse: Operand,
+        seed_offset: Operand,
+        attn_mask: Operand | None = ...,
+        out_grad: Operand = ...,
+        *,
+        dropout: float = ...,
+        causal: bool = ...,
+        softmax_scale: float | None = ...,
+        window_size_left: int = ...,
+        window_size_right: int = ...,
+        query_offset: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class FlattenOp(DefinedOp):
     """Merges the dimensions from `start_axis` to `stop_axis`, inclusive."""
 

@@ -8,6 +8,29 @@ from .types import ListType as ListType
 from .types import OpaqueType as OpaqueType
 from .types import RawAttr as RawAttr
 
+class AllToAllVOp(DefinedOp):
+    """Sends each row of `x` to the member that holds its expert, and joins what arrives in the members' order."""
+
+    ring_id: int
+    experts_per_rank: int
+    returns: bool
+    rows: int | None
+    out: OpResult
+    x: SSAValue
+    ids: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        *,
+        ring_id: int = ...,
+        experts_per_rank: int,
+        returns: bool = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class CombineOp(DefinedOp):
     """Makes a list of its operands. A write to the list reaches them."""
     def __init__(
@@ -24,6 +47,60 @@ class ExchangeOp(DefinedOp):
         *inputs: Operand | Sequence[Operand],
         src: object,
         dst: object,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class ExpertFfnOp(DefinedOp):
+    """Takes each row of `x` through the expert that `ids` names. A negative id drops the row, which gives zeros."""
+
+    activation: str
+    first_expert: int
+    rows: int | None
+    out: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue | None
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand | None = ...,
+        *,
+        activation: str = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class ExpertFfnGradOp(DefinedOp):
+    """The gradient of `expert_ffn`."""
+
+    activation: str
+    first_expert: int
+    rows: int | None
+    x_grad: OpResult
+    up_grad: OpResult
+    down_grad: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue | None
+    out_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand | None = ...,
+        out_grad: Operand = ...,
+        *,
+        activation: str = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
 
 from ...core.diagnostics import PirError, UsageError, warn
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, location, spec_of
+from ...dialects.opdef.values import to_attribute
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import body_ops, has_effect, is_variable, is_weight, layout_of, name_of, set_body
 from ..detect import parse_text
@@ -30,6 +32,13 @@ def import_paddle() -> Any:
     except ImportError:
         raise PirError("this needs PaddlePaddle", hint="install the extra: pip install '.[paddle]'") from None
     return paddle
+
+
+def _own_line(op: Any) -> LocationAttr | None:
+    """The innermost line that is the model's own, rather than Paddle's."""
+    frames = re.findall(r'File "(.*)", line (\d+)', "\n".join(op.callstack) if op.has_attr("op_callstack") else "")
+    own = [frame for frame in frames if not re.search(r"[\\/]paddle[\\/]", frame[0])]
+    return location(to_attribute(own[-1][0]), int(own[-1][1]), 1) if own else None
 
 
 def _read(program: Any) -> ModuleOp:
@@ -45,6 +54,7 @@ def _read(program: Any) -> ModuleOp:
     # Paddle leaves these marks out of its JSON.
     ours = (op for op in body_ops(module.body.block) if not isinstance(op, NullOp))
     for op, theirs in zip(ours, program.global_block().ops, strict=True):
+        op.location = _own_line(theirs) or op.location
         for name in ("fwd_recompute_id", "bwd_recompute_id"):
             if theirs.has_attr(name) and not op.definition.declares:
                 op.set_attr(name, theirs.attrs()[name])

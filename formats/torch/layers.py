@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ...core.diagnostics import require
 from ...dialects.dist.tensors import wide
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op.attention import attention
 from .table import Out, converts
 
 _NONE, _MEAN = 0, 1
@@ -105,7 +106,7 @@ def batch_norm(
 
 
 @converts("scaled_dot_product_attention")
-def attention(
+def scaled_dot_product(
     o: Out,
     q: Term,
     k: Term,
@@ -116,26 +117,26 @@ def attention(
     scale: float | None,
     has_groups: bool,
 ) -> Term:
-    if has_groups:
-        repeats = {"repeats": q.shape[-3] // k.shape[-3], "axis": k.ndim - 3}
-        k, v = (
-            x.raw("repeat_interleave", [x], [x.spec.with_shape([*q.shape[:-2], *x.shape[-2:]])], **repeats)
-            for x in (k, v)
-        )
-    scores = q.matmul(k, transpose_y=True).scale(q.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = Term(o.b, o.b.constant(1, "bool", scores.shape[-2:])).tril().choose(scores, -math.inf)
-    if mask is None:
-        return dropout(o, scores.softmax(axis=-1), p, True).matmul(v)
-    # A query that may see no key gets zeros, not NaN.
-    is_seen = mask if mask.dtype == "bool" else mask > -math.inf
-    is_blind = is_seen.any(axis=[-1], keepdim=True).logical_not()
-    bias = (
-        is_seen.logical_or(is_blind).choose(scores.like(0), -math.inf)
-        if mask.dtype == "bool"
-        else is_blind.choose(0, o.term(mask))
-    )
-    return is_blind.choose(0, dropout(o, (scores + bias).softmax(axis=-1), p, True).matmul(v))
+    lead = o.spec.shape[:-2]
+
+    def folded(x: Term, is_mask: bool = False) -> Term:
+        """With one dimension for the batch, and one for the heads."""
+        x = x.view(*[1] * (len(lead) + 2 - x.ndim), *x.shape)
+        if len(lead) < 2:
+            x = x if is_mask else x.broadcast([*lead, *x.shape[-2:]])
+            return x.view(-1, 1, *x.shape[-2:])
+        is_shared = is_mask and set(x.shape[:-3]) == {1}
+        x = x if is_shared else x.broadcast([*lead[:-1], *x.shape[-3:]])
+        return x.view(-1, *x.shape[-3:])
+
+    if has_groups and len(lead) == 1:
+        q, k, v = (x.view(1, *x.shape) for x in (q, k, v))
+        lead = (1, *lead)
+    q = q.broadcast([*lead, *q.shape[-2:]])
+    # PyTorch lines the first query up with the first key.
+    offset = 0 if is_causal and q.shape[-2] != k.shape[-2] else None
+    attrs = {"dropout": p, "causal": is_causal, "query_offset": offset}
+    return attention(folded(q), folded(k), folded(v), mask and folded(mask, True), scale, **attrs).view(*o.spec.shape)
 
 
 @converts("cross_entropy_loss")

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 
-from ...core.diagnostics import PirError, Position, counted, require
+from ...core.diagnostics import PirError, Position, counted, require, tally
 from ...dialects.dist.tensors import Spec, dtype_named
 from ...dialects.opdef.classes import as_attributes
 from ...dialects.opdef.emit import Emitter
@@ -24,9 +24,10 @@ from ...dialects.opdef.values import to_attribute
 from ...dialects.pir.module import is_variable, is_weight, name_of, new_module, without_dead_ops
 from ...dialects.pir.verify import verify_module
 from . import elementwise, layers, movement
+from .experts import experts_kept_whole
 from .table import CONVERTERS, Out
 
-__all__ = ["elementwise", "from_torch", "layers", "movement"]
+__all__ = ["elementwise", "layers", "movement", "read_model"]
 
 # PyTorch decomposes all other ops into its core set.
 _KEPT_WHOLE = (
@@ -138,12 +139,8 @@ class _Graph:
         return result.to(spec.dtype)
 
     def refuse_missing(self) -> None:
-        lines = [
-            f"\n  {len(places)} x {label}" + (f", first at {places[0].file}:{places[0].line}" if places[0] else "")
-            for label, places in self.missing.items()
-        ]
-        if lines:
-            raise PirError(f"the model uses {counted(len(lines), 'op')} that cannot be imported:{''.join(lines)}")
+        count = counted(len(self.missing), "op")
+        require(not self.missing, f"the model uses {count} that cannot be imported:{tally(self.missing)}")
 
 
 class _Lost(Exception):
@@ -180,18 +177,14 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
         for overload in packet.overloads():
             table.pop(getattr(packet, overload), None)
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
             return torch.export.export(Wrapper(), (), tensors, strict=False).run_decompositions(table), names
     except Exception as error:
         raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error
 
 
-def from_torch(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
-    """Returns the program and its weights and buffers by name. A model on the `meta` device has none.
-
-    `batch` holds the keyword arguments of `forward`. Each tensor becomes an input, of which only the type counts. The
-    output is `loss` if the model returns a scalar or has that field.
-    """
+def read_model(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
+    """The program, and the values of its weights and buffers."""
     program, names = _exported(model, batch)
     graph, signature, nodes = _Graph(), program.graph_signature, {node.name: node for node in program.graph.nodes}
     held = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])

@@ -159,7 +159,7 @@ def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
-def _silu_slope(x: Array) -> Array:
+def silu_slope(x: Array) -> Array:
     gate = sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
@@ -197,7 +197,7 @@ kernel("erf_grad")(lambda x, out_grad: out_grad * _erf_slope(x))
 kernel("tanh_grad")(lambda out, out_grad: out_grad * (1 - out * out))
 kernel("sigmoid_grad")(lambda out, out_grad: out_grad * out * (1 - out))
 kernel("relu_grad")(lambda out, out_grad: out_grad * (out > 0))
-kernel("silu_grad")(lambda x, out_grad: out_grad * _silu_slope(x))
+kernel("silu_grad")(lambda x, out_grad: out_grad * silu_slope(x))
 
 
 def _gelu_curve(x: Array, approximate: bool) -> Array:
@@ -225,7 +225,7 @@ def swiglu(x: Array, y: Array | None) -> Array:
 @kernel("swiglu_grad")
 def swiglu_grad(x: Array, y: Array | None, out_grad: Array) -> Any:
     gate, value = np.split(x, 2, -1) if y is None else (x, y)
-    gradients = out_grad * value * _silu_slope(gate), out_grad * gate * sigmoid(gate)
+    gradients = out_grad * value * silu_slope(gate), out_grad * gate * sigmoid(gate)
     return (np.concatenate(gradients, -1), None) if y is None else gradients
 
 

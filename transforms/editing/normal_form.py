@@ -18,7 +18,7 @@ from ...dialects import pir
 from ...dialects.opdef.classes import class_for
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, kind_of, producer, replace_uses, retype, spec_of, users_of, walk
-from ...dialects.pd_op import ShareDataInplaceOp
+from ...dialects.pd_op import FlashAttnOp, ShareDataInplaceOp
 from ...dialects.pir import CombineOp, NullOp
 from ...dialects.pir.module import body_ops, is_variable, set_body, specs_in
 from ..decompose import decompose
@@ -120,6 +120,9 @@ def normalize(block: Block) -> list[Op]:
             if value in members:
                 op.set_operand(index, b.like(op).combine(members[value]))
         b.ops.append(op)
+        if isinstance(op, FlashAttnOp) and op.softmax.first_use is None:
+            # Paddle declares the whole matrix, which its kernel never makes.
+            retype(op.softmax, None)
         if op.definition.has_lists:
             for result in op.results:
                 if is_list(result):

@@ -9,12 +9,14 @@ from ..dist_to_dense import dist_to_dense
 from ..dist_to_dense.binding import Binder
 from ..framework.base import Pass
 from ..framework.patterns import LoweringRewriter, rewrite_block
+from .attention import FitAttention
 from .broadcasts import ExpandForMatmulGrad, ExpandForWhere, GatherGradByVector, NormalizeOneRow
 from .patterns import (
     AverageBySum,
     MakeEmptyResults,
     PadByConcat,
     ReadEmptyTiles,
+    RefuseExperts,
     ScaleBeforeUpdate,
     SendAsIntegers,
     SliceInThreeDimensions,
@@ -22,6 +24,8 @@ from .patterns import (
     UpdateTheMaster,
 )
 
+# What these make may need the others.
+SPELLINGS = (FitAttention(), RefuseExperts())
 PATTERNS = (
     MakeEmptyResults(),
     ReadEmptyTiles(),
@@ -42,6 +46,7 @@ PATTERNS = (
 def legalize(program: Op) -> Op:
     """Changes one rank's program in place, and returns it."""
     for block in filter(None, (startup_of(inside(program)), inside(program))):
+        rewrite_block(block, SPELLINGS, LoweringRewriter)
         rewrite_block(block, PATTERNS, LoweringRewriter)
         set_body(block, without_dead_ops(body_ops(block)))
     return program

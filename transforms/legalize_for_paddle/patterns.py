@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from ...analysis.execution.communication import rings_of
+from ...core.diagnostics import PirError
 from ...dialects import pd_op
 from ...dialects.dist.placement import REDUCE_TYPES
 from ...dialects.dist.tensors import Spec
@@ -189,3 +190,13 @@ class MakeEmptyResults(DefinitionPattern):
             b = Emitter().like(op)
             made = [b.constant(0, s.dtype, s.shape) if s else b.raw("pir.null", [], [None]).results[0] for s in specs]
             rewriter.replace(op, b.ops, made)
+
+
+class RefuseExperts(DefinitionPattern):
+    """Paddle has no op for a whole routed layer."""
+
+    def matches(self, definition: OpSchema) -> object:
+        return (definition.forward or definition).name in ("pir.expert_ffn", "pir.all_to_all_v")
+
+    def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
+        raise PirError(f"Paddle has no op like {op.name}", op, "use the back end torch, mpi or sim")

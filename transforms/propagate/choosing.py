@@ -15,6 +15,7 @@ from ...core.caching import bounded_cache
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.rule import WHOLE
 
 Dists = tuple[TensorDistAttr, ...]
 _MOST_CANDIDATES = 256
@@ -61,6 +62,10 @@ def _axis_options(
     leaders = [entry for entry in held if entry[1].written and entry[2].is_variable] or held
     sharded = [(slot, state, space.following(slot, p)) for _, slot, state, p in leaders if isinstance(p, Shard)]
     data = [choice for slot, state, choice in sharded if not slot.port.shape_only and not state.is_variable]
+    routed = [choice for _, _, choice in sharded if choice and choice.factor in space.rule.along]
+    if routed:
+        # Tokens go to their experts, whose weights stay where they are.
+        return routed[:1]
     options = [choice for choice in data if choice]
     options += [
         choice for slot, _, choice in sharded if choice and (slot.port.shape_only or not (cautious and options))
@@ -82,13 +87,18 @@ def _axis_options(
             options.append(choice)
     options = list(dict.fromkeys(options + passing))
     agreed = data and None not in data and len({choice for _, _, choice in sharded}) == 1
+    # A layer that is split by its weight alone is tensor parallel.
+    weights = [choice for slot, state, choice in sharded if state.is_variable and not slot.port.shape_only]
+    if space.call.definition.precision == "low" and weights and not data and not passing:
+        agreed = None not in weights and len({choice for _, _, choice in sharded}) == 1
     if agreed and options[0].factor not in space.rule.exchanged and not any(o.pinned for o in result_needs):
         # Gathering a small batch may cost less than reducing a gradient, but the user asked to split the work.
         return options
     options.append(space.replicate)
     if not cautious:
         blocked = (slot for slot, _, choice in sharded if choice is None and not slot.port.shape_only)
-        options += [space.splits[factor] for slot in blocked for factor in slot.dims or "" if factor in space.splits]
+        unprompted = space.splits.keys() - space.rule.along.keys()
+        options += [space.splits[factor] for slot in blocked for factor in slot.dims or "" if factor in unprompted]
     return list(dict.fromkeys(options))
 
 
@@ -134,13 +144,35 @@ def choose_forward(
             for _, state, needed in operands
             if state.copies
         )
-        return round(cost + space.exchange_bytes(*strategy), 6), made_partial
+        # Nor should a residual stream stay partial beside its reduced copy.
+        kept_partial = sum(bool(d.partial_status) and d.reduced in state.copies for _, state, d in operands)
+        return round(cost + space.exchange_bytes(*strategy), 6), made_partial + kept_partial
 
     options = [_axis_options(space, mesh, axis, operand_states, result_needs, cautious) for axis in range(mesh.ndim)]
     candidates = list(_candidates(space, mesh, options))
     if not candidates:
         candidates = list(_candidates(space, mesh, [[axis[0], space.replicate] for axis in options]))
     return min(candidates, key=price)
+
+
+@bounded_cache
+def share_rows(
+    space: Space, strategy: Strategy, states: tuple[OperandState, ...], batch_axes: tuple[int, ...]
+) -> Strategy:
+    """Splits a layer whose input is a sum over the batch, as are the tokens that a capacity gives an expert.
+
+    Every rank would else do all of its work. A reduce-scatter and a later all-gather cost what the all-reduce does.
+    """
+    mesh, choices, rows = strategy.annotation.mesh, list(strategy.choices), (space.operands[0].dims or WHOLE)[0]
+    is_layer = len(states) == 2 and states[0].copies and states[1].is_variable
+    if not is_layer or rows not in space.splits or rows not in (space.results[0].dims or ""):
+        return strategy
+    for axis in batch_axes:
+        is_summed = isinstance(_placement_on(states[0].copies[0], mesh, axis), Partial)
+        if is_summed and choices[axis].factor is None and min(space.sizes[rows]) >= mesh.shape[axis]:
+            choices[axis] = space.splits[rows]
+    is_new = tuple(choices) != strategy.choices and space.allows(choices, mesh)
+    return Strategy(tuple(choices), space.annotation(choices, mesh)) if is_new else strategy
 
 
 @bounded_cache

@@ -14,12 +14,21 @@ from ...analysis.slots import operand_slots, result_slots
 from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError, warn
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, TensorDistAttr
+from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, TensorDistAttr, splitting_axes
 from ...dialects.opdef.operation import Op, retype, spec_of
 from ...dialects.pir.cuts import cut_of
 from ...dialects.pir.module import dist_attr_of, is_variable
 from ..editing.normal_form import refresh_list_types
-from .choosing import Dists, OperandState, ResultNeeds, Strategy, choose_backward, choose_forward, serving_bytes
+from .choosing import (
+    Dists,
+    OperandState,
+    ResultNeeds,
+    Strategy,
+    choose_backward,
+    choose_forward,
+    serving_bytes,
+    share_rows,
+)
 
 _FREE = OperandState((), False)
 
@@ -121,6 +130,13 @@ def _linear_slots(space: Space) -> set[int]:
     return {i for kind in kinds for choice in space.passing(kind) for i, p in enumerate(choice.operands) if p is kind}
 
 
+def _batch_axes(nodes: Sequence[Node]) -> dict[Mesh, tuple[int, ...]]:
+    """The axes along which the user has split the first dimension of a feed."""
+    feeds = (node for node in nodes if node.op.definition.declares and node.fixed and not is_variable(node.op))
+    dists = filter(None, (_dist(node.results[0]) for node in feeds))
+    return {dist.mesh: axes for dist in dists if (axes := splitting_axes(dist.placements, 0))}
+
+
 class _Sweep:
     def __init__(self, nodes: Sequence[Node], needed_whole: set[SSAValue], cautious: bool) -> None:
         self.nodes, self.needed_whole, self.cautious = nodes, needed_whole, cautious
@@ -132,6 +148,7 @@ class _Sweep:
         self.demands: dict[SSAValue, dict[tuple[Node, int], TensorDistAttr]] = {}
         self.free: dict[SSAValue, Node] = {}
         self.caution_matters = False
+        self.batch_axes = _batch_axes(nodes)
         for node in nodes:
             self._forward(node)
         for node in reversed(nodes):
@@ -210,6 +227,8 @@ class _Sweep:
             self.caution_matters = strategy != choose_forward(
                 node.space, node.mesh, operand_states, node.result_needs, True
             )
+        if node.op.role == "forward" and node.op.definition.precision == "low":
+            strategy = share_rows(node.space, strategy, operand_states, self.batch_axes.get(node.mesh, ()))
         self.strategies[node] = strategy
         return strategy.annotation
 

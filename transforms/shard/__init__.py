@@ -10,9 +10,8 @@ from ...analysis.sharding.strategies import Choice, space_of
 from ...analysis.training import readers_of
 from ...core.diagnostics import PirError, nearest
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement, Placements, Shard, TensorDistAttr
+from ...dialects.dist.placement import OpDistAttr, Partial, Placement, Placements, TensorDistAttr
 from ...dialects.opdef.operation import Op, plain_of, producer, replace_uses, retype, spec_of
-from ...dialects.pd_op import EmbeddingOp, MatmulOp
 from ...dialects.pir.module import body_ops, dist_attr_of, is_variable, is_weight, meshes_in, set_body, without_dead_ops
 from ..editing.editor import Editor
 from ..editing.meshes import split_like_forward
@@ -22,6 +21,7 @@ from ..framework.base import Pass, option
 from ..mix_to_dist import mix_to_dist
 from ..zero import scatter_gradient
 from .plans import Names, Plan, read_plan, tensor_names
+from .styles import styled, unpack_projection
 
 
 def strip_placements(block: Block) -> None:
@@ -104,23 +104,15 @@ def _place_op(editor: Editor, op: Op, _: SSAValue, mesh: Mesh, operands: Mapping
             split_like_forward(user, op)
 
 
-def _styled(weight: SSAValue, style: str) -> Placement:
-    """`colwise` splits a layer's outputs and `rowwise` its inputs, whichever way round its weight is stored."""
-    if spec_of(weight).ndim == 1:
-        return Shard(0) if style == "colwise" else REPLICATE
-    for user in sorted(readers_of(weight), key=lambda user: not isinstance(user, MatmulOp)):
-        if isinstance(user, MatmulOp | EmbeddingOp) and user.operand_values[1] is weight and spec_of(weight).ndim == 2:
-            return Shard(int((style == "colwise") != user.flag("transpose_y")))
-    raise PirError(f"{style} is for the weight or bias of a linear layer or an embedding", hint="give a shard(d)")
-
-
 def _place_tensor(editor: Editor, op: Op, value: SSAValue, mesh: Mesh, given: Sequence[Placement | str]) -> None:
-    placements = tuple(_styled(value, p) if isinstance(p, str) else p for p in given)
+    placements = tuple(styled(value, p) if isinstance(p, str) else p for p in given)
     spec = spec_of(value).with_dist(TensorDistAttr(mesh, placements))
     if op.definition.publishes:
         op.set_operand(0, editor.before(op).raw("dist.reshard", [value], [spec]).results[0])
     else:
         retype(value, spec)
+        if "colwise" in given:
+            unpack_projection(editor, value, spec.placed)
 
 
 def apply_plan(block: Block, plan: Plan) -> None:

@@ -45,7 +45,7 @@ def require_kernels(programs: Sequence[Op], device: str) -> None:
         tensors = [v for port, v in zip(op.definition.operands, op.operand_values) if not port.is_setting]
         used = [spec.dtype for spec in specs_in(tensors) if spec and spec.is_float]
         # A build without a GPU does not even list the fused kernels.
-        is_listed = keys or (op.definition.short_name.startswith("fused_") and op.definition.is_known)
+        is_listed = keys or (op.definition.short_name.startswith(("fused_", "flash_")) and op.definition.is_known)
         if is_listed and used and used[0] not in dtypes:
             hint = "use --backend sim or mpi" + (", or --device cuda" if device == "cpu" else "")
             raise PirError(f"Paddle has no {device} kernel for {op.name} in {used[0]}", op, hint)

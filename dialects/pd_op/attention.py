@@ -1,0 +1,136 @@
+"""Fused attention, which never holds the matrix of scores. Its relatives are decomposed into it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from types import SimpleNamespace
+
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec, wide
+from ..dist.tiles import Offset
+from ..opdef.definition import Emitted, Gradients, OpDef
+from ..opdef.emit import Emitter
+from ..opdef.local import Local
+from ..opdef.rule import WHOLE, Rule, broadcast_dims
+from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.terms import Term
+from .normalization import require_floats
+from .shapes import common_dtype, same_shape, same_size
+
+UNBOUNDED = -1
+# Not Paddle's. `--legalize-for-paddle` writes an op out that has one of these.
+EXTENSIONS = {
+    "softmax_scale": Attr("f64", None),
+    "window_size_left": Attr("i32", UNBOUNDED),
+    "window_size_right": Attr("i32", UNBOUNDED),
+    "query_offset": Attr("i64", None),
+}
+
+
+def first_position(offset: int | None, queries: int, keys: int) -> int:
+    """By default the last query lines up with the last key."""
+    return keys - queries if offset is None else offset
+
+
+def reach(causal: bool, left: int, right: int) -> tuple[float, float]:
+    """How far before and after its own position a query sees."""
+    return math.inf if left < 0 else left, 0 if causal else math.inf if right < 0 else right
+
+
+def _visible_pairs(c: Call) -> int:
+    """For the rank that has the most."""
+    queries, keys, offset = abs(c.q.shape[1]), abs(c.k.shape[1]), c.query_offset
+    left, right = reach(c.causal, c.window_size_left, c.window_size_right)
+    first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
+    seen = (min(place + right + 1, keys) - max(place - left, 0) for place in range(first, first + queries))
+    return int(sum(max(count, 0) for count in seen))
+
+
+class FlashAttn(OpDef):
+    """`softmax(q k' * softmax_scale + attn_mask) v`, on tensors of shape [batch, sequence, heads, width].
+
+    Neighbouring heads of `q` may share one of `k` and `v`. A boolean mask says which keys are seen. `causal` and the
+    windows count from a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros.
+    """
+
+    name = "pd_op.flash_attn"
+    signature = "q, k, v, fixed_seed_offset?, attn_mask? -> out, softmax, softmax_lse, seed_offset"
+    attrs = {
+        "dropout": Attr("f32", 0.0),
+        "causal": Attr("bool", False),
+        "return_softmax": Attr("bool", False),
+        "is_test": Attr("bool", False),
+        "rng_name": Attr("str", ""),
+        **EXTENSIONS,
+    }
+    grad = "q, k, v, out, softmax_lse, seed_offset, attn_mask?, out_grad -> q_grad, k_grad, v_grad"
+    grad_attrs = {"dropout": attrs["dropout"], "causal": attrs["causal"], **EXTENSIONS}
+    precision = "low"
+    grad_redraws = is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        require(c.q.ndim == c.k.ndim == c.v.ndim == 4, f"q, k and v need 4 dimensions, but are {c.q}, {c.k} and {c.v}")
+        require_floats("q", c.q)
+        (batch, queries, heads, width), (_, keys, groups, _) = c.q.shape, c.k.shape
+        fits = same_shape(c.k.shape, (batch, keys, groups, width)) and same_shape(c.v.shape[:3], c.k.shape[:3])
+        require(fits and (heads == groups or (groups and heads % groups == 0)), f"{c.k} and {c.v} do not fit {c.q}")
+        require(0 <= c.dropout < 1, f"dropout is {c.dropout}, which is not a probability below 1")
+        if c.attn_mask is not None:
+            scores = (batch, heads, queries, keys)
+            fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
+            require(fits, f"attn_mask is {c.attn_mask}, which does not broadcast to {list(scores)}")
+            require(c.attn_mask.is_float or c.attn_mask.dtype == "bool", "attn_mask should hold floats or booleans")
+        out = Spec((batch, queries, heads, c.v.shape[3]), common_dtype(c.q, c.k, c.v))
+        if not c.results:
+            return [out, None, Spec((batch, heads, queries), wide(out.dtype)), Spec((2,), "int64")]
+        # Paddle rounds the sequences up in these, and declares `softmax` although it does not fill it.
+        for name in ("softmax", "softmax_lse"):
+            extra = getattr(c, name)
+            require(not extra or same_shape(extra.shape[:2], (batch, heads)), f"{name} does not fit {c.q}")
+        return [out, *c.results[1:]]
+
+    def rule(self, c: Call) -> Rule:
+        is_whole = DYNAMIC in (c.q.shape[1], c.k.shape[1]) or isinstance(c.query_offset, Offset) or c.softmax
+        rows = WHOLE if is_whole or (c.softmax_lse and c.softmax_lse.shape[2] != c.q.shape[1]) else "s"
+        keys = "b.h." if c.k.shape[2] > 1 or c.q.shape[2] == 1 else "b..."
+        dims = {"q": f"b{rows}h.", "k": keys, "v": keys, "out": f"b{rows}h.", "softmax_lse": f"bh{rows}"}
+        if c.softmax:
+            dims["softmax"] = "bh.."
+        if c.attn_mask:
+            scores = (c.q.shape[0], c.q.shape[2], c.q.shape[1], c.k.shape[1])
+            dims["attn_mask"] = broadcast_dims(c.attn_mask.shape, scores, f"bh{rows}.")
+        return Rule(dims)
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        if local.is_split("q", 1):
+            first = first_position(c.query_offset, c.q.shape[1], c.k.shape[1])
+            local.update(query_offset=local.offset("q", 1, first))
+
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
+        return self.localize(g, local)
+
+    def flops(self, c: Call) -> int:
+        return 2 * abs(c.q.shape[0] * c.q.shape[2]) * _visible_pairs(c) * (c.q.shape[3] + c.v.shape[3])
+
+    def grad_flops(self, c: Call, wanted: int) -> int:
+        # Four products, and the scores once more.
+        return self.flops(c) * 5 // 2
+
+    def is_random(self, c: Call) -> bool:
+        return c.dropout > 0 and not c.is_test
+
+    def grad_infer(self, g: Call) -> Inferred:
+        require(same_shape(g.out_grad.shape, g.out.shape), f"out_grad is {g.out_grad}, but out is {g.out}")
+        return [g.q, g.k, g.v]
+
+    def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
+        # Paddle's kernel writes all three gradients.
+        return super().backward(c, b, v, ("q", "k", "v"))
+
+
+def attention(q: Term, k: Term, v: Term, mask: Term | None, scale: float | None, **attrs: object) -> Term:
+    """`flash_attn` on tensors of shape [batch, heads, sequence, width]."""
+    is_default = scale is None or math.isclose(scale, q.shape[3] ** -0.5, rel_tol=1e-7)
+    q, k, v = (x.permuted(0, 2, 1, 3) for x in (q, k, v))
+    return q.flash_attn(k, v, None, mask, softmax_scale=None if is_default else scale, **attrs)[0].permuted(0, 2, 1, 3)

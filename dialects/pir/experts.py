@@ -1,0 +1,131 @@
+"""A routed layer of a mixture of experts, as one op on tokens, and the exchange that takes tokens to their experts."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, cast
+
+from xdsl.ir import SSAValue
+
+from ...core.diagnostics import require
+from ..dist.tensors import DYNAMIC, Spec
+from ..opdef.definition import Emitted, OpDef
+from ..opdef.local import Local
+from ..opdef.operation import kind_of, spec_of
+from ..opdef.rule import WHOLE, Rule
+from ..opdef.schema import Attr, Call, Inferred
+from ..pd_op.communication import Communication
+from ..pd_op.indexing import require_indices
+from ..pd_op.shapes import common_dtype, same_shape
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+
+
+def _route(c: Call, local: Local, value: SSAValue, returns: bool = False) -> SSAValue:
+    """Takes the rank's rows to the ranks of their experts, or brings the rows that it sent back."""
+    group, ids = local.group("up", 0), local.value("ids")
+    attrs = {"experts_per_rank": c.up.shape[0] // group.size, "returns": returns, "rows": spec_of(ids).size}
+    cause = "results return from their experts" if returns else "tokens go to their experts"
+    return local.emit("pir.all_to_all_v", value, ids, group=group, cause=cause, **attrs)
+
+
+def _at_experts(c: Call, local: Local, *names: str) -> tuple[list[SSAValue], dict[str, Any]]:
+    """The operands of the op that the rank runs on the rows that it receives, and its attributes."""
+    operands = [local.op.operand(port.name) for port in local.op.definition.operands]
+    for name in names:
+        operands[local.op.definition.operand_index[name]] = _route(c, local, local.value(name))
+    attrs = {"activation": c.activation, "first_expert": local.offset("up", 0), "rows": local.local_spec("ids").size}
+    return cast("list[SSAValue]", operands), attrs
+
+
+class ExpertFfn(OpDef):
+    """Takes each row of `x` through the expert that `ids` names. A negative id drops the row, which gives zeros.
+
+    `up` is [experts, parts, inner, width] and `down` is [experts, width, inner]. With two parts, the first is a gate:
+    `down (activation(up[0] x) * up[1] x)`. Without `down`, the result is just `up[0] x`. Where the experts are split,
+    the rows travel to them, and the gradient op sends them again rather than keep what the experts computed.
+    """
+
+    name = "pir.expert_ffn"
+    signature = "x, ids, up, down? -> out"
+    attrs = {"activation": Attr("str", "silu"), "first_expert": Attr("i64", 0), "rows": Attr("i64", None)}
+    grad = "x, ids, up, down?, out_grad -> x_grad, up_grad, down_grad"
+    precision = "low"
+    is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        require_indices("ids", c.ids)
+        require(c.activation in ACTIVATIONS, f"the activation should be one of {', '.join(ACTIVATIONS)}")
+        require(c.ids.ndim and same_shape(c.x.shape[:-1], c.ids.shape), f"x is {c.x}, but ids is {c.ids}")
+        require(c.up.ndim == 4 and c.up.shape[3] == c.x.shape[-1], f"up is {c.up}, which does not fit {c.x}")
+        experts, parts, inner, _ = c.up.shape
+        require(parts == 1 or (parts == 2 and c.down), f"up has {parts} parts")
+        if c.down is None:
+            return Spec((*c.ids.shape, inner), common_dtype(c.x, c.up))
+        require(c.down.ndim == 3 and c.down.shape[::2] == (experts, inner), f"down is {c.down}, but up is {c.up}")
+        return Spec((*c.ids.shape, c.down.shape[1]), common_dtype(c.x, c.up, c.down))
+
+    def rule(self, c: Call) -> Rule:
+        rows = "abcd"[: c.ids.ndim].ljust(c.ids.ndim, WHOLE)
+        travels = c.ids.is_static and c.first_expert == 0
+        expert = "E" if travels else WHOLE
+        dims = {"x": rows + WHOLE, "ids": rows, "up": f"{expert}.n.", "out": rows + (WHOLE if c.down else "n")}
+        return Rule(dims | ({"down": f"{expert}.n"} if c.down else {}), along={"E": "a"} if travels else {})
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        if not local.is_split("up", 0):
+            return None
+        operands, attrs = _at_experts(c, local, "ids", "x")
+        return _route(c, local, local.emit(self.name, *operands, **attrs), returns=True)
+
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
+        if not local.is_split("up", 0):
+            return None
+        operands, attrs = _at_experts(g, local, "ids", "x", "out_grad")
+        kinds = [g.x_grad and spec_of(operands[0]), *map(kind_of, local.op.results[1:])]
+        x_grad, *weights = local.emit(local.op.name, *operands, results=kinds, **attrs)
+        return [x_grad and _route(g, local, x_grad, returns=True), *weights]
+
+    def _products(self, c: Call) -> list[int]:
+        rows = c.ids.size if c.rows is None else c.rows
+        return [2 * rows * math.prod(weight.shape[1:]) for weight in (c.up, c.down) if weight]
+
+    def flops(self, c: Call) -> int:
+        return sum(self._products(c))
+
+    def grad_flops(self, c: Call, wanted: int) -> int:
+        return 2 * self.flops(c) + (self._products(c)[0] if c.down else 0)
+
+    def grad_infer(self, g: Call) -> Inferred:
+        require(same_shape(g.out_grad.shape[:-1], g.ids.shape), f"out_grad is {g.out_grad}, but ids is {g.ids}")
+        return [g.x, g.up, g.down]
+
+    def index_limits(self, c: Call) -> dict[str, int]:
+        return {"ids": c.up.shape[0]}
+
+
+class AllToAllV(Communication):
+    """Sends each row of `x` to the member that holds its expert, and joins what arrives in the members' order.
+
+    A row with a negative id is not sent. With `returns`, the rows of `x` go back the way that they came. Estimates
+    take a balanced load, under which as many `rows` arrive as leave.
+    """
+
+    name = "pir.all_to_all_v"
+    signature = "x, ids -> out"
+    attrs = {
+        "ring_id": Attr("i32", 0),
+        "experts_per_rank": Attr("i64"),
+        "returns": Attr("bool", False),
+        "rows": Attr("i64", None),
+    }
+    communicates = "all_to_all"
+    is_replaceable = True
+
+    def infer(self, c: Call) -> Inferred:
+        require_indices("ids", c.ids)
+        require(c.ids.is_static and c.experts_per_rank > 0, "needs ids of a static shape, and experts on each rank")
+        if c.returns:
+            return c.x.with_shape((*c.ids.shape, *c.x.shape[1:]))
+        require(c.x.shape[: c.ids.ndim] == c.ids.shape, f"x is {c.x}, but ids is {c.ids}")
+        return c.x.with_shape((DYNAMIC, *c.x.shape[c.ids.ndim :]))

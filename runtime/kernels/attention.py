@@ -1,0 +1,133 @@
+"""Attention, a block of queries at a time, so that its memory is linear in the sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.diagnostics import require
+from ...dialects.pd_op.attention import first_position, reach
+from ..dispatch import kernel
+from ..dtypes import Array
+from ..random import Random
+from .elementwise import Results
+from .normalization import softmax_grad
+
+_BLOCK = 256
+
+
+@dataclass
+class _Scores:
+    """Queries are [batch, group, head in the group, sequence, width]. Keys have one head in each group."""
+
+    q: Array
+    k: Array
+    mask: Array | None
+    scale: float
+    first: int
+    reach: tuple[float, float]
+    dropout: float
+    random: Random
+
+    def blocks(self) -> Iterator[tuple[slice, Array, Array, Array | float]]:
+        """The rows, their probabilities, their log-sum-exp, and dropout's factors."""
+        for start in range(0, self.q.shape[3], _BLOCK):
+            rows = slice(start, min(start + _BLOCK, self.q.shape[3]))
+            scores = self._masked(self.q[..., rows, :] @ self.k.swapaxes(-1, -2) * self.scale, rows)
+            top = scores.max(-1, keepdims=True, initial=-np.inf)
+            weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+            total = weights.sum(-1, keepdims=True)
+            yield rows, weights / np.where(total == 0, 1, total), top + np.log(total), self._kept(scores, start)
+
+    def _masked(self, scores: Array, rows: slice) -> Array:
+        ahead = np.arange(scores.shape[-1]) - np.arange(self.first + rows.start, self.first + rows.stop)[:, None]
+        if self.mask is not None:
+            mask = _by_head(self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask, scores.shape[1])
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
+        return np.where((-self.reach[0] <= ahead) & (ahead <= self.reach[1]), scores, -np.inf)
+
+    def _kept(self, scores: Array, start: int) -> Array | float:
+        """The same numbers as a `dropout` of the whole matrix draws."""
+        if not self.dropout:
+            return 1.0
+        batch, groups, shared, rows, keys = scores.shape
+        b, s, h, _ = self.random.shape or (batch, self.q.shape[3], groups * shared, 0)
+        b0, s0, h0, _ = self.random.offset or (0, 0, 0, 0)
+        random = Random(self.random.key, (b, h, s, keys), (b0, h0, s0 + start, 0))
+        is_kept = random.uniform((batch, groups * shared, rows, keys)).reshape(scores.shape) >= self.dropout
+        return is_kept.astype(scores.dtype) / (1 - self.dropout)
+
+
+def _by_head(x: Array, groups: int) -> Array:
+    groups = min(groups, x.shape[1])
+    return x.reshape(x.shape[0], groups, x.shape[1] // max(groups, 1), *x.shape[2:])
+
+
+def _joined(x: Array) -> Array:
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]).swapaxes(1, 2)
+
+
+def _scores(
+    q: Array, k: Array, mask: Array | None, attrs: Mapping[str, Any], dropout: float, random: Random
+) -> _Scores:
+    return _Scores(
+        _by_head(q.swapaxes(1, 2), k.shape[2]),
+        k.swapaxes(1, 2)[:, :, None],
+        mask,
+        q.shape[3] ** -0.5 if attrs["softmax_scale"] is None else attrs["softmax_scale"],
+        first_position(attrs["query_offset"], q.shape[1], k.shape[1]),
+        reach(attrs["causal"], attrs["window_size_left"], attrs["window_size_right"]),
+        dropout,
+        random,
+    )
+
+
+@kernel("flash_attn")
+def flash_attn(
+    q: Array,
+    k: Array,
+    v: Array,
+    fixed_seed_offset: Array | None,
+    attn_mask: Array | None,
+    attrs: Mapping[str, Any],
+    random: Random,
+    results: Results,
+) -> Any:
+    require(not attrs["return_softmax"], "it does not return the softmax here")
+    random = random if fixed_seed_offset is None else random.with_key(int(fixed_seed_offset.sum()))
+    drops = attrs["dropout"] > 0 and not attrs["is_test"]
+    scores, values = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random), v.swapaxes(1, 2)[:, :, None]
+    out, sums = (np.zeros((*scores.q.shape[:4], width), q.dtype) for width in (v.shape[3], 1))
+    for rows, probabilities, log_sum, kept in scores.blocks():
+        out[..., rows, :], sums[..., rows, :] = (probabilities * kept) @ values, log_sum
+    rounded = max(results[2].shape[2] - q.shape[1], 0) if results[2] else 0
+    sums = np.pad(sums.reshape(q.shape[0], q.shape[2], q.shape[1]), ((0, 0), (0, 0), (0, rounded)))
+    unfilled = results[1] and np.broadcast_to(np.zeros((), q.dtype), results[1].shape)
+    return _joined(out), unfilled, sums, np.array([random.key, 1]) * drops
+
+
+@kernel("flash_attn_grad")
+def flash_attn_grad(
+    q: Array,
+    k: Array,
+    v: Array,
+    seed_offset: Array,
+    attn_mask: Array | None,
+    out_grad: Array,
+    attrs: Mapping[str, Any],
+    random: Random,
+) -> Any:
+    key, drops = map(int, seed_offset)
+    scores = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random.with_key(key))
+    values, incoming = v.swapaxes(1, 2)[:, :, None], _by_head(out_grad.swapaxes(1, 2), k.shape[2])
+    q_grad, k_grad, v_grad = (np.zeros(x.shape, q.dtype) for x in (scores.q, scores.k, values))
+    for rows, probabilities, _, kept in scores.blocks():
+        grad = incoming[..., rows, :]
+        v_grad += ((probabilities * kept).swapaxes(-1, -2) @ grad).sum(2, keepdims=True)
+        scores_grad = softmax_grad(probabilities, grad @ values.swapaxes(-1, -2) * kept, -1) * scores.scale
+        q_grad[..., rows, :] = scores_grad @ scores.k
+        k_grad += (scores_grad.swapaxes(-1, -2) @ scores.q[..., rows, :]).sum(2, keepdims=True)
+    return _joined(q_grad), _joined(k_grad), _joined(v_grad)

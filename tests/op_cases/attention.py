@@ -1,0 +1,40 @@
+import numpy as np
+from op_inputs import Inputs, case
+
+make = Inputs(12)
+normal = make.normal
+
+
+def by_formula(q, k, v, attn_mask=None, causal=False, softmax_scale=None, query_offset=None, **windows):
+    """Paddle has no CPU kernel."""
+    import paddle
+
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = paddle.einsum("bshd,bthd->bhst", q, k) * (softmax_scale or q.shape[3] ** -0.5)
+    first = k.shape[1] - q.shape[1] if query_offset is None else query_offset
+    ones = np.ones(scores.shape[2:], bool)
+    seen = np.tril(ones, first + (0 if causal else windows.get("window_size_right", 999)))
+    seen = paddle.to_tensor(seen & np.triu(ones, first - windows.get("window_size_left", 999)))
+    if attn_mask is not None and attn_mask.dtype == paddle.bool:
+        seen = seen & attn_mask
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    seen = seen.astype(q.dtype)
+    return paddle.einsum("bhst,bthd->bshd", paddle.nn.functional.softmax(scores + (seen - 1) * 1e9) * seen, v)
+
+
+def attention(queries=6, keys=6, groups=4, reference=by_formula, **rest):
+    tensors = {"q": normal(3, queries, 4, 5), "k": normal(3, keys, groups, 5), "v": normal(3, keys, groups, 2)}
+    return case("flash_attn", "q k v", reference, **tensors, **rest)
+
+
+CASES = [
+    attention(),
+    attention(causal=True, groups=2),
+    attention(causal=True, groups=1, window_size_left=2, softmax_scale=0.3),
+    attention(4, 7, causal=True),
+    attention(7, 4, causal=True),
+    attention(4, 7, causal=True, query_offset=0, attn_mask=make.flags(3, 1, 1, 7)),
+    attention(window_size_left=1, window_size_right=2, attn_mask=normal(1, 4, 6, 6), groups=2),
+    attention(reference=None, dropout=0.4, causal=True, groups=2),
+]
