@@ -9,9 +9,11 @@ from test_kernels import TOLERANCES
 
 from pir_opt import api
 from pir_opt.dialects.pir.module import new_module, random_ids
+from pir_opt.runtime.backends.paddle.export import write_paddle_folder
 from pir_opt.runtime.backends.paddle.launch import require_kernels
 from pir_opt.runtime.dtypes import widened
 from pir_opt.transforms.legalize_for_paddle import programs_for_paddle
+from pir_opt.transforms.legalize_for_paddle.on_cpu import spell_for_cpu
 
 paddle = pytest.importorskip("paddle")
 normal = Inputs(0).normal
@@ -72,11 +74,13 @@ def test_paddle_runs_the_export_to_the_same_numbers(case, tmp_path):
     for index, value in enumerate(values):
         b.raw("pir.shadow_output", [value], [], {"output_name": f"y{index}"})
     module = api.lower(new_module(b.ops))
+    programs = list(programs_for_paddle(module))
+    spell_for_cpu(programs)
     try:
-        require_kernels(list(programs_for_paddle(module)), "cpu")
+        require_kernels(programs, "cpu")
     except api.PirError as error:
         pytest.skip(error.message)
-    api.export_paddle(module, tmp_path)
+    write_paddle_folder(tmp_path, programs)
     actual = run_in_paddle(tmp_path, feeds)
     is_loose = case.op in LOOSE and not all(np.isfinite(array).all() for array in actual)
     for ours, theirs in zip(expected, actual, strict=True):

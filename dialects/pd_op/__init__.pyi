@@ -1612,6 +1612,68 @@ class FusedDropoutAddGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class FusedRotaryPositionEmbeddingOp(DefinedOp):
+    """Rotates pairs of each head's elements by their position: neighbours in the neox style, or else the two halves."""
+
+    use_neox_rotary_style: bool
+    time_major: bool
+    rotary_emb_base: float
+    out_q: OpResult
+    out_k: OpResult
+    out_v: OpResult
+    q: SSAValue
+    k: SSAValue | None
+    v: SSAValue | None
+    sin: SSAValue | None
+    cos: SSAValue | None
+    position_ids: SSAValue | None
+    def __init__(
+        self,
+        q: Operand,
+        k: Operand | None = ...,
+        v: Operand | None = ...,
+        sin: Operand | None = ...,
+        cos: Operand | None = ...,
+        position_ids: Operand | None = ...,
+        *,
+        use_neox_rotary_style: bool = ...,
+        time_major: bool = ...,
+        rotary_emb_base: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class FusedRotaryPositionEmbeddingGradOp(DefinedOp):
+    """The gradient of `fused_rotary_position_embedding`."""
+
+    use_neox_rotary_style: bool
+    time_major: bool
+    rotary_emb_base: float
+    q_grad: OpResult
+    k_grad: OpResult
+    v_grad: OpResult
+    sin: SSAValue | None
+    cos: SSAValue | None
+    position_ids: SSAValue | None
+    out_q_grad: SSAValue
+    out_k_grad: SSAValue | None
+    out_v_grad: SSAValue | None
+    def __init__(
+        self,
+        sin: Operand | None = ...,
+        cos: Operand | None = ...,
+        position_ids: Operand | None = ...,
+        out_q_grad: Operand = ...,
+        out_k_grad: Operand | None = ...,
+        out_v_grad: Operand | None = ...,
+        *,
+        use_neox_rotary_style: bool = ...,
+        time_major: bool = ...,
+        rotary_emb_base: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class GatherOp(DefinedOp):
     """The entries at `index` along `axis`. An index of rank 0 drops that dimension."""
 
@@ -2582,6 +2644,50 @@ class ReshapeGradOp(DefinedOp):
     out_grad: SSAValue
     def __init__(
         self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class RmsNormOp(DefinedOp):
+    """Divides the last dimensions, of `normalized_shape`, by their root mean square, then applies `scale`."""
+
+    normalized_shape: tuple[int, ...]
+    epsilon: float
+    y: OpResult
+    invvar: OpResult
+    x: SSAValue
+    scale: SSAValue | None
+    def __init__(
+        self,
+        x: Operand,
+        scale: Operand | None = ...,
+        *,
+        normalized_shape: Sequence[int] = ...,
+        epsilon: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class RmsNormGradOp(DefinedOp):
+    """The gradient of `rms_norm`."""
+
+    normalized_shape: tuple[int, ...]
+    epsilon: float
+    x_grad: OpResult
+    scale_grad: OpResult
+    x: SSAValue
+    scale: SSAValue | None
+    invvar: SSAValue
+    y_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        scale: Operand | None = ...,
+        invvar: Operand = ...,
+        y_grad: Operand = ...,
+        *,
+        normalized_shape: Sequence[int] = ...,
+        epsilon: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
     ) -> None: ...
 
 class RsqrtOp(DefinedOp):

@@ -35,5 +35,5 @@ def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Fun
 
 def load_decompositions() -> None:
     """Only a program with an unknown op pays for these."""
-    for family in ("activations", "images", "indexing", "products", "recurrent", "statistics"):
+    for family in ("activations", "fused_norms", "images", "indexing", "products", "recurrent", "statistics"):
         importlib.import_module(f"{__package__}.{family}")

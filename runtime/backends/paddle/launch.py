@@ -20,6 +20,7 @@ from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, la
 from ....formats.arrays import write_npz
 from ....formats.paddle.models import import_paddle
 from ....transforms.legalize_for_paddle import programs_for_paddle
+from ....transforms.legalize_for_paddle.on_cpu import SPELLINGS, spell_for_cpu
 from ...dtypes import numpy_dtype
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
@@ -45,7 +46,9 @@ def require_kernels(programs: Sequence[Op], device: str) -> None:
         tensors = [v for port, v in zip(op.definition.operands, op.operand_values) if not port.is_setting]
         used = [spec.dtype for spec in specs_in(tensors) if spec and spec.is_float]
         # A build without a GPU does not even list the fused kernels.
-        is_listed = keys or (op.definition.short_name.startswith("fused_") and op.definition.is_known)
+        is_listed = (
+            keys or op.name in SPELLINGS or (op.definition.short_name.startswith("fused_") and op.definition.is_known)
+        )
         if is_listed and used and used[0] not in dtypes:
             hint = "use --backend sim or mpi" + (", or --device cuda" if device == "cpu" else "")
             raise PirError(f"Paddle has no {device} kernel for {op.name} in {used[0]}", op, hint)
@@ -90,6 +93,7 @@ def _holdings(folder: Path, rank: int, ops: Sequence[Op]) -> Iterator[Holding]:
 def run_in_paddle(module: ModuleOp, inputs: Inputs, device: str) -> Result:
     programs = list(programs_for_paddle(module))
     if device == "cpu":
+        spell_for_cpu(programs)
         fit_to_gloo(programs)
     require_kernels(programs, device)
     named = {ranks_of(program)[0]: body_ops(inside(program)) for program in programs}
