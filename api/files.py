@@ -20,6 +20,8 @@ from ..formats.detect import attach_startup, parse_text, read_program
 from ..formats.mlir.writer import write_mlir
 from ..formats.paddle.folder import read_paddle_folder
 from ..runtime.backends.paddle.export import write_paddle_folder
+from ..runtime.backends.torch.export import write_torch_folder
+from ..transforms.dist_to_dense import lower
 from ..transforms.legalize_for_paddle import programs_for_paddle
 
 FilePath = str | PathLike[str]
@@ -55,6 +57,11 @@ def save(module: ModuleOp, path: FilePath) -> None:
 def export_paddle(module: ModuleOp, folder: FilePath) -> None:
     """Writes a lowered module as a folder with Paddle's text and JSON for each rank, and a script that trains them."""
     write_paddle_folder(Path(folder), programs_for_paddle(adopted(module)))
+
+
+def export_torch(module: ModuleOp, folder: FilePath) -> None:
+    """Writes `program.py`, which needs only PyTorch, and `train.py`. It lowers the module if need be."""
+    write_torch_folder(folder, lower(module))
 
 
 def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, np.ndarray]:

@@ -39,6 +39,7 @@ from ..transforms.master_weights import MasterWeights
 from ..transforms.mix_to_dist import MixToDist
 from ..transforms.optimize_collectives import OptimizeCollectives
 from ..transforms.optimizer import Optimizer
+from ..transforms.overlap import Overlap
 from ..transforms.partition import Partition
 from ..transforms.pipeline import Pipeline
 from ..transforms.pipeline.schedules import B, F, W, schedule
@@ -52,7 +53,7 @@ from ..transforms.shard import ShardByPlan
 from ..transforms.split_stages import SplitStages
 from ..transforms.zero import Zero
 from .builder import Builder
-from .files import export_paddle, load, load_arrays, parse, save, to_text
+from .files import export_paddle, export_torch, load, load_arrays, parse, save, to_text
 from .importing import from_torch
 from .passes import ops, rewrite
 from .tensor import Tensor
@@ -87,6 +88,7 @@ __all__ = [
     "OpDef",
     "OptimizeCollectives",
     "Optimizer",
+    "Overlap",
     "Partial",
     "Partition",
     "Pass",
@@ -117,6 +119,7 @@ __all__ = [
     "apply_patterns",
     "check",
     "export_paddle",
+    "export_torch",
     "factors",
     "from_paddle",
     "from_torch",

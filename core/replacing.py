@@ -17,7 +17,9 @@ from typing import BinaryIO
 from .diagnostics import PirError, Position
 
 MARKER = ".pir-opt"
-_OUR_FILE = re.compile(r"rank\d+(\.startup|\.groups)?\.(pir|json)|job\.\w+\.rank\d+\.json|train\.py")
+_OUR_FILE = re.compile(
+    r"rank\d+(\.startup|\.groups)?\.(pir|json)|job\.\w+\.rank\d+\.json|(train|program)\.py|__pycache__"
+)
 
 
 def _default_mode(full: int) -> int:

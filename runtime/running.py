@@ -17,7 +17,6 @@ from ..dialects.pir import StartupOp
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import (
     body_ops,
-    inside,
     is_variable,
     layout_of,
     main_blocks,
@@ -34,7 +33,8 @@ from .backends import mpi
 from .backends.mpi_launch import launch
 from .backends.paddle.launch import run_in_paddle
 from .backends.simulator import simulate
-from .inputs import RUN_STATE, Inputs, checked_inputs
+from .backends.torch.launch import run_in_torch
+from .inputs import RUN_STATE, Inputs, checked_inputs, require_layouts
 from .results import Result
 
 
@@ -65,14 +65,6 @@ def _with_fed_shapes(module: ModuleOp, feeds: Mapping[str, ArrayLike]) -> Module
     return copy
 
 
-def _require_layouts(module: ModuleOp) -> None:
-    programs = programs_of(module)
-    ops = [op for program in programs for op in body_ops(inside(program)) if op.definition.declares]
-    if len(programs) > 1 and ops and not any("layout" in op.attributes for op in ops):
-        hint = "compare them with their source program instead: pir-check SOURCE FOLDER"
-        raise PirError("these per-rank programs do not say how their inputs are placed", ops[0], hint)
-
-
 def _run_on(
     backend: str,
     device: str,
@@ -85,6 +77,8 @@ def _run_on(
     if backend == "sim":
         return simulate(module, inputs, report)
     module = lower(module)
+    if backend == "torch":
+        return run_in_torch(module, inputs, device, variables, report)
     # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
     check_communication(module)
     if backend == "paddle":
@@ -108,7 +102,7 @@ def run(
     params: Mapping[str, ArrayLike] | None = None,
     feeds: Mapping[str, ArrayLike] | None = None,
     *,
-    backend: Literal["sim", "mpi", "paddle"] = "sim",
+    backend: Literal["sim", "mpi", "paddle", "torch"] = "sim",
     steps: int | None = None,
     seed: int | None = None,
     variables: bool = True,
@@ -123,16 +117,16 @@ def run(
     `plugins` are Python files with the user's own ops, which processes that we start must load too.
     Under the user's own `mpiexec`, a failing rank prints its error and aborts all of them.
     """
-    if backend not in ("sim", "mpi", "paddle") or (steps is not None and steps < 1):
-        raise UsageError("backend is sim, mpi or paddle, and steps is at least 1")
-    if device != "cpu" and (device, backend) != ("cuda", "paddle"):
-        raise UsageError("device is cpu, or cuda with the backend paddle")
+    if backend not in ("sim", "mpi", "paddle", "torch") or (steps is not None and steps < 1):
+        raise UsageError("backend is sim, mpi, paddle or torch, and steps is at least 1")
+    if device != "cpu" and (device != "cuda" or backend not in ("paddle", "torch")):
+        raise UsageError("device is cpu, or cuda with the backend paddle or torch")
     # Only its lowest 64 bits count, and a state file holds those.
     seed = seed if seed is None or abs(seed) < 1 << 63 else seed % (1 << 64)
     module = adopted(module)
     inputs = checked_inputs(module, params or {}, feeds or {}, steps, seed)
     module = runnable(_with_fed_shapes(module, inputs.feeds))
-    _require_layouts(module)
+    require_layouts(module)
     per_step = micro_batches_of(module)
     if inputs.progress.accumulated >= per_step:
         message = f"the state was saved {counted(inputs.progress.accumulated, 'micro-batch')} after an update"

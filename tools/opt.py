@@ -34,7 +34,7 @@ _COMMENT_LINE = re.compile(r"^[ \t]*//.*$", re.MULTILINE)
 
 
 def _parser() -> argparse.ArgumentParser:
-    usage = "%(prog)s [PASS...] IN [--startup FILE] [--rank N] [--emit mlir|paddle] [-o OUT]"
+    usage = "%(prog)s [PASS...] IN [--startup FILE] [--rank N] [--emit mlir|paddle|torch] [-o OUT]"
     parser = argument_parser("pir-opt", "Runs passes on a program, in the order given.", usage=usage, add_help=False)
     add = parser.add_argument
     add(
@@ -45,8 +45,8 @@ def _parser() -> argparse.ArgumentParser:
         help=".mlir, Paddle's text or Paddle's JSON (default: standard input)",
     )
     add("-h", "--help", action="store_true", help="show this help")
-    add("-o", "--output", metavar="OUT", help="the output file, or folder for a lowered program under --emit paddle")
-    add("--emit", choices=("mlir", "paddle"), default="mlir", help="the output format")
+    add("-o", "--output", metavar="OUT", help="the output file, or the folder under --emit paddle or torch")
+    add("--emit", choices=("mlir", "paddle", "torch"), default="mlir", help="the output format")
     add("--rank", metavar="N", type=int, help="keep only this rank's program")
     add("-p", "--passes", metavar="PIPELINE", help="passes in xDSL's form: 'propagate{reset=true},dist-to-dense'")
     for flag, text in {
@@ -95,6 +95,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[ModulePass]]:
         else:
             rest.append(word)
     arguments = parser.parse_args(rest)
+    if arguments.emit == "torch" and (arguments.output in (None, "-") or arguments.rank is not None):
+        raise UsageError("--emit torch writes one folder for all ranks", hint="give -o DIR, and no --rank")
     for plugin in arguments.load:
         register_passes(load_plugin(plugin))
     if arguments.help:
@@ -137,6 +139,13 @@ class _Session:
             from ..transforms.dist_to_dense.binding import keep_rank
 
             keep_rank(module, arguments.rank)
+        if arguments.emit == "torch":
+            from ..runtime.backends.torch.export import write_torch_folder
+            from ..transforms.dist_to_dense import lower
+
+            write_torch_folder(arguments.output, lower(module))
+            self.lap("write")
+            return None
         is_mlir = arguments.emit == "mlir"
         output = (
             write_mlir(module, arguments.print_debuginfo, arguments.print_op_generic)

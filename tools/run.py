@@ -1,7 +1,8 @@
-"""`pir-run`: runs a program on the simulator or on MPI."""
+"""`pir-run`: runs a program, on the simulator or on real ranks."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from ..core.diagnostics import warn
@@ -23,11 +24,11 @@ def _main(argv: Sequence[str] | None) -> None:
     add("--feeds", metavar="FILE", help="inputs by name; the first axis counts micro-batches")
     add(
         "--backend",
-        choices=("sim", "mpi", "paddle"),
+        choices=("sim", "mpi", "paddle", "torch"),
         default="sim",
-        help="all ranks in one process, or a process for each under MPI or in Paddle's executor",
+        help="all ranks in one process, or a process for each under MPI, Paddle's executor or torch.distributed",
     )
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="where --backend paddle computes")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the back end paddle or torch computes")
     add("--steps", metavar="N", type=int, help="how many micro-batches to run (default: all that the feeds hold)")
     add("--seed", metavar="N", type=int, help="the seed of all random ops (default: a resumed run's, or 0)")
     add(
@@ -43,6 +44,7 @@ def _main(argv: Sequence[str] | None) -> None:
     from ..api.files import load, load_arrays
     from ..formats.arrays import storable, write_npz
     from ..runtime.backends import mpi
+    from ..runtime.backends.torch import launch
     from ..runtime.running import run
 
     for plugin in arguments.load:
@@ -58,6 +60,8 @@ def _main(argv: Sequence[str] | None) -> None:
     }
     result = run(module, params, feeds, on_progress=ProgressLine("micro-batches"), **settings)
     if arguments.backend == "mpi" and mpi.is_launched() and mpi.library().COMM_WORLD.rank:
+        return
+    if arguments.backend == "torch" and launch.is_launched() and os.environ["RANK"] != "0":
         return
     if arguments.output:
         variables = result.progress | result.state | result.parameters if arguments.state else result.parameters

@@ -15,7 +15,7 @@ from .framework.patterns import DefinitionPattern, LoweringRewriter, rewrite_blo
 
 def _has_one_rank(op: Op) -> bool:
     program = program_of(op)
-    return group_size(op, rings_of(program) if program else {}) == 1
+    return group_size(op, rings_of(program) if program else {}) == 1 and not op.flag("async_op")
 
 
 class RemoveAllGather(RewritePattern):

@@ -177,6 +177,16 @@ class StartupOp(DefinedOp):
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class WaitOp(DefinedOp):
+    """Waits for a collective that has `async_op`, and so has only been started. Nothing else may read its result."""
+
+    out: OpResult
+    x: SSAValue
+    source: SSAValue | None
+    def __init__(
+        self, x: Operand, source: Operand | None = ..., *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class YieldOp(DefinedOp):
     """Ends a region of `if` or `while`. It is Paddle's `cf.yield`."""
     def __init__(

@@ -171,6 +171,21 @@ class Exchange(OpDef):
         return list(c.results or ())
 
 
+class Wait(OpDef):
+    """Waits for a collective that has `async_op`, and so has only been started. Nothing else may read its result.
+
+    `source` is what the collective is still reading, which must stay as it is until here.
+    """
+
+    name = "pir.wait"
+    signature = "x, source? -> out"
+    views = {"out": "x"}
+    has_effect = is_replaceable = True
+
+    def flops(self, c: Call) -> int:
+        return 0
+
+
 class Move(OpDef):
     """The same tensor, with the placements of the result type."""
 

@@ -11,7 +11,7 @@ from ..opdef.operation import Op
 _MARKS = (
     *("op_dist_attr", "op_role", "job", "chunk_id", "struct_name", "fwd_recompute_id", "bwd_recompute_id"),
     *("stop_gradient", "trainable", "persistable", "is_parameter", "need_clip", "anchored", "repeatable", "regather"),
-    *("layout", "group", "bucket", "cause", "rng_id", "rng_shape", "rng_offset", "l1_decay", "l2_decay"),
+    *("layout", "group", "async_op", "bucket", "cause", "rng_id", "rng_shape", "rng_offset", "l1_decay", "l2_decay"),
 )
 # Paddle's own, which are close to some op's.
 _PADDLES = ("is_distributed", "use_calc_stream", "use_model_parallel", "ring_id", "rank", "ranks")

@@ -15,9 +15,10 @@ from ..dist.mesh import Group, Mesh
 from ..dist.placement import OpDistAttr
 from ..dist.steps import verify_step
 from ..dist.tensors import Spec
+from ..opdef.buffers import buffer_uses
 from ..opdef.calls import verify_op
-from ..opdef.operation import ROLES, Op, kinds_of, ops_of, spec_of
-from . import ProgramOp, ScheduleOp, StartupOp
+from ..opdef.operation import ROLES, Op, kinds_of, ops_of, producer, spec_of, users_of
+from . import ProgramOp, ScheduleOp, StartupOp, WaitOp
 from .cuts import cut_of
 from .module import body_ops, main_blocks, name_of, programs_of, ranks_of, specs_in
 from .spelling import verify_spelling
@@ -92,6 +93,8 @@ def _verify_block(block: Block, visible: set[SSAValue], passed: set[object], dep
             if not visible.issuperset(op.operand_values):
                 raise PirError(f"{op.name} uses a value before its definition", hint="define the value first")
             _verify_op(op, passed)
+            if "async_op" in op.attributes or isinstance(op, WaitOp):
+                _verify_overlap(op)
             if type(op) in _STRUCTURE or isinstance(previous, ProgramOp):
                 _verify_structure(op, previous)
             if op.regions:
@@ -120,6 +123,24 @@ def _verify_op(op: Op, passed: set[object]) -> None:
     if key not in passed:
         _verify_attributes(op)
         passed.add(key)
+
+
+def _verify_overlap(op: Op) -> None:
+    if isinstance(op, WaitOp):
+        require(producer(op.x) and producer(op.x).flag("async_op"), "pir.wait needs a collective that has async_op")
+    elif op.flag("async_op"):
+        can_start = op.definition.communicates not in (None, "send", "recv", "exchange") and not op.definition.inplace
+        require(can_start, f"{op.name} cannot have async_op")
+        wait, *others = users_of(op.results[0]) or [None]
+        if not isinstance(wait, WaitOp) or others or wait.attr("job") != op.attr("job") or wait.parent is not op.parent:
+            raise PirError(f"{op.name} is only started, so just one pir.wait in its job may read its result")
+        # An all-reduce works on a copy.
+        writers = [] if op.definition.communicates == "all_reduce" else buffer_uses(op.operand_values[0]).writers
+        between = op.next_op
+        while writers and between is not None and between is not wait:
+            if between in writers:
+                raise PirError(f"{between.name} overwrites what {op.name} is still reading", between, "wait first")
+            between = between.next_op
 
 
 def _verify_attributes(op: Op) -> None:

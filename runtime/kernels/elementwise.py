@@ -268,7 +268,7 @@ def scale(x: Array, scale: float, bias: float, bias_after_scale: bool) -> Array:
 
 
 # Kernels never write to an array, so a copy may be the array itself. The dispatcher does the casting.
-kernel("cast", "assign", "memcpy", "share_data_", "assign_out_")(lambda x: x)
+kernel("cast", "assign", "memcpy", "share_data_", "assign_out_", "pir.wait")(lambda x: x)
 kernel("assign_grad")(lambda out_grad: out_grad)
 
 

@@ -22,10 +22,11 @@ from .patterns import (
     SliceInThreeDimensions,
     SpellWithKernels,
     UpdateTheMaster,
+    WaitAtOnce,
 )
 
 # What these make may need the others.
-SPELLINGS = (FitAttention(), RefuseExperts())
+SPELLINGS = (WaitAtOnce(), FitAttention(), RefuseExperts())
 PATTERNS = (
     MakeEmptyResults(),
     ReadEmptyTiles(),

@@ -14,8 +14,9 @@ from ...dialects.dist.placement import REDUCE_TYPES
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.schema import NotConstant, OpSchema
+from ...dialects.pir import WaitOp
 from ...dialects.pir.module import program_of, specs_in
 from ..framework.patterns import DefinitionPattern
 
@@ -200,3 +201,12 @@ class RefuseExperts(DefinitionPattern):
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         raise PirError(f"Paddle has no op like {op.name}", op, "use the back end torch, mpi or sim")
+
+
+class WaitAtOnce(RewritePattern):
+    """Paddle's executor places its own waits."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: WaitOp, rewriter: PatternRewriter, /) -> None:
+        producer(op.x).set_attr("async_op", None)
+        rewriter.replace(op, [], [op.x])

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
+from ...analysis.layers import repeated_layers, scopes_of
 from ...core.diagnostics import PirError, Position, nearest
 from ...core.reading import read_text
 from ...dialects.opdef.operation import Op, users_of
@@ -24,11 +25,6 @@ def marked_spans(ops: Sequence[Op]) -> Spans:
             number = op.attr("fwd_recompute_id")
             spans[number] = spans.get(number, (position,))[0], position
     return spans
-
-
-def _scopes(layer: str) -> list[list[str]]:
-    names = [name for name in layer.split("/") if name]
-    return [names[:depth] for depth in range(1, len(names) + 1)]
 
 
 def _spans_by(ops: Sequence[Op], scope_of: Callable[[str], object]) -> Spans:
@@ -50,21 +46,15 @@ def named_spans(ops: Sequence[Op], globs: str) -> Spans:
         spellings = (scope[-1], path, f"/{path}", f"/{path}/", f"{path}/")
         return any(fnmatchcase(spelling, glob) for glob in globs.split(",") for spelling in spellings)
 
-    spans = _spans_by(ops, cache(lambda layer: next(filter(matches, _scopes(layer)), None)))
+    spans = _spans_by(ops, cache(lambda layer: next(filter(matches, scopes_of(layer)), None)))
     if not spans:
-        layers = {scope[-1] for op in ops for scope in _scopes(op.attr("struct_name", ""))}
+        layers = {scope[-1] for op in ops for scope in scopes_of(op.attr("struct_name", ""))}
         raise PirError(f"no layer matches '{globs}'", ops[0], nearest(globs, layers))
     return spans
 
 
 def layer_spans(ops: Sequence[Op]) -> Spans:
-    """The outermost layers that differ only in their number, as Block, Block_1, ... do."""
-    scopes = {tuple(scope) for layer in {op.attr("struct_name", "") for op in ops} for scope in _scopes(layer)}
-    families: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
-    for scope in scopes:
-        families.setdefault((*scope[:-1], scope[-1].rstrip("0123456789").rstrip("_.")), set()).add(scope)
-    repeated = {scope for family in families.values() if len(family) > 1 for scope in family}
-    return _spans_by(ops, cache(lambda layer: next((s for s in _scopes(layer) if tuple(s) in repeated), None)))
+    return _spans_by(ops, repeated_layers(ops))
 
 
 class Pattern(NamedTuple):

@@ -1,0 +1,1 @@
+"""Code that is copied into exported programs. It needs only PyTorch, and pir-opt itself never imports it."""

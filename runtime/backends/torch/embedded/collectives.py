@@ -1,0 +1,117 @@
+"""Groups of ranks, and what they do together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Started(NamedTuple):
+    """A collective that is under way."""
+
+    work: Any
+    result: Callable[[], Tensor]
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            self.work.wait()
+        return self.result()
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Every back end can move these, whatever the dtype."""
+    return x.contiguous().view(-1).view(torch.uint8)
+
+
+class Group:
+    """The ranks with which this one does a collective. Each method starts one, and `wait` gives its result."""
+
+    def __init__(self, handle: Any, processes: Sequence[int], index: int) -> None:
+        self.handle, self.size, self.index, self.processes = handle, len(processes), index, processes
+        # PyTorch orders a group's members by their numbers, and a mesh need not.
+        self.order = None if list(processes) == sorted(processes) else torch.tensor(processes).argsort()
+        self.route: Any = None
+
+    def reordered(self, x: Tensor, back: bool = False) -> Tensor:
+        if self.order is None:
+            return x.contiguous()
+        return x.reshape(self.size, -1)[self.order.argsort() if back else self.order].reshape(x.shape)
+
+    def all_reduce(self, x: Tensor, reduction: str, reuse: bool = False) -> Started:
+        carrier = {torch.bool: torch.uint8, torch.int16: torch.int32}.get(x.dtype, x.dtype)
+        total = x.to(carrier, memory_format=torch.contiguous_format, copy=not reuse).contiguous()
+        names = {"avg": "SUM", "prod": "PRODUCT", "any": "MAX", "all": "MIN"}
+        operation = getattr(dist.ReduceOp, names.get(reduction, reduction.upper()))
+        if reduction == "avg" and total.is_floating_point():
+            # Before the sum, which could overflow in 16 bits.
+            total /= self.size
+        work = self.handle and dist.all_reduce(total, operation, self.handle, async_op=True)
+        divides, dtype = reduction == "avg" and not total.is_floating_point(), x.dtype
+        return Started(work, lambda: (total / self.size if divides else total).to(dtype))
+
+    def all_gather(self, x: Tensor) -> Started:
+        if self.handle is None:
+            return Started(None, x.clone)
+        out = x.new_empty(self.size * len(torch.atleast_1d(x)), *x.shape[1:])
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        work = gather(as_bytes(out), as_bytes(x), self.handle, async_op=True)
+        return Started(work, lambda: self.reordered(out, back=True))
+
+    def all_to_all(self, x: Tensor) -> Started:
+        if self.handle is None:
+            return Started(None, x.clone)
+        out = x.new_empty(x.shape)
+        work = dist.all_to_all_single(as_bytes(out), as_bytes(self.reordered(x)), group=self.handle, async_op=True)
+        return Started(work, lambda: self.reordered(out, back=True))
+
+    def reduce_scatter(self, x: Tensor) -> Started:
+        shape, dtype = (len(x) // self.size, *x.shape[1:]), x.dtype
+        if self.handle is None or not (x.is_cuda and x.is_floating_point()):
+            # Gloo's own is an all-reduce, which moves twice as much.
+            blocks = self.all_to_all(x)
+            return Started(blocks.work, lambda: blocks.result().view(self.size, *shape).sum(0).to(dtype))
+        out, scatter = x.new_empty(shape), getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return Started(scatter(out, self.reordered(x), group=self.handle, async_op=True), lambda: out)
+
+    def broadcast(self, x: Tensor, root: int) -> Started:
+        out = x.clone(memory_format=torch.contiguous_format)
+        return Started(
+            self.handle and dist.broadcast(as_bytes(out), self.processes[root], self.handle, True), lambda: out
+        )
+
+    def routed(self, ids: Tensor, experts_per_rank: int) -> tuple[Tensor, list[int], list[int]]:
+        """The rows in the order in which they leave, and how many go to each member and come from each."""
+        if self.route is None or self.route[0] is not ids or self.route[1] != (ids._version, experts_per_rank):
+            torch._assert_async((ids < self.size * experts_per_rank).all(), "an id names no expert")
+            members = torch.where(ids < 0, self.size, ids // experts_per_rank).flatten()
+            if self.order is not None:
+                members = torch.cat([self.order.argsort(), torch.tensor([self.size])]).to(ids.device)[members]
+            sent = members.bincount(minlength=self.size)[: self.size]
+            received = torch.empty_like(sent)
+            dist.all_to_all_single(received, sent, group=self.handle)
+            sent, received = sent.tolist(), received.tolist()
+            self.route = (
+                ids,
+                (ids._version, experts_per_rank),
+                members.argsort(stable=True)[: sum(sent)],
+                sent,
+                received,
+            )
+        return self.route[2:]
+
+    def all_to_all_v(self, x: Tensor, ids: Tensor, experts_per_rank: int, returns: bool) -> Started:
+        order, sent, received = self.routed(ids, experts_per_rank)
+        rest = x.shape[1 if returns else ids.ndim :]
+        rows = x.contiguous() if returns else x.reshape(ids.numel(), *rest)[order]
+        leaving, arriving = (received, sent) if returns else (sent, received)
+        out = rows.new_empty(sum(arriving), *rest)
+        work = dist.all_to_all_single(out, rows, arriving, leaving, self.handle, async_op=True)
+        if not returns:
+            return Started(work, lambda: out)
+        return Started(
+            work, lambda: out.new_zeros(ids.numel(), *rest).index_copy_(0, order, out).view(*ids.shape, *rest)
+        )

@@ -1,0 +1,133 @@
+"""Runs a dense module on `torch.distributed`: in processes of its own, or as a rank of the user's `torchrun`."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ....core.diagnostics import PirError
+from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
+from ....formats.arrays import storable, write_npz
+from ...dtypes import Array, numpy_dtype
+from ...inputs import RUN_STATE, Inputs
+from ...results import Holding, Result, collect
+from .export import write_torch_folder
+from .tables import Tables
+from .worker import tiles_of
+
+Report = Callable[[int], None] | None
+
+
+def is_launched() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def _holdings(module: ModuleOp, tiles: Sequence[Mapping[str, Array]]) -> Iterator[Holding]:
+    programs = programs_of(module)
+    tables, ranks = Tables(programs), sorted(rank for program in programs for rank in ranks_of(program))
+    for program in programs:
+        named = (op for op in body_ops(inside(program)) if op.definition.publishes or is_variable(op))
+        for key, op in {(bool(op.definition.publishes), tables.key(op, program)): op for op in named}.items():
+            section = "outputs" if key[0] else "parameters" if is_weight(op) else "state"
+            stored = f"outputs/{name_of(op)}" if key[0] else f"variables/{key[1]}"
+            for rank in (
+                rank for rank in ranks_of(program) if stored in tiles[ranks.index(rank)] and not op.flag("private")
+            ):
+                array = tiles[ranks.index(rank)][stored].astype(numpy_dtype(layout_of(op).dtype))
+                yield Holding(
+                    section, name_of(op), layout_of(op), rank, list(map(np.asarray, array)) if key[0] else [array]
+                )
+
+
+def start_ranks(folder: Path, count: int, report: Report) -> None:
+    threads = str(max((os.cpu_count() or 1) // count, 1))
+    command, log = [sys.executable, "-P", "-m", f"{__package__}.worker", str(folder)], folder / "log"
+    with log.open("wb") as errors:
+        process = subprocess.Popen(
+            command,
+            env={"OMP_NUM_THREADS": threads, **os.environ},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            start_new_session=True,
+        )
+    with process:
+        try:
+            for line in process.stdout or ():
+                if report and line.strip().isdigit():
+                    report(int(line))
+            status = process.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if status:
+        told = folder / "error" if (folder / "error").exists() else log
+        raise PirError("\n".join(told.read_text(errors="replace").strip().splitlines()[-12:]))
+
+
+def _join_job(folder: Path, job: Mapping[str, Any], params: Any, feeds: Any, report: Report) -> list[Any]:
+    """Only the first rank gets the tiles."""
+    import torch.distributed as dist
+
+    try:
+        with runpy.run_path(str(folder / "train.py"))["process_group"](job["device"]):
+            tiles: Any = [None] * job["processes"] if dist.get_rank() == 0 else None
+            dist.gather_object(tiles_of(folder, job, params, feeds, report), tiles)
+    except SystemExit as stop:
+        raise PirError(str(stop)) from None
+    return tiles or []
+
+
+def run_in_torch(module: ModuleOp, inputs: Inputs, device: str, variables: bool, report: Report) -> Result:
+    if importlib.util.find_spec("torch") is None:
+        raise PirError("this needs PyTorch", hint="install the extra: pip install '.[torch]'")
+    count = sum(len(ranks_of(program)) for program in programs_of(module))
+    job = {"device": device, "micro_batches": inputs.micro_batches, "variables": variables, "processes": count}
+    # PyTorch has no unsigned 64 bits.
+    progress = dict(zip(RUN_STATE, map(np.array, (inputs.seed % (1 << 63), *inputs.progress))))
+    params, feeds = _Stored(ChainMap(progress, cast("dict[str, Array]", inputs.params))), _Stored(inputs.feeds)
+    with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
+        folder = Path(name)
+        write_torch_folder(folder / "ranks", module)
+        if is_launched():
+            tiles = _join_job(folder / "ranks", job, params, dict(feeds), report)
+        else:
+            write_npz(folder / "params.npz", params)
+            write_npz(folder / "feeds.npz", feeds)
+            (folder / "job.json").write_text(json.dumps(job))
+            start_ranks(folder, count, report)
+            tiles = [dict(np.load(folder / f"tiles{index}.npz")) for index in range(count)]
+    return collect(_holdings(module, tiles), {}) if tiles else Result()
+
+
+class _Stored(Mapping[str, Array]):
+    """Arrays in dtypes that PyTorch takes from NumPy, each converted when it is asked for."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = arrays
+
+    def __getitem__(self, name: str) -> Array:
+        return storable(self.arrays[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)

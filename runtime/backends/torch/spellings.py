@@ -1,0 +1,319 @@
+"""How each op is written in PyTorch.
+
+A spelling is a template or a function of the op's `Arguments`. It gives one expression for all results, or a tuple with
+one for each. An op that has none here is a call of the function of its name in `embedded/operations.py`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from ....core.diagnostics import PirError, require
+from ....dialects.opdef.buffers import is_overwritten
+from ....dialects.opdef.operation import Op, is_list, producer, users_of
+from ....dialects.opdef.schema import NotConstant
+from ....dialects.pd_op import FlashAttnGradOp, FlashAttnOp
+from ....dialects.pd_op.attention import first_position, reach
+from ....dialects.pd_op.convolution import paddings_of
+from ....dialects.pd_op.elementwise import is_fractional
+from ....dialects.pd_op.reduction import reduced_axes
+from ....dialects.pir.module import specs_in
+from .arguments import Arguments, as_element, number_in
+from .literals import Code, literal
+
+Spelt = str | tuple[str | None, ...]
+Function = TypeVar("Function", bound=Callable[[Arguments], Spelt])
+
+# The results of these may be their operands' memory, in which the second kind repeats elements.
+_VIEWS = {
+    *("reshape", "flatten", "squeeze", "unsqueeze", "transpose", "slice", "split", "split_with_num", "assign"),
+    *("reshape_grad", "flatten_grad", "squeeze_grad", "unsqueeze_grad", "transpose_grad", "assign_grad", "expand_grad"),
+    *("concat_grad", "stack_grad", "add_grad", "subtract_grad", "memcpy"),
+}
+_REPEATING = {"expand", "sum_grad", "mean_grad", "full", "full_like", "full_with_tensor"}
+
+SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
+    **{name: f"{{x}}.{name}()" for name in ("isfinite", "isnan", "isinf", "logical_not")},
+    **{name: f"{{x}}.{name}({{y}})" for name in ("maximum", "minimum", "logical_and", "logical_or", "logical_xor")},
+    **{f"{name}_grad": f"torch.ops.aten.{name}_backward({{out_grad}}, {{out}})" for name in ("tanh", "sigmoid")},
+    **dict.fromkeys(("assign", "memcpy"), "{x}"),
+    **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), "{x}.reshape({shape})"),
+    **{f"{name}_grad": "{out_grad}.reshape({shape})" for name in ("reshape", "flatten", "squeeze", "unsqueeze")},
+    **dict.fromkeys(("floor_grad", "ceil_grad"), "torch.zeros_like({out_grad})"),
+    **dict.fromkeys(("split_grad", "split_with_num_grad"), "torch.cat({out_grad}, {axis})"),
+    **{name: f"{{x}}.{name}({{diagonal}})" for name in ("tril", "triu")},
+    **{f"{name}_grad": f"{{out_grad}}.{name}({{diagonal}})" for name in ("tril", "triu")},
+    "equal": "{x} == {y}",
+    "not_equal": "{x} != {y}",
+    "less_than": "{x} < {y}",
+    "less_equal": "{x} <= {y}",
+    "greater_than": "{x} > {y}",
+    "greater_equal": "{x} >= {y}",
+    "cast": "{x}.to({dtype}, copy=True)",
+    "where": "torch.where({condition}, {x}, {y})",
+    "relu": "torch.where({x} > 0, {x}, 0)",
+    "silu": "F.silu({x})",
+    "softmax": "{x}.softmax({axis})",
+    "log_softmax": "{x}.log_softmax({axis})",
+    "argsort": "{x}.sort(dim={axis}, descending={descending}, stable=True)",
+    "one_hot": "torch.zeros({shape}, device=rank.device).scatter_(-1, {x}[..., None].long(), 1.0)",
+    "squared_l2_norm": "wide({x}).flatten().dot(wide({x}).flatten()).reshape(1).to({dtype})",
+    "transpose": "{x}.permute({perm})",
+    "expand": "{x}.expand({shape})",
+    "tile": "torch.tile({x}, {repeat_times}).reshape({shape})",
+    "concat": "torch.cat({x}, {axis})",
+    "stack": "torch.stack({x}, {axis})",
+    "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
+    "arange": "torch.arange({shape}[0], dtype=torch.float64, device=rank.device).mul_({step}).add_({start}).to({dtype})",
+    "full_int_array": "torch.tensor({value}, dtype={dtype}, device=rank.device)",
+    **dict.fromkeys(
+        ("assign_value", "assign_value_"), "torch.tensor({values}, dtype={dtype}, device=rank.device).reshape({shape})"
+    ),
+    "assign_grad": "{out_grad}",
+    "square_grad": "({out_grad} * {x}).mul_(2)",
+    "sqrt_grad": "{out_grad} * 0.5 / {out}",
+    "rsqrt_grad": "{out_grad} * -0.5 * {out} * {out} * {out}",
+    "reciprocal_grad": "-{out_grad} * {out} * {out}",
+    "abs_grad": "{out_grad} * {x}.sign()",
+    "exp_grad": "{out_grad} * {out}",
+    "expm1_grad": "{out_grad} * ({out} + 1)",
+    "log_grad": "{out_grad} / {x}",
+    "log1p_grad": "{out_grad} / (1 + {x})",
+    "sin_grad": "{out_grad} * {x}.cos()",
+    "cos_grad": "-{out_grad} * {x}.sin()",
+    "erf_grad": "{out_grad} * (2 / math.sqrt(math.pi)) * (-{x} * {x}).exp()",
+    "relu_grad": "torch.ops.aten.threshold_backward({out_grad}, {out}, 0)",
+    "silu_grad": "torch.ops.aten.silu_backward({out_grad}, {x})",
+    "clip_grad": "torch.where(({x} >= {min}) & ({x} <= {max}), {out_grad}, 0)",
+    "softmax_grad": "torch.ops.aten._softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
+    "log_softmax_grad": "torch.ops.aten._log_softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
+    "argsort_grad": "take_along_axis_grad({indices}, {out_grad}, {axis}, {shape})",
+    "squared_l2_norm_grad": "{x} * (2 * {out_grad}.reshape(()))",
+    "expand_grad": "{out_grad}.sum_to_size({shape})",
+    "stack_grad": "{out_grad}.unbind({axis})",
+    "fused_rotary_position_embedding": "rotated([{q}, {k}, {v}], ({sin}, {cos}), {position_ids}, "
+    "{use_neox_rotary_style}, {time_major}, {rotary_emb_base}, back=False)",
+    "fused_rotary_position_embedding_grad": "rotated([{out_q_grad}, {out_k_grad}, {out_v_grad}], ({sin}, {cos}), "
+    "{position_ids}, {use_neox_rotary_style}, {time_major}, {rotary_emb_base}, back=True)",
+}
+# One for each operand, before the sum that undoes broadcasting.
+_BROADCAST_GRADIENTS = {
+    "add_grad": ("{out_grad}", "{out_grad}"),
+    "subtract_grad": ("{out_grad}", "-{out_grad}"),
+    "multiply_grad": ("{out_grad} * {y}", "{out_grad} * {x}"),
+    "divide_grad": ("{out_grad} / {y}", "-{out_grad} * {out} / {y}"),
+    "maximum_grad": ("if_larger({x}, {y}, {out_grad})", "if_larger({y}, {x}, {out_grad})"),
+    "minimum_grad": ("if_larger({y}, {x}, {out_grad})", "if_larger({x}, {y}, {out_grad})"),
+    "where_grad": ("torch.where({condition}, {out_grad}, 0)", "torch.where({condition}, 0, {out_grad})"),
+    "elementwise_pow_grad": (
+        "torch.where({y} == 0, 0, {out_grad} * {y} * {x} ** ({y} - 1))",
+        "torch.where(({x} == 0) & ({y} >= 0), 0, {out_grad} * {x}.log() * {x} ** {y})",
+    ),
+}
+_OPERATORS = {"add": ("+", "add"), "subtract": ("-", "sub"), "multiply": ("*", "mul"), "divide": ("/", "div")}
+_METHODS = (
+    *("square", "sqrt", "rsqrt", "reciprocal", "abs", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
+    *("sigmoid", "floor", "ceil"),
+)
+
+
+def short_name(op: Op) -> str:
+    """That of its pure form. An op of a user's own dialect keeps its whole name, and so has no spelling."""
+    definition = op.definition.pure_form or op.definition
+    return definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
+
+
+def is_view(op: Op) -> bool:
+    return not op.definition.inplace and (short_name(op) in _VIEWS or repeats_elements(op))
+
+
+def repeats_elements(op: Op) -> bool:
+    return short_name(op) in _REPEATING
+
+
+def spells(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        SPELLINGS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@spells(*_METHODS)
+def _method(a: Arguments) -> str:
+    return f"{a['x']}.{short_name(a.op)}{'_' * a.may_overwrite('x')}()"
+
+
+@spells(*_OPERATORS)
+def _arithmetic(a: Arguments) -> str:
+    (sign, method), y = _OPERATORS[short_name(a.op)], a.op.operand_values[1]
+    if method == "div" and not is_fractional(a.out):
+        return f"torch.div({a['x']}, {a['y']}, rounding_mode='trunc')"
+    number = number_in(y) if a.out.is_float and a.c.x is a.out and not is_overwritten(y) else None
+    other = literal(as_element(number, a.out)) if isinstance(number, int | float) else a["y"]
+    if a.may_overwrite("x"):
+        return f"{a['x']}.{method}_({other})"
+    if method in ("add", "mul") and a.may_overwrite("y"):
+        return f"{a['y']}.{method}_({a['x']})"
+    return f"{a['x']} {sign} {other}"
+
+
+@spells(*_BROADCAST_GRADIENTS)
+def _broadcast_gradient(a: Arguments) -> Spelt:
+    texts: list[str | None] = []
+    for template, spec in zip(_BROADCAST_GRADIENTS[short_name(a.op)], specs_in(a.op.results)):
+        text = spec and template.format_map(a)
+        is_summed = spec and text and spec.shape != a.c.out_grad.shape
+        texts.append(f"({text}).sum_to_size({literal(spec.shape)})" if spec and is_summed else text)
+    return tuple(texts)
+
+
+@spells("scale")
+def _scale(a: Arguments) -> str:
+    is_tensor = a.c.arguments["scale"] is NotConstant and a.out.is_float and not is_list(a.op.operand_values[1])
+    factor = f"{a.context.name(a.op.operand_values[1])}.reshape(())" if is_tensor else a.element("scale")
+    factor = f"int({factor})" if a.c.arguments["scale"] is NotConstant and not is_fractional(a.out) else factor
+    if a.c.bias:
+        x = f"wide({a['x']})"
+        text = (
+            f"{x} * {factor} + {a.element('bias')}"
+            if a.c.bias_after_scale
+            else f"({x} + {a.element('bias')}) * {factor}"
+        )
+        return f"({text}).to({a['dtype']})"
+    return f"{a['x']}.mul_({factor})" if a.may_overwrite("x") else f"{a['x']} * {factor}"
+
+
+@spells("add_n")
+def _add_n(a: Arguments) -> str:
+    first, *rest = a.value("inputs")
+    members = producer(a.op.operand_values[0]).operand_values
+    if rest and producer(a.op.operand_values[0]).definition.packs and a.context.may_overwrite(a.op, members[0]):
+        return first + "".join(f".add_({other})" for other in rest)
+    return f"({first} + {rest[0]})" + "".join(f".add_({other})" for other in rest[1:]) if rest else f"{first}.clone()"
+
+
+spells("clip")(lambda a: f"{a['x']}.clamp({a.element('min')}, {a.element('max')}).to({a['dtype']})")
+spells("pow")(lambda a: f"{a['x']} ** {a.element('y')}")
+spells("pow_grad")(
+    lambda a: ("{out_grad} * {y} * {x} ** ({y} - 1)" if a.c.y else "torch.zeros_like({x})").format_map(a)
+)
+spells("elementwise_pow")(lambda a: ("{x} ** {y}" if is_fractional(a.out) else "integer_power({x}, {y})").format_map(a))
+spells("full", "full_like")(lambda a: f"rank.full({a['shape']}, {a.element('value')}, {a['dtype']})")
+spells("shape", "shape64")(
+    lambda a: f"torch.tensor({literal(a.c.input.shape)}, dtype={a['dtype']}, device=rank.device)"
+)
+spells("seed")(lambda a: f"torch.tensor([{a.c.seed or f'rank.key({a.context.random_id(a.op)})'}], dtype=torch.int32)")
+spells("transpose_grad")(lambda a: f"{a['out_grad']}.movedim({literal(tuple(range(a.out.ndim)))}, {a['perm']})")
+spells("split", "split_with_num")(
+    lambda a: f"{a['x']}.split({[part.shape[a.c.axis] for part in a.c.out]}, {a['axis']})"
+)
+spells("concat_grad")(lambda a: f"{a['out_grad']}.split({[part.shape[a.c.axis] for part in a.c.x]}, {a['axis']})")
+
+
+@spells("gelu", "gelu_grad")
+def _gelu(a: Arguments) -> str:
+    call = "torch.ops.aten.gelu_backward({out_grad}, {x}" if a.op.definition.forward else "F.gelu({x}"
+    return call.format_map(a) + (', approximate="tanh")' if a.c.approximate else ")")
+
+
+@spells("matmul")
+def _matmul(a: Arguments) -> str:
+    return " @ ".join(
+        a[name] + ".mT" * (a.c.arguments[f"transpose_{name}"] and a.c.arguments[name].ndim > 1) for name in "xy"
+    )
+
+
+@spells("matmul_grad")
+def _matmul_grad(a: Arguments) -> Spelt:
+    c, (x, y, grad) = a.c, map(a.__getitem__, ("x", "y", "out_grad"))
+    if c.y.ndim != 2 or c.x.ndim < 2 or c.transpose_x:
+        return "matmul_grad({x}, {y}, {out_grad}, {transpose_x}, {transpose_y}, {wanted})".format_map(a)
+    # A linear layer: one product gives the weight's gradient, in the weight's own order.
+    left, right = (grad, x) if c.transpose_y else (x, grad)
+    return f"{grad} @ {y}{'.T' * (not c.transpose_y)}", f"rows_of({left}).T @ rows_of({right})"
+
+
+@spells("sum", "mean", "max", "min", "prod", "any", "all")
+def _reduction(a: Arguments) -> str:
+    kind, x = short_name(a.op), a["x"]
+    axes = reduced_axes(a.c.x.ndim, a.c.axis, a.c.arguments.get("reduce_all", False))
+    if kind in ("max", "min"):
+        return f"extreme({x}, {axes}, {kind == 'max'}, {a['shape']})"
+    if kind == "prod":
+        return f"product({x}, {axes}).reshape({a['shape']})"
+    if kind in ("any", "all"):
+        return f"{x}.bool().{kind}({axes}, {a.c.keepdim})" if axes else f"{x}.bool().clone()"
+    if kind == "mean" and not is_fractional(a.out):
+        return f"{x}.double().mean({axes}, {a.c.keepdim}).to({a['dtype']})"
+    return f"{x}.{kind}({axes}, {a.c.keepdim}" + (
+        f", dtype={a['dtype']})" if a.c.x.dtype != a.out.dtype or not a.out.is_float else ")"
+    )
+
+
+@spells("sum_grad", "mean_grad", "max_grad", "min_grad", "prod_grad")
+def _reduction_grad(a: Arguments) -> str:
+    kind, axes = short_name(a.op), reduced_axes(a.out.ndim, a.c.axis, a.c.reduce_all)
+    kept = literal(tuple(1 if dim in axes else size for dim, size in enumerate(a.out.shape)))
+    grad = f"{a['out_grad']}.reshape({kept})" + f".to({a['dtype']})" * (a.c.out_grad.dtype != a.out.dtype)
+    if kind in ("max_grad", "min_grad"):
+        return f"extreme_grad({a['x']}, {a['out']}.reshape({kept}), {grad})"
+    if kind == "prod_grad":
+        return f"product_grad({a['x']}, {grad}, {axes})"
+    count = math.prod(a.out.shape[dim] for dim in axes)
+    return (f"({grad} / {count})" if kind == "mean_grad" else grad) + f".expand({a['shape']})"
+
+
+@spells("argmax", "argmin")
+def _position(a: Arguments) -> str:
+    axis = None if a.c.flatten else a["axis"]
+    return f"position_of({a['x']}, {axis}, {short_name(a.op) == 'argmax'}, {a['shape']}, {a['dtype']})"
+
+
+@spells("slice", "slice_grad")
+def _slice(a: Arguments) -> str:
+    bounds, parts = [a.value(name) for name in ("starts", "ends")], [("None", "None")] * a.c.input.ndim
+    for index, axis in enumerate(a.c.axes):
+        start, end = (f"{side}[{index}]" if isinstance(side, Code) else literal(side[index]) for side in bounds)
+        # Paddle writes the index -1 as the range from -1 to 0.
+        parts[axis] = (start, f"{end} or None" if axis in a.c.decrease_axis and not end.isdecimal() else end)
+        parts[axis] = (start, "None") if axis in a.c.decrease_axis and end == "0" else parts[axis]
+    if a.op.definition.forward:
+        index = "".join(f"slice({start}, {end}), " for start, end in parts)
+        return f"embedded_in({a['out_grad']}, {a['shape']}, ({index}))"
+    index = ", ".join(":".join("" if bound == "None" else bound for bound in pair) for pair in parts)
+    return f"{a['input']}[{index or '...'}]" + f".reshape({a['shape']})" * bool(a.c.decrease_axis)
+
+
+@spells("conv2d", "conv2d_grad")
+def _convolution(a: Arguments) -> str:
+    c, is_last = a.c, a.c.data_format == "NHWC"
+    sizes = c.input.shape[1:3] if is_last else c.input.shape[2:]
+    pads = paddings_of(sizes, c.filter.shape[2:], c.strides, c.paddings, c.padding_algorithm)
+    settings = literal((pads, c.strides, (1, 1) if c.padding_algorithm == "SAME" else c.dilations, c.groups, is_last))[
+        1:-1
+    ]
+    if a.op.definition.forward:
+        return f"convolve_grad({a['input']}, {a['filter']}, {a['out_grad']}, {settings}, {a['wanted']})"
+    return f"convolve({a['input']}, {a['filter']}, {settings}, {a['shape']})"
+
+
+@spells("flash_attn", "flash_attn_grad")
+def _attention(a: Arguments) -> Spelt:
+    """`softmax_lse` stands for the record that the kernel keeps for its gradient."""
+    c, op = a.c, a.op
+    first = a.resolved(first_position(c.query_offset, c.q.shape[1], c.k.shape[1]))
+    band = literal((first, *reach(c.causal, c.window_size_left, c.window_size_right)))
+    operands = f"{a['q']}, {a['k']}, {a['v']}, {a['attn_mask']}, {band}, {a['softmax_scale']}"
+    if isinstance(op, FlashAttnGradOp):
+        if isinstance(producer(op.softmax_lse), FlashAttnOp):
+            return f"attention_grad({a['softmax_lse']}, {a['out_grad']})"
+        require(not c.dropout, "attention with dropout must be split as its gradient is")
+        return f"attention_grad(attention({operands})[1], {a['out_grad']})"
+    require(not c.return_softmax, "it does not return the softmax here")
+    random = f", {a['dropout']}, {a['random']}" if op.definition.is_random(c) else ""
+    if all(isinstance(user, FlashAttnGradOp) for user in users_of(op.results[2])):
+        return f"attention({operands}{random})"
+    raise PirError("the log-sum-exp of attention is read, and PyTorch's kernel keeps that to itself")

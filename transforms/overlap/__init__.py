@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...core.units import parse_bytes
+from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, set_body
+from ..dist_to_dense import dist_to_dense
+from ..framework.base import Pass, option
+from ..lower_reshard import lower_reshards
+from .starts import Hoister, bytes_of_a_layer
+from .waits import put_off_waits
+
+
+@dataclass(frozen=True)
+class Overlap(Pass):
+    """Lets collectives run while the rank computes. It lowers the program, so it comes last.
+
+    A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
+    backward, and weights are gathered ahead of their use. In a program that is dense already, only the waits move.
+    """
+
+    name = "overlap"
+    accepts_pruned = True
+
+    memory: int | str | None = option(
+        None, "the most bytes that are gathered ahead or under way (default: one layer's)"
+    )
+
+    def __post_init__(self) -> None:
+        if self.memory is not None:
+            parse_bytes(self.memory)
+
+    def run(self, module: ModuleOp) -> None:
+        block, is_whole = module.body.block, not programs_of(module)
+        if is_whole:
+            lower_reshards(module)
+        sizes = (bytes_of_a_layer(body_ops(main)) for main in main_blocks(module))
+        limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
+        if is_whole and meshes_in(body_ops(block)):
+            hoister = Hoister(body_ops(block))
+            hoister.gather_ahead(limit)
+            hoister.reduce_in_backward()
+            set_body(block, hoister.ordered())
+        dist_to_dense(module)
+        for main in main_blocks(module):
+            put_off_waits(main, limit)

@@ -1,0 +1,111 @@
+"""Moves collectives earlier. It works on the whole program, so that all ranks keep one order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from ...analysis.execution.order import job_of
+from ...analysis.execution.storage import Accesses
+from ...analysis.layers import repeated_layers
+from ...dialects import pir
+from ...dialects.dist import AllReduceOp, ReduceScatterOp
+from ...dialects.opdef.operation import Op, producer, spec_of, users_of
+from ...dialects.pd_op import CastOp
+from ...dialects.pir import CombineOp
+from ...dialects.pir.module import is_weight
+
+
+def _bytes(op: Op) -> int:
+    return max(spec_of(value).largest_tile.nbytes for value in (op.operand_values[0], op.results[0]))
+
+
+def _is_weight_gather(op: Op) -> bool:
+    is_move = (
+        op.definition.moves_data and spec_of(op.operand_values[0]).placed.mesh is spec_of(op.results[0]).placed.mesh
+    )
+    return is_move and op.role != "optimize" and is_weight(producer(op.operand_values[0]))
+
+
+def bytes_of_a_layer(ops: Sequence[Op]) -> int:
+    """The most that one layer's weights take, as gathered and with float32 gradients."""
+    layer_of, sizes = repeated_layers(ops), dict[object, dict[SSAValue, int]]()
+    for op in (op for op in ops if op.role == "forward" and not op.definition.is_plumbing):
+        for weight in (value for value in op.operand_values if producer(value) and is_weight(producer(value))):
+            spec = spec_of(op.results[0] if op.definition.is_reshard else weight)
+            sizes.setdefault(layer_of(op.attr("struct_name", "")) or weight, {})[weight] = 4 * spec.largest_tile.size
+    return max((sum(layer.values()) for layer in sizes.values()), default=0)
+
+
+class Hoister:
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops, self.accesses = ops, Accesses(ops)
+        self.position = {op: index for index, op in enumerate(ops)}
+        # The ops that go just before each position.
+        self.due: dict[int, list[Op]] = {}
+        self.moved: set[Op] = set()
+
+    def move(self, ops: Sequence[Op], position: int) -> None:
+        # A list's combine and split stay next to their op.
+        while isinstance(self.ops[position], pir.SplitOp) or isinstance(self.ops[position - 1], CombineOp):
+            position += 1
+        if position < min(map(self.position.__getitem__, ops)) or len(ops) > 1:
+            self.due.setdefault(position, []).extend(ops)
+            self.moved.update(ops)
+
+    def gather_ahead(self, limit: int) -> None:
+        """A weight is gathered as soon as no more than `limit` bytes of gathered ones wait for their use."""
+        parts: dict[object, list[Op]] = {}
+        for op in filter(_is_weight_gather, self.ops):
+            if not self.accesses.written_between(op.operand_values[0], -1, self.position[op]):
+                parts.setdefault((job_of(op), spec_of(op.results[0]).placed.mesh), []).append(op)
+        for gathers in parts.values():
+            waiting: deque[Op] = deque()
+            for op in gathers:
+                waiting.append(op)
+                while len(waiting) > 1 and sum(map(_bytes, list(waiting)[1:])) > limit:
+                    waiting.popleft()
+                # It follows the gather whose result is used next, which stays where it is needed or has moved already.
+                first = max(self.position[waiting[0]], self.position[producer(op.operand_values[0])])
+                if waiting[0] is not op and first < self.position[op]:
+                    self.move([op], first + 1)
+
+    def chain(self, value: SSAValue) -> list[Op]:
+        """The casts and steps of the update that lead to a value, or nothing if backward has made it."""
+        op = producer(value)
+        is_cheap = isinstance(op, CastOp) or (op.definition.is_step and not op.definition.moves_data)
+        return (
+            [*self.chain(op.operand_values[0]), op]
+            if is_cheap and op.role == "optimize" and op not in self.moved
+            else []
+        )
+
+    def reduce_in_backward(self) -> None:
+        """Each reduction of the update, or bucket of them, goes right after the last gradient that it needs."""
+        units: dict[object, list[Op]] = {}
+        for op in self.ops:
+            if isinstance(op, AllReduceOp | ReduceScatterOp) and op.role != "forward":
+                units.setdefault(op.attr("bucket", op), []).append(op)
+        for members in units.values():
+            chains = [self.chain(op.operand_values[0]) for op in members]
+            sources = [(chain or [op])[0].operand_values[0] for chain, op in zip(chains, members)]
+            ops = list(dict.fromkeys([*(op for chain in chains for op in chain), *members]))
+            makers = list(map(producer, sources))
+            is_written = any(map(self.accesses.is_written, (*sources, *(op.results[0] for op in ops[: -len(members)]))))
+            if is_written or not self.moved.isdisjoint(makers) or any(maker.role == "optimize" for maker in makers):
+                continue
+            last = max(makers, key=self.position.__getitem__)
+            is_in_reach = all(job_of(maker) == job_of(last) or maker.role == "forward" for maker in makers)
+            if last.role == "backward" and is_in_reach and self.position[last] < self.position[ops[0]]:
+                if any(self.position[user] <= self.position[last] for op in ops for user in users_of(op.results[0])):
+                    continue
+                self.move(ops, self.position[last] + 1)
+                for op in self.moved.intersection(ops):
+                    op.set_attr("op_role", "backward")
+                    op.set_attr("job", last.attr("job"))
+
+    def ordered(self) -> list[Op]:
+        staying = ([] if op in self.moved else [op] for op in self.ops)
+        return [op for position, own in enumerate(staying) for op in (*self.due.get(position, ()), *own)]
