@@ -19,6 +19,32 @@ def filters(x, *shape):
     return x.mean(0).flatten().tile([4])[: math.prod(shape)].reshape(shape)
 
 
+def assigned_slices(x, y, ids):
+    z = paddle.zeros([4, 6, 8])
+    z[:, 1:] = x[:, :-1]
+    z[:, 0] = 1.0
+    z[:, :, ::2] += y[:, :, 1::2] * x[:, :, :4]
+    z[:, None, -1, 5:1:-2] = x[0, 0, :2]
+    return z * z
+
+
+def assigned_elements(x, y, ids):
+    z = x.clone()
+    z[paddle.arange(4), ids[:, 0] - 6] = x[:, 0] * 2
+    z[:, some_rows(ids)] = x[:, :4].sin()
+    z[y > 1] = 0.0
+    z[ids == 1] = x[0, 1]
+    return z
+
+
+def some_rows(ids):
+    return paddle.argsort(ids[0], stable=True)[:4]
+
+
+def joined(*parts):
+    return paddle.concat([part.astype("float32").flatten(1) for part in parts], 1)
+
+
 IDIOMS = {
     **{name: lambda x, y, ids, name=name: getattr(F, name)(3 * x) for name in ACTIVATIONS.split()},
     **{name: lambda x, y, ids, name=name: getattr(paddle, name)(x / 4) * x for name in MATH.split()},
@@ -71,5 +97,59 @@ IDIOMS = {
     "log_loss": lambda x, y, ids: F.log_loss(F.sigmoid(x[:, 0, :1]), F.sigmoid(y[:, 0, :1])),
     "attention": lambda x, y, ids: F.scaled_dot_product_attention(
         *(t.reshape([4, 6, 2, 4]) for t in (x, y, x)), is_causal=True
+    ),
+    "assigned_slices": assigned_slices,
+    "assigned_elements": assigned_elements,
+    "scatter": lambda x, y, ids: (
+        paddle.scatter(x[0], some_rows(ids), x[1, :4]) * paddle.scatter(x[2], ids[0], x[3], overwrite=False)
+    ),
+    "index_put": lambda x, y, ids: (
+        paddle.index_put(x, (paddle.arange(4), ids[:, 0]), x[:, 0], True)
+        * paddle.index_put(x, ((paddle.arange(6) < 3).tile([4, 1]),), x[:2].flatten(0, 1), True)
+        + paddle.index_fill(x, some_rows(ids), 1, 2.0)
+    ),
+    "picks": lambda x, y, ids: joined(
+        paddle.repeat_interleave(x, paddle.to_tensor([1, 0, 2, 3, 1, 1]), 1, output_size=8),
+        *paddle.kthvalue(x, 2),
+        paddle.crop(x, [4, 2, 2], [0, 1, 1]),
+        paddle.searchsorted(paddle.sort(y.round()), y.flip(1).round()),
+        paddle.bucketize(y.round(), paddle.to_tensor([-1.0, 0, 1]), right=True),
+        F.sequence_mask(ids, 8),
+    ),
+    "diagonals": lambda x, y, ids: joined(
+        paddle.diagonal(x, -2, 2, 1),
+        paddle.diag_embed(x, -1, 3, 1),
+        paddle.trace(x, 1, 1, 2)[:, None],
+        paddle.diagonal_scatter(y, x[..., 0], 0, 1, 2),
+        x @ (paddle.diag(x[0, 0, 1:], -1, 2.0) + paddle.eye(8)),
+    ),
+    "scans": lambda x, y, ids: joined(
+        paddle.cumprod(x, 1),
+        paddle._C_ops.cumprod(x, 2, True, True),
+        paddle.logcumsumexp(x, 1),
+        paddle.cummax(x, 1)[0],
+        paddle.cummin(y.round(), -1)[1],
+    ),
+    "rounding": lambda x, y, ids: x * (y.round(1) + y.trunc() + (ids.astype("float32") / 2 - 1).round()[..., None]),
+    "inverse_functions": lambda x, y, ids: joined(
+        paddle.atan2(x, y), x.asinh(), (x / 9).asin(), (x / 9).acos(), (x / 9).atanh(), (x * x + 1.1).acosh()
+    ),
+    "signs": lambda x, y, ids: joined(
+        x.fmax(y), x.fmin(y), x.copysign(y), y.round().heaviside(y), x.isclose(y, 0.5), x.stanh(), F.thresholded_relu(x)
+    ),
+    "products": lambda x, y, ids: joined(
+        paddle.kron(x[:, 0], y[0, :1, :2]),
+        paddle.cross(x[..., :3], x[..., 3:6]),
+        paddle.baddbmm(x, x[..., :6], y),
+        paddle.linalg.multi_dot([x[:, 0], x[0].T, x[1]]),
+        F.bilinear(x[:, 0], x[:, 1], x[0, :1, None] * y[0, 0, :, None]),
+        x * paddle.dist(x, y) / 20 + paddle.add(*paddle.meshgrid(x[0, :, 0], x[0, 0])),
+    ),
+    "patches": lambda x, y, ids: joined(
+        F.unfold(image(x), [2, 3], [1, 2], [1, 2, 0, 1], [2, 1]),
+        F.pixel_unshuffle(image(x), 2),
+        F.pixel_unshuffle(x.reshape([4, 4, 6, 2]), 2, "NHWC"),
+        F.maxout(image(x), 3, -1),
+        F.interpolate(image(x), size=[7, 4], mode="bicubic"),
     ),
 }

@@ -477,6 +477,88 @@ class AssignValueInplaceOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class AtanOp(DefinedOp):
+    """The inverse tangent."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class AtanGradOp(DefinedOp):
+    """The gradient of `atan`."""
+
+    x_grad: OpResult
+    x: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class BitwiseAndOp(DefinedOp):
+    """`x & y`."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class BitwiseLeftShiftOp(DefinedOp):
+    """`x << y`. A count out of range shifts all bits out."""
+
+    is_arithmetic: bool
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        *,
+        is_arithmetic: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class BitwiseNotOp(DefinedOp):
+    """`~x`."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class BitwiseOrOp(DefinedOp):
+    """The bits that are set in `x` or in `y`."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class BitwiseRightShiftOp(DefinedOp):
+    """`x >> y`. With `is_arithmetic`, the sign is kept."""
+
+    is_arithmetic: bool
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        *,
+        is_arithmetic: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class BitwiseXorOp(DefinedOp):
+    """`x ^ y`."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
 class BroadcastOp(DefinedOp):
     """Every rank gets the operand of the ring's member `root`."""
 
@@ -2504,7 +2586,7 @@ class ProdGradOp(DefinedOp):
     ) -> None: ...
 
 class PutAlongAxisOp(DefinedOp):
-    """`arr`, with `values` assigned or added at `indices` along `axis`. Of two that are assigned, the later stays."""
+    """`arr`, with `values` at `indices` along `axis`. Of two that are assigned, the later stays."""
 
     axis: int
     reduce: str
@@ -2792,8 +2874,93 @@ class SendV2Op(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class SetValueOp(DefinedOp):
+    """`set_value_with_tensor` with the constant `values`, of `shape`."""
+
+    axes: tuple[int, ...]
+    decrease_axes: tuple[int, ...]
+    none_axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    values: tuple[float, ...]
+    out: OpResult
+    x: SSAValue
+    starts: SSAValue
+    ends: SSAValue
+    steps: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        starts: Operand | Sequence[int],
+        ends: Operand | Sequence[int],
+        steps: Operand | Sequence[int],
+        *,
+        axes: Sequence[int] = ...,
+        decrease_axes: Sequence[int] = ...,
+        none_axes: Sequence[int] = ...,
+        shape: Sequence[int],
+        values: Sequence[float],
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class SetValueInplaceOp(DefinedOp):
+    """`set_value`, written over its first operand."""
+
+    axes: tuple[int, ...]
+    decrease_axes: tuple[int, ...]
+    none_axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    values: tuple[float, ...]
+    out: OpResult
+    x: SSAValue
+    starts: SSAValue
+    ends: SSAValue
+    steps: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        starts: Operand | Sequence[int],
+        ends: Operand | Sequence[int],
+        steps: Operand | Sequence[int],
+        *,
+        axes: Sequence[int] = ...,
+        decrease_axes: Sequence[int] = ...,
+        none_axes: Sequence[int] = ...,
+        shape: Sequence[int],
+        values: Sequence[float],
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class SetValueWithTensorOp(DefinedOp):
+    """`x`, with `values` broadcast over a strided slice. With no `axes`, that is all of `x`."""
+
+    axes: tuple[int, ...]
+    decrease_axes: tuple[int, ...]
+    none_axes: tuple[int, ...]
+    out: OpResult
+    x: SSAValue
+    values: SSAValue
+    starts: SSAValue
+    ends: SSAValue
+    steps: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        values: Operand,
+        starts: Operand | Sequence[int],
+        ends: Operand | Sequence[int],
+        steps: Operand | Sequence[int],
+        *,
+        axes: Sequence[int] = ...,
+        decrease_axes: Sequence[int] = ...,
+        none_axes: Sequence[int] = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class SetValueWithTensorInplaceOp(DefinedOp):
-    """Writes `values`, broadcast, over a strided slice of `x`. With no `axes`, that is all of `x`."""
+    """`set_value_with_tensor`, written over its first operand."""
 
     axes: tuple[int, ...]
     decrease_axes: tuple[int, ...]

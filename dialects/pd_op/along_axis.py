@@ -6,10 +6,12 @@ from collections.abc import Collection
 from types import SimpleNamespace
 
 from ...core.diagnostics import require
-from ..opdef.definition import Gradients, OpDef
+from ..opdef.definition import Emitted, Gradients, OpDef
 from ..opdef.emit import Emitter
+from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.terms import Term
 from .indexing import require_indices
 from .shapes import axis_of
 
@@ -19,6 +21,24 @@ def _rows(c: Call) -> str:
     axis_of(c.axis, c.arr.ndim)
     shared = (f if a == b else WHOLE for f, a, b in zip(factors(c.arr.ndim), c.arr.shape, c.indices.shape))
     return whole_at("".join(shared), [c.axis])
+
+
+def _with_axis(c: Call, factor: str) -> str:
+    dims, axis = _rows(c), axis_of(c.axis, c.arr.ndim)
+    return dims[:axis] + factor + dims[axis + 1 :]
+
+
+def _indexed_factor(c: Call) -> str:
+    """`arr` can be split along the axis if a rank can tell where its tile starts. Booleans have no partial sums."""
+    return WHOLE if not c.arr.is_static or c.arr.dtype == "bool" else "v"
+
+
+def _places_in_tile(c: Call, local: Local, name: str) -> tuple[Term, Term]:
+    """The indices from the start of the rank's tile of `name`, and whether each lies in it."""
+    indices = Term(local, local.value("indices"))
+    start = Term(local, local.constant(local.offset(name, c.axis % c.arr.ndim), indices.dtype))
+    places = (indices < 0).choose(indices + c.arr.shape[c.axis], indices) - start
+    return places, (places > -1).logical_and(places < local.local_shape(name)[c.axis])
 
 
 def _check_indices(c: Call) -> None:
@@ -41,14 +61,44 @@ class TakeAlongAxis(OpDef):
         return c.arr.with_shape(c.indices.shape)
 
     def rule(self, c: Call) -> Rule:
-        return Rule(dict.fromkeys(("arr", "indices", "out"), _rows(c)), linear=["arr"])
+        taken = _with_axis(c, "n")
+        return Rule({"arr": _with_axis(c, _indexed_factor(c)), "indices": taken, "out": taken}, linear=["arr"])
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        if not local.is_split("arr", c.axis):
+            return None
+        if not local.local_spec("arr").size:
+            return local.constant(0, c.out.dtype, local.local_shape("out"))
+        places, is_own = _places_in_tile(c, local, "arr")
+        taken = Term(local, local.value("arr")).take_along_axis(is_own.choose(places, 0), axis=c.axis)
+        return is_own.choose(taken, 0).value
+
+    def grad_rule(self, g: Call, derived: Rule) -> Rule:
+        if g.arr.size <= g.indices.size:
+            return derived
+        # A partial sum of all of `arr` costs more than making the few incoming elements whole.
+        return Rule({**derived.dims, "indices": _rows(g), "out_grad": _rows(g)})
+
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
+        if not local.is_split("arr_grad", g.axis):
+            return None
+        tile = local.local_spec("arr_grad")
+        zeros = Term(local, local.constant(0, tile.dtype, tile.shape))
+        if not tile.size:
+            return zeros.value
+        places, is_own = _places_in_tile(g, local, "arr_grad")
+        own = is_own.choose(Term(local, local.value("out_grad")), 0)
+        return zeros.put_along_axis(is_own.choose(places, 0), own, axis=g.axis, reduce="add").value
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"indices": c.arr.shape[c.axis]}
 
 
 class PutAlongAxis(OpDef):
-    """`arr`, with `values` assigned or added at `indices` along `axis`. Of two that are assigned, the later stays."""
+    """`arr`, with `values` at `indices` along `axis`. Of two that are assigned, the later stays.
+
+    `reduce` is assign, add, mul, mean, amax or amin. With `include_self`, the element of `arr` takes part in it.
+    """
 
     name = "pd_op.put_along_axis"
     signature = "arr, indices, values -> out"
@@ -60,29 +110,73 @@ class PutAlongAxis(OpDef):
         return c.arr
 
     def rule(self, c: Call) -> Rule:
-        is_alike = c.values.shape == c.indices.shape
-        return Rule(dict.fromkeys(("arr", "indices", "values", "out"), _rows(c))) if is_alike else Rule()
+        if c.values.shape != c.indices.shape:
+            return Rule()
+        written = _with_axis(c, _indexed_factor(c))
+        return Rule({"arr": written, "indices": _rows(c), "values": _rows(c), "out": written})
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        if not local.is_split("arr", c.axis):
+            return None
+        arr, values, axis = Term(local, local.value("arr")), Term(local, local.value("values")), c.axis % c.arr.ndim
+        places, is_own = _places_in_tile(c, local, "arr")
+        # What belongs to other ranks goes to one more element, which is then dropped.
+        longer = arr.pad(0.0, paddings=[int(index == 2 * axis + 1) for index in range(2 * arr.ndim)])
+        attrs = {"axis": axis, "reduce": c.reduce, "include_self": c.include_self}
+        written = longer.put_along_axis(is_own.choose(places, arr.shape[axis]), values, **attrs)
+        return written.part(axis, 0, arr.shape[axis]).value
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"indices": c.arr.shape[c.axis]}
 
     def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
-        is_plain = c.reduce == "assign" or (c.reduce == "add" and c.include_self)
-        require(is_plain and c.values.shape == c.indices.shape, f"put_along_axis by {c.reduce} has no gradient here")
-        taken = b.take_along_axis(v.out_grad, v.indices, axis=c.axis)
-        if c.reduce == "add":
-            return {"arr": b.assign(v.out_grad), "values": taken}
+        require(c.values.shape == c.indices.shape, "put_along_axis has no gradient for more values than indices")
+        terms = (Term(b, value) for value in (v.arr, v.indices, v.values, v.out, v.out_grad))
+        arr_grad, values_grad = _put_gradients(c, *terms)
+        return {"arr": arr_grad.value, "values": values_grad.value}
+
+
+def _put_gradients(c: Call, arr: Term, indices: Term, values: Term, out: Term, grad: Term) -> tuple[Term, Term]:
+    axis = axis_of(c.axis, arr.ndim)
+
+    def take(x: Term) -> Term:
+        return x.take_along_axis(indices, axis=axis)
+
+    def filled(value: float, like: Term, dtype: str | None = None) -> Term:
+        return like.full_like(value, dtype=dtype or like.dtype)
+
+    def put(x: Term, new: Term, reduce: str = "assign") -> Term:
+        return x.put_along_axis(indices, new, axis=axis, reduce=reduce)
+
+    def of_self(x: Term, neutral: float = 0) -> Term:
+        """`x` where the element of `arr` bears on the result."""
+        return x if c.include_self and c.reduce != "assign" else put(x, filled(neutral, values, x.dtype))
+
+    def count(in_arr: Term, in_values: Term) -> Term:
+        return put(of_self(in_arr.to("int32")), in_values.to("int32"), "add")
+
+    if c.reduce == "assign":
         # Only the value that stayed gets the gradient.
-        axis, size = axis_of(c.axis, c.arr.ndim), c.indices.shape[c.axis]
-        order = b.reshape(b.arange(0, size, 1, dtype="int64"), [size, *[1] * (c.arr.ndim - axis - 1)])
-        order = b.expand(order, list(c.indices.shape))
-        last = b.put_along_axis(b.constant(0, "int64", c.arr.shape), v.indices, order, axis=axis)
-        stayed = b.equal(b.take_along_axis(last, v.indices, axis=axis), order)
-        zeros = b.zeros_like(taken)
-        return {
-            "arr": b.put_along_axis(v.out_grad, v.indices, zeros, axis=axis),
-            "values": b.where(stayed, taken, zeros),
-        }
+        order = arr.call("arange", 0, indices.shape[axis], 1, dtype="int64").along(axis, arr.ndim)
+        order = order.broadcast(indices.shape)
+        return of_self(grad), take(put(filled(0, arr, "int64"), order)).equal(order).choose(take(grad), 0)
+    if c.reduce == "add":
+        return of_self(grad).assign(), take(grad)
+    if c.reduce == "mean":
+        share = grad / count(filled(1, arr), filled(1, values)).to(grad.dtype)
+        return of_self(share), take(share)
+    if c.reduce in ("amax", "amin"):
+        # Ties share the gradient.
+        arr_wins, value_wins = arr.equal(out), values.equal(take(out))
+        share = grad / count(arr_wins, value_wins).to(grad.dtype)
+        return of_self(arr_wins.choose(share, 0)), value_wins.choose(take(share), 0)
+    require(c.reduce in ("mul", "multiply"), f"the reduction '{c.reduce}' is unknown")
+    # The product of the other factors, without a division by zero.
+    is_zero = values.equal(values.like(0))
+    nonzero = is_zero.choose(1, values)
+    has_other_zero = take(count(filled(0, arr), is_zero)) > is_zero.to("int32")
+    others = take(grad * put(of_self(arr, 1), nonzero, "mul")) / nonzero
+    return of_self(put(grad, values, "mul")), has_other_zero.choose(0, others)
 
 
 class Argsort(OpDef):

@@ -11,9 +11,9 @@ from ...core.diagnostics import PirError, require
 from ..dist.tensors import DYNAMIC, Spec
 from ..opdef.definition import Gradients, OpDef, define
 from ..opdef.emit import Emitter
-from ..opdef.rule import ADDITIVE, ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors, whole_at
+from ..opdef.rule import ADDITIVE, ANY_REDUCTION, Rule, broadcast_dims, factors, whole_at
 from ..opdef.schema import DEFINITIONS, Attr, Call, Inferred, NotConstant
-from .shapes import axis_of, broadcast_shapes, common_dtype, same_shape, same_size
+from .shapes import broadcast_shapes, common_dtype, same_shape
 
 
 def is_fractional(spec: Spec) -> bool:
@@ -116,6 +116,7 @@ define("pd_op.floor", Elementwise, "Rounds down. Its gradient is 0.", **_ROUNDIN
 define("pd_op.ceil", Elementwise, "Rounds up. Its gradient is 0.", **_ROUNDING)
 _unary("sin", "The sine.", "x")
 _unary("cos", "The cosine.", "x")
+_unary("atan", "The inverse tangent.", "x", is_replaceable=True, has_inplace_form=False)
 _unary("erf", "The error function.", "x")
 _unary("tanh", "The hyperbolic tangent.", "out")
 _unary("sigmoid", "`1 / (1 + exp(-x))`.", "out")
@@ -321,57 +322,6 @@ class Fill(_Update):
 
     def linear_in(self, c: Call) -> Sequence[str]:
         return ["x"] if c.arguments["value"] == 0 else []
-
-    def flops(self, c: Call) -> int:
-        return 0
-
-
-def assigned_axes(ndim: int, decrease_axes: Sequence[int], none_axes: Sequence[int]) -> list[int | None]:
-    """For each dimension of the region that an indexed assignment writes, its axis of `x`, or None if it is new."""
-    dropped = {axis_of(axis, ndim) for axis in decrease_axes}
-    axes: list[int | None] = []
-    for axis in range(ndim):
-        axes += [None] * none_axes.count(axis) + ([] if axis in dropped else [axis])
-    return axes + [None for axis in none_axes if axis >= ndim]
-
-
-class SetValueWithTensor(OpDef):
-    """Writes `values`, broadcast, over a strided slice of `x`. With no `axes`, that is all of `x`."""
-
-    name = "pd_op.set_value_with_tensor_"
-    signature = "x, values, starts:ints, ends:ints, steps:ints -> out"
-    attrs = {name: Attr("i64[]", ()) for name in ("axes", "decrease_axes", "none_axes")}
-    inplace = {"out": "x"}
-
-    @staticmethod
-    def _targets(c: Call) -> list[int | None]:
-        """The axis of `x` that each dimension of `values` lines up with."""
-        axes = [None] * c.values.ndim + assigned_axes(c.x.ndim, c.decrease_axes, c.none_axes)
-        return axes[len(axes) - c.values.ndim :]
-
-    def infer(self, c: Call) -> Inferred:
-        common_dtype(c.x, c.values)
-        region = list(c.x.shape)
-        bounds = [c.arguments[name] for name in ("starts", "ends", "steps")]
-        known = NotConstant not in bounds
-        require(not known or {*map(len, bounds)} == {len(c.axes)}, "each axis needs a start, an end and a step")
-        for i, axis in enumerate(axis_of(axis, c.x.ndim) for axis in c.axes):
-            require(region, "a tensor of rank 0 cannot be sliced")
-            if known and region[axis] != DYNAMIC:
-                require(c.steps[i] != 0, "a step cannot be 0")
-                region[axis] = len(range(region[axis])[c.starts[i] : c.ends[i] : c.steps[i]])
-            else:
-                region[axis] = DYNAMIC
-        for size, axis in zip(c.values.shape, self._targets(c)):
-            fits = size == 1 or same_size(size, 1 if axis is None else region[axis])
-            require(fits, f"{c.values} does not broadcast to a slice of shape {region}")
-        return c.x
-
-    def rule(self, c: Call) -> Rule:
-        x = whole_at(factors(c.x.ndim), c.axes)
-        pairs = zip(c.values.shape, self._targets(c))
-        values = "".join(WHOLE if axis is None or size == 1 != c.x.shape[axis] else x[axis] for size, axis in pairs)
-        return Rule({"x": x, "values": values, "out": x}, linear=["x+values"], carries=ANY_REDUCTION)
 
     def flops(self, c: Call) -> int:
         return 0

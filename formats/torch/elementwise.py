@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.diagnostics import require
 from ...dialects.opdef.terms import Term
 from .table import Out, converts
 
@@ -26,12 +25,12 @@ def _decomposed(ours: str, *attrs: str) -> Any:
     return convert
 
 
-def _on_booleans(ours: str, is_bitwise: bool) -> Any:
-    def convert(o: Out, *xs: Any) -> Term:
-        require(not is_bitwise or o.spec.dtype == "bool", "it is supported only on booleans")
-        return o.term(xs[0]).call(ours, *map(o.term, xs))
+def _nary(ours: str) -> Any:
+    return lambda o, *xs: o.term(xs[0]).call(ours, *map(o.term, xs))
 
-    return convert
+
+def _decomposed_binary(ours: str) -> Any:
+    return lambda o, x, y: o.term(x).raw(ours, [o.term(x), o.term(y)], [o.spec])
 
 
 def _compared(ours: str) -> Any:
@@ -50,14 +49,21 @@ def _compared(ours: str) -> Any:
 
 for _name in (
     *("abs", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
-    *("sigmoid", "relu", "silu", "floor", "ceil"),
+    *("sigmoid", "relu", "silu", "floor", "ceil", "atan"),
 ):
     converts(_name)(_unary(_name))
-for _name in ("sign", "sinh", "cosh", "tan", "log2", "log10", "hardswish"):
+for _name in (
+    *("sign", "trunc", "log2", "log10", "hardswish"),
+    *("sinh", "cosh", "tan", "asin", "acos", "asinh", "acosh", "atanh"),
+):
     converts(_name)(_decomposed(_name))
 for _name in ("and", "or", "xor", "not"):
-    converts(f"logical_{_name}")(_on_booleans(f"logical_{_name}", is_bitwise=False))
-    converts(f"bitwise_{_name}")(_on_booleans(f"logical_{_name}", is_bitwise=True))
+    converts(f"logical_{_name}")(_nary(f"logical_{_name}"))
+    converts(f"bitwise_{_name}")(_nary(f"bitwise_{_name}"))
+converts("bitwise_left_shift", "__lshift__")(_binary("bitwise_left_shift"))
+converts("bitwise_right_shift", "__rshift__")(_binary("bitwise_right_shift"))
+for _name in ("remainder", "atan2", "fmax", "fmin", "copysign"):
+    converts(_name)(_decomposed_binary(_name))
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less_than", "le": "less_equal", "gt": "greater_than"}
 for _name, _ours in (_COMPARISONS | {"ge": "greater_equal"}).items():
     converts(_name)(_compared(_ours))
@@ -68,10 +74,11 @@ converts("hardtanh")(_decomposed("hardtanh", "t_min", "t_max"))
 converts("softplus")(_decomposed("softplus", "beta", "threshold"))
 converts("isnan")(lambda o, x: x.isnan())
 converts("isinf")(lambda o, x: x.isinf())
+converts("round")(lambda o, x, decimals=0: x.raw("round", [x], [o.spec], decimals=decimals))
+converts("exp2")(lambda o, x: o.term(2).elementwise_pow(o.term(x)))
 converts("neg")(lambda o, x: -x)
 converts("gelu")(lambda o, x, approximate: x.gelu(approximate=approximate == "tanh"))
 converts("where.self")(lambda o, condition, x, y: condition.choose(o.term(x), o.term(y)))
-converts("remainder")(lambda o, x, y: o.term(x).raw("remainder", [o.term(x), o.term(y)], [o.spec]))
 
 
 @converts("add")
@@ -157,6 +164,11 @@ def variance(o: Out, x: Term, dims: Sequence[int] | None, correction: float | No
     return ((x - x.mean(axes, keepdim=True)).square().sum(axes) / count).view(*o.spec.shape)
 
 
+@converts("var_mean.correction")
+def variance_and_mean(o: Out, x: Term, dims: Sequence[int] | None, correction: float | None) -> list[Term]:
+    return [variance(o, x, dims, correction), x.mean(axes_of(x, dims)).view(*o.spec.shape)]
+
+
 @converts("linalg_vector_norm")
 def vector_norm(o: Out, x: Term, order: float, dims: Sequence[int] | None) -> Term:
     axes = [axis % x.ndim for axis in axes_of(x, dims)]
@@ -183,3 +195,16 @@ converts("argmin")(lambda o, x, dim: _position(o, x, dim, "argmin"))
 converts("max.dim")(_extreme("argmax"))
 converts("min.dim")(_extreme("argmin"))
 converts("cumsum")(lambda o, x, dim: o.term(x).cumsum(dim))
+
+
+def _with_positions(o: Out, x: Term, ours: str, **attrs: object) -> list[Term]:
+    op = o.b.raw(f"pd_op.{ours}", [x.value], [o.spec, o.spec.with_dtype("int64")], attrs)
+    return [Term(o.b, result) for result in op.results]
+
+
+_FORWARDS = {"exclusive": False, "reverse": False}
+converts("cumprod")(lambda o, x, dim: x.raw("cumprod", [o.term(x)], [o.spec], dim=dim, **_FORWARDS))
+converts("logcumsumexp")(lambda o, x, dim: x.raw("logcumsumexp", [x], [o.spec], axis=dim, flatten=False, **_FORWARDS))
+converts("cummax")(lambda o, x, dim: _with_positions(o, x, "cummax", axis=dim))
+converts("cummin")(lambda o, x, dim: _with_positions(o, x, "cummin", axis=dim))
+converts("kthvalue")(lambda o, x, k, dim: _with_positions(o, x, "kthvalue", k=k, axis=dim))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,34 +97,47 @@ def index(o: Out, x: Term, indices: Sequence[Term | None]) -> Term:
     return picked.permuted(*rest[:place], *range(len(lead)), *rest[place:])
 
 
+def _put(x: Term, indices: Sequence[Term], values: Term, accumulate: bool) -> Term:
+    operands = [x.value, x.b.combine([index.value for index in indices]), values.value]
+    return Term(x.b, x.b.raw("pd_op.index_put", operands, [x.spec], {"accumulate": accumulate}).results[0])
+
+
 @converts("index_put")
 def index_put(o: Out, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool) -> Term:
-    first = indices[0]
-    if len(indices) == 1 and first and first.dtype == "bool" and values.spec.size == 1 and not accumulate:
-        return first.view(*first.shape, *[1] * (x.ndim - first.ndim)).choose(o.term(values).view(), x)
+    given = [index for index in indices if index]
+    if len(indices) == 1 and given[0].dtype == "bool":
+        return _put(x, given, o.term(values), accumulate)
     order, coordinates, place = _coordinates(x, indices)
     x, (*lead, count) = x.permuted(*order), coordinates.shape
-    rest, rows = x.shape[count:], math.prod(x.shape[:count])
+    rest = x.shape[count:]
     values = o.term(values).broadcast([*rest[:place], *lead, *rest[place:]])
     values = values.permuted(*range(place, place + len(lead)), *range(place), *range(place + len(lead), values.ndim))
-    numbers = Term(o.b, o.b.arange(0, rows, 1, dtype="int64")).view(*x.shape[:count])
-    positions = x.raw("gather_nd", [numbers, coordinates], [numbers.spec.with_shape(lead)])
-    values = values.view(math.prod(lead), math.prod(rest))
-    reduce = "add" if accumulate else "assign"
-    written = x.view(rows, -1).put_along_axis(
-        positions.view(-1, 1).broadcast(values.shape), values, axis=0, reduce=reduce
-    )
-    return written.view(*x.shape).permuted(*map(order.index, range(x.ndim)))
+    written = _put(x, given, values, accumulate) if values.spec.size else x
+    return written.permuted(*map(order.index, range(x.ndim)))
 
 
-def _scatter(reduce: str) -> Any:
+@converts("masked_scatter")
+def masked_scatter(o: Out, x: Term, mask: Term, source: Term) -> Term:
+    """The source may hold more elements than the mask takes."""
+    return _put(x.broadcast(o.spec.shape), [mask.broadcast(o.spec.shape)], source.view(-1), False)
+
+
+def _scatter(reduce: str, include_self: bool = True) -> Any:
     def convert(o: Out, x: Term, dim: int, index: Term, source: Any) -> Term:
         values = o.term(source)
         for axis in range(values.ndim):
             values = values.part(axis, 0, index.shape[axis])
-        return x.put_along_axis(index, values.broadcast(index.shape), axis=dim, reduce=reduce)
+        return x.put_along_axis(
+            index, values.broadcast(index.shape), axis=dim, reduce=reduce, include_self=include_self
+        )
 
     return convert
+
+
+@converts("scatter_reduce.two")
+def scatter_reduce(o: Out, x: Term, dim: int, index: Term, source: Term, reduce: str, include_self: bool) -> Term:
+    require(reduce != "mean" or x.spec.is_float, "it takes the mean of integers")
+    return _scatter({"sum": "add", "prod": "mul"}.get(reduce, reduce), include_self)(o, x, dim, index, source)
 
 
 converts("scatter.src", "scatter.value")(_scatter("assign"))
@@ -137,6 +149,50 @@ converts("sort.stable")(lambda o, x, _, dim, descending: x.argsort(axis=dim, des
 @converts("topk")
 def topk(o: Out, x: Term, k: int, dim: int, largest: bool) -> list[Term]:
     return [part.part(dim, 0, k) for part in x.argsort(axis=dim, descending=largest, stable=True)]
+
+
+@converts("diagonal")
+def diagonal(o: Out, x: Term, offset: int, first: int, second: int) -> Term:
+    return x.raw("diagonal", [x], [o.spec], offset=offset, axis1=first, axis2=second)
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(o: Out, x: Term, values: Term, offset: int, first: int, second: int) -> Term:
+    plane = [first % x.ndim, second % x.ndim]
+    order = [*(dim for dim in range(x.ndim) if dim not in plane), *plane]
+    x = x.permuted(*order)
+    step, start = x.shape[-1] + 1, offset if offset > 0 else -offset * x.shape[-1]
+    bounds = [start], [start + values.shape[-1] * step], [step]
+    written = x.view(*x.shape[:-2], -1).set_value_with_tensor(o.term(values), *bounds, axes=[x.ndim - 2])
+    return written.view(*x.shape).permuted(*map(order.index, range(x.ndim)))
+
+
+@converts("unfold")
+def windows(o: Out, x: Term, dim: int, size: int, step: int) -> Term:
+    require(x.ndim, "it needs a dimension")
+    dim, count = dim % x.ndim, o.spec.shape[dim % x.ndim]
+    picked = x.pick(dim, [window * step + i for window in range(count) for i in range(size)])
+    picked = picked.view(*x.shape[:dim], count, size, *x.shape[dim + 1 :])
+    return picked.permuted(*range(dim + 1), *range(dim + 2, x.ndim + 1), dim + 1)
+
+
+@converts("repeat_interleave.Tensor")
+def repeated_positions(o: Out, repeats: Term) -> Term:
+    positions = Term(o.b, o.b.arange(0, repeats.spec.size, 1, dtype=o.spec.dtype))
+    return positions.raw("repeat_interleave_with_tensor_index", [positions, repeats], [o.spec], axis=0)
+
+
+@converts("searchsorted.Tensor")
+def searchsorted(o: Out, bounds: Term, x: Term, _: bool, right: bool, side: str | None) -> Term:
+    """It counts the bounds below `x`, so it needs no `sorter`."""
+    dtype = max((bounds, x), key=lambda t: (t.spec.is_float, t.spec.itemsize)).dtype
+    rows = bounds.to(dtype) if bounds.ndim == 1 else bounds.to(dtype).view(*bounds.shape[:-1], 1, -1)
+    column = x.to(dtype).view(*x.shape, 1)
+    is_ahead = column < rows if right or side == "right" else column.less_equal(rows)
+    return is_ahead.logical_not().to("int64").sum([-1])
+
+
+converts("bucketize.Tensor")(lambda o, x, bounds, narrow, right: searchsorted(o, bounds, x, narrow, right, None))
 
 
 @converts("histc")

@@ -11,6 +11,13 @@ from ...dialects.dist.tiles import Shape
 from ..dispatch import kernel
 from ..dtypes import Array
 
+_REDUCTIONS: dict[str, np.ufunc] = {
+    **dict.fromkeys(("add", "mean"), np.add),
+    **dict.fromkeys(("mul", "multiply"), np.multiply),
+    "amax": np.maximum,
+    "amin": np.minimum,
+}
+
 
 def _places(indices: Array, shape: Shape, axis: int) -> tuple[Any, ...]:
     outside = indices[(indices < -shape[axis]) | (indices >= shape[axis])]
@@ -34,13 +41,21 @@ def take_along_axis_grad(arr: Array, indices: Array, out_grad: Array, axis: int)
 
 @kernel("put_along_axis")
 def put_along_axis(arr: Array, indices: Array, values: Array, axis: int, reduce: str, include_self: bool) -> Array:
-    require(reduce in ("assign", "add"), f"it can assign or add, but not {reduce}")
+    require(reduce == "assign" or reduce in _REDUCTIONS, f"the reduction '{reduce}' is unknown")
     out, places, values = arr.copy(), _places(indices, arr.shape, axis), values[tuple(map(slice, indices.shape))]
-    if reduce == "assign" or not include_self:
-        out[places] = values if reduce == "assign" else 0
-    if reduce == "add":
-        np.add.at(out, places, values)
-    return out
+    if reduce == "assign":
+        out[places] = values
+        return out
+    combine = _REDUCTIONS[reduce]
+    if not include_self:
+        # A maximum is the same if one of its elements counts twice.
+        out[places] = values if combine.identity is None else combine.identity
+    combine.at(out, places, values)
+    if reduce != "mean":
+        return out
+    counts = put_along_axis(np.ones_like(arr), indices, np.ones_like(values), axis, "add", include_self)
+    require(arr.dtype.kind == "f", "a mean needs floats")
+    return out / counts
 
 
 @kernel("argsort")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ...dialects.dist.tensors import Spec
-from ...dialects.pd_op.elementwise import assigned_axes
 from ..dispatch import kernel
 from ..dtypes import Array
 
@@ -287,29 +286,12 @@ def fill(x: Array, value: float) -> Array:
     return np.full_like(x, _as_element(value, x))
 
 
-@kernel("set_value_with_tensor_")
-def set_value_with_tensor(
-    x: Array,
-    values: Array,
-    starts: Sequence[int],
-    ends: Sequence[int],
-    steps: Sequence[int],
-    axes: Sequence[int],
-    decrease_axes: Sequence[int],
-    none_axes: Sequence[int],
-) -> Array:
-    index = [slice(None)] * x.ndim
-    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        index[axis] = slice(*bounds)
-    out = x.copy()
-    region = out[(*index, ...)]
-    shape = [1 if axis is None else region.shape[axis] for axis in assigned_axes(x.ndim, decrease_axes, none_axes)]
-    # Only dimensions of size 1 come and go, so this is still a view.
-    region.reshape(shape)[...] = values
-    return out
+register_unary({"log1p": np.log1p, "expm1": np.expm1, "floor": np.floor, "ceil": np.ceil, "atan": np.arctan})
 
 
-register_unary({"log1p": np.log1p, "expm1": np.expm1, "floor": np.floor, "ceil": np.ceil})
+@kernel("atan_grad")
+def atan_grad(x: Array, out_grad: Array) -> Array:
+    return out_grad / (1 + x * x)
 
 
 @kernel("log1p_grad")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from ...core.diagnostics import require
 from ...dialects.opdef.terms import Term
 from .table import decomposition
 
@@ -86,19 +85,11 @@ def floor_divide(x: Term, y: Term) -> Term:
     return quotient - rest.not_equal(x.like(0)).logical_and((rest < 0).logical_xor(y < 0)).to(x.dtype)
 
 
-def _on_booleans(name: str) -> None:
-    @decomposition(f"bitwise_{name}")
-    def bitwise(x: Term, *others: Term) -> Term:
-        require(x.dtype == "bool", "it is defined only for booleans")
-        return x.call(f"logical_{name}", x, *others)
-
-
-for _name in ("and", "or", "xor", "not"):
-    _on_booleans(_name)
-
 decomposition("remainder")(lambda x, y: x - floor_divide(x, y) * y)
 decomposition("sign")(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 decomposition("relu6")(lambda x: x.clip(0.0, 6.0))
+decomposition("stanh", widens=True)(lambda x, *, scale_a, scale_b: (x * scale_a).tanh() * scale_b)
+decomposition("thresholded_relu")(lambda x, *, threshold, value: (x > threshold).choose(x, value))
 decomposition("swish")(lambda x: x.silu())
 # Paddle gives the weight no gradient.
 decomposition("lerp", widens=True)(lambda x, y, weight: x + (y - x) * weight.detached())

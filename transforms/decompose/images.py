@@ -83,7 +83,17 @@ def max_pool2d(x: Term, *, kernel_size: Sequence[int], results: Sequence[Spec], 
     return pool2d(x, x.table(kernel_size, [2], "int64"), results=results, **settings, **fixed)
 
 
-@decomposition("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", widens=True)
+def _cubic_weights(place: float, length: int) -> dict[int, float]:
+    """Cubic convolution with a = -0.75. The entries at the edges stand for those beyond."""
+    weights: dict[int, float] = {}
+    for neighbour in range(math.floor(place) - 1, math.floor(place) + 3):
+        d, index = abs(place - neighbour), min(max(neighbour, 0), length - 1)
+        weight = (1.25 * d - 2.25) * d * d + 1 if d <= 1 else -0.75 * (d - 1) * (d - 2) ** 2
+        weights[index] = weights.get(index, 0) + weight
+    return weights
+
+
+@decomposition("nearest_interp", "linear_interp", "bilinear_interp", "bicubic_interp", "trilinear_interp", widens=True)
 def interpolate(
     x: Term,
     _size: Term | None,
@@ -107,6 +117,10 @@ def interpolate(
         if interp_method == "nearest":
             x = x.pick(axis, [min(int(ratio * np.float32(i) + align_corners / 2), length - 1) for i in range(count)])
             continue
+        if interp_method == "bicubic":
+            shift = 0 if align_corners else 0.5
+            x = _mixed(x, axis, [_cubic_weights(float(ratio) * (i + shift) - shift, length) for i in range(count)])
+            continue
         shift, rows = 0 if align_corners or align_mode else 0.5, []
         for place in (max(float(ratio) * (i + shift) - shift, 0) for i in range(count)):
             low = min(math.floor(place), length - 1)
@@ -121,6 +135,32 @@ def pixel_shuffle(x: Term, *, upscale_factor: int, data_format: str, results: Se
     if data_format == "NCHW":
         return x.view(n, -1, *square, *x.shape[2:]).permuted(0, 1, 4, 2, 5, 3).view(*results[0].shape)
     return x.view(*x.shape[:3], -1, *square).permuted(0, 1, 4, 2, 5, 3).view(*results[0].shape)
+
+
+@decomposition("pixel_unshuffle")
+def pixel_unshuffle(x: Term, *, downscale_factor: int, data_format: str, results: Sequence[Spec]) -> Term:
+    shape, n = results[0].shape, downscale_factor
+    if data_format == "NCHW":
+        return x.view(*x.shape[:2], shape[2], n, shape[3], n).permuted(0, 1, 3, 5, 2, 4).view(*shape)
+    return x.view(*shape[:2], n, shape[2], n, -1).permuted(0, 1, 3, 5, 2, 4).view(*shape)
+
+
+@decomposition("unfold")
+def unfold(
+    x: Term, *, kernel_sizes: Sequence[int], strides: Sequence[int], paddings: Sequence[int], dilations: Sequence[int]
+) -> Term:
+    top, left, bottom, right = paddings
+    x, counts = x.pad(0.0, paddings=[0, 0, 0, 0, top, bottom, left, right]) if any(paddings) else x, list[int]()
+    for axis, size, stride, dilation in zip((2, 3), kernel_sizes, strides, dilations):
+        starts = range(0, x.shape[axis] - dilation * (size - 1), stride)
+        x = x.pick(axis, [start + i * dilation for i in range(size) for start in starts])
+        counts += [size, len(starts)]
+    return x.view(*x.shape[:2], *counts).permuted(0, 1, 2, 4, 3, 5).view(x.shape[0], -1, counts[1] * counts[3])
+
+
+@decomposition("maxout")
+def maxout(x: Term, *, groups: int, axis: int) -> Term:
+    return _largest(x, axis, [range(start, start + groups) for start in range(0, x.shape[axis], groups)])
 
 
 @decomposition("channel_shuffle")

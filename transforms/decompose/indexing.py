@@ -12,7 +12,7 @@ from ...dialects.pd_op.shapes import broadcast_shapes
 from .table import decomposition
 
 
-def _flat_index(index: Term, shape: Sequence[int]) -> Term:
+def flat_index(index: Term, shape: Sequence[int]) -> Term:
     """The row-major position of each coordinate in `index`. One that is out of range gives a position out of range."""
     index, lead = index.to("int64"), index.shape[:-1]
     total, is_valid = None, None
@@ -29,7 +29,12 @@ def _flat_index(index: Term, shape: Sequence[int]) -> Term:
 def gather_nd(x: Term, index: Term) -> Term:
     indexed, rest = x.shape[: index.shape[-1]], x.shape[index.shape[-1] :]
     require(indexed, "its index is empty")
-    return x.view(math.prod(indexed), *rest).gather(_flat_index(index, indexed), 0).view(*index.shape[:-1], *rest)
+    table, rows = x.view(math.prod(indexed), *rest), flat_index(index, indexed)
+    if len(indexed) == 1:
+        return table.gather(rows, 0).view(*index.shape[:-1], *rest)
+    # As in `x[arange(n), ids]`, the first dimension is often a split batch, and `gather` would need all of it.
+    places = rows.along(0, table.ndim).broadcast((*rows.shape, *rest))
+    return table.take_along_axis(places, axis=0).view(*index.shape[:-1], *rest)
 
 
 @decomposition("index_select")
@@ -46,7 +51,7 @@ def index_add(x: Term, index: Term, values: Term, *, axis: int) -> Term:
 def scatter_nd_add(x: Term, index: Term, updates: Term) -> Term:
     indexed, rest = x.shape[: index.shape[-1]], x.shape[index.shape[-1] :]
     require(indexed, "its index is empty")
-    rows = _flat_index(index, indexed)
+    rows = flat_index(index, indexed)
     return index_add(x.view(math.prod(indexed), *rest), rows, updates.view(*rows.shape, *rest), axis=0).view(*x.shape)
 
 
@@ -61,6 +66,49 @@ def repeat_interleave(x: Term, *, repeats: int, axis: int) -> Term:
     before, after = x.shape[: axis % x.ndim + 1], x.shape[axis % x.ndim + 1 :]
     copies = x.view(*before, 1, *after).broadcast((*before, repeats, *after))
     return copies.view(*before[:-1], before[-1] * repeats, *after)
+
+
+@decomposition("repeat_interleave_with_tensor_index")
+def repeat_each(x: Term, repeats: Term, *, axis: int, results: Sequence[Spec]) -> Term:
+    """The result's size is static where the model gives `output_size`."""
+    ends = repeats.to("int64").broadcast([x.shape[axis]]).cumsum(0)
+    places = x.call("arange", 0, results[0].shape[axis], 1, dtype="int64").view(-1, 1)
+    return x.gather(places.greater_equal(ends).to("int64").sum([1]), axis % x.ndim)
+
+
+@decomposition("kthvalue")
+def kthvalue(x: Term, *, k: int, axis: int, results: Sequence[Spec]) -> list[Term]:
+    return [part.part(axis, k - 1, 1).view(*results[0].shape) for part in x.argsort(axis=axis, stable=True)]
+
+
+@decomposition("searchsorted")
+def searchsorted(bounds: Term, values: Term, *, right: bool, results: Sequence[Spec]) -> Term:
+    """As in Paddle, NaN and both infinities come after all bounds."""
+    rows = bounds if bounds.ndim == 1 else bounds.view(*bounds.shape[:-1], 1, -1)
+    require(bounds.dtype == values.dtype, "its operands differ in dtype")
+    column = values.view(*values.shape, 1)
+    is_ahead = column < rows if right else column.less_equal(rows)
+    is_ahead = is_ahead.logical_and(column.isfinite()) if values.spec.is_float else is_ahead
+    return is_ahead.logical_not().to("int64").sum([-1]).to(results[0].dtype)
+
+
+@decomposition("sequence_mask")
+def sequence_mask(lengths: Term, _: Term, *, results: Sequence[Spec]) -> Term:
+    places = lengths.call("arange", 0, results[0].shape[-1], 1, dtype="int64").to(lengths.dtype)
+    return (places < lengths.view(*lengths.shape, 1)).to(results[0].dtype)
+
+
+@decomposition("crop")
+def crop(x: Term, _: Term, offsets: Term | Sequence[Term], *, results: Sequence[Spec]) -> Term:
+    starts = offsets.known() if isinstance(offsets, Term) else [offset.known()[0] for offset in offsets]
+    for axis, start in enumerate(starts):
+        x = x.part(axis, int(start), results[0].shape[axis])
+    return x
+
+
+@decomposition("meshgrid")
+def meshgrid(xs: Sequence[Term]) -> list[list[Term]]:
+    return [[x.along(axis, len(xs)).broadcast([x.spec.size for x in xs]) for axis, x in enumerate(xs)]]
 
 
 @decomposition("roll")
@@ -109,6 +157,12 @@ def broadcast_tensors(xs: Sequence[Term]) -> list[list[Term]]:
 @decomposition("expand_as")
 def expand_as(x: Term, _: Term | None, *, results: Sequence[Spec]) -> Term:
     return x.broadcast(results[0].shape)
+
+
+@decomposition("empty", "empty_like")
+def empty(source: Term | Sequence[Term], *, results: Sequence[Spec]) -> Term:
+    b = source.b if isinstance(source, Term) else source[0].b
+    return Term(b, b.constant(0, results[0].dtype, results[0].shape))
 
 
 decomposition("index_sample")(lambda x, index: x.take_along_axis(index, axis=1))

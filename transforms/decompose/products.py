@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Sequence
+from functools import reduce
 
 from ...core.diagnostics import require
+from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.terms import Term
 from .table import decomposition
 
@@ -51,10 +53,31 @@ def einsum(operands: Sequence[Term], *, equation: str) -> Term:
     return x.permuted(*map(ours.index, result))
 
 
-@decomposition("addmm")
+@decomposition("addmm", "baddbmm")
 def addmm(input: Term, x: Term, y: Term, *, beta: float, alpha: float) -> Term:
     return x.matmul(y) * alpha + input * beta if beta else x.matmul(y) * alpha
 
 
+@decomposition("bilinear")
+def bilinear(x: Term, y: Term, weight: Term, bias: Term | None) -> Term:
+    out = einsum([x, weight, y], equation="bi,oij,bj->bo")
+    return out + bias if bias else out
+
+
+@decomposition("kron")
+def kron(x: Term, y: Term, *, results: Sequence[Spec]) -> Term:
+    xs, ys = ((1,) * (results[0].ndim - side.ndim) + side.shape for side in (x, y))
+    outer, inner = x.view(*(n for size in xs for n in (size, 1))), y.view(*(n for size in ys for n in (1, size)))
+    return (outer * inner).view(*results[0].shape)
+
+
+@decomposition("cross")
+def cross(x: Term, y: Term, *, axis: int) -> Term:
+    # Paddle writes 9 for the first axis of size 3.
+    axis = x.shape.index(3) if axis == 9 else axis
+    return x.pick(axis, [1, 2, 0]) * y.pick(axis, [2, 0, 1]) - x.pick(axis, [2, 0, 1]) * y.pick(axis, [1, 2, 0])
+
+
+decomposition("multi_dot")(lambda xs: reduce(lambda x, y: x.matmul(y), xs))
 decomposition("bmm", "mv")(lambda x, y: x.matmul(y))
 decomposition("dot", widens=True)(lambda x, y: (x * y).sum([-1]))

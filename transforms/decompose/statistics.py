@@ -43,6 +43,11 @@ def p_norm(x: Term, *, porder: float, axis: int, asvector: bool, results: Sequen
     return norm.view(*results[0].shape)
 
 
+@decomposition("dist", widens=True)
+def dist(x: Term, y: Term, *, p: float, results: Sequence[Spec]) -> Term:
+    return p_norm(x - y, porder=p, axis=0, asvector=True, results=results)
+
+
 @decomposition("frobenius_norm", widens=True)
 def frobenius_norm(x: Term, axis: Term, *, reduce_all: bool, results: Sequence[Spec]) -> Term:
     return _root(x.square().sum(_axes(x, axis.known(), reduce_all)), 2).view(*results[0].shape)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,5 +37,5 @@ def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Fun
 
 def load_decompositions() -> None:
     """Only a program with an unknown op pays for these."""
-    for family in ("activations", "fused_norms", "images", "indexing", "products", "recurrent", "statistics"):
-        importlib.import_module(f"{__package__}.{family}")
+    for family in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{family.name}")

@@ -35,9 +35,9 @@ pir.shadow_output(%1) {output_name = "y"}
 
 // -----
 
-%x = pd_op.data() {name = "integers"} : tensor<4xi32>
-// expected-warning @below {{pd_op.bitwise_not stays an unknown op, because it is defined only for booleans}}
-%0 = "pd_op.bitwise_not"(%x) : (tensor<4xi32>) -> tensor<4xi32>
+%x = pd_op.data() {name = "square"} : tensor<4x4xi32>
+// expected-warning @below {{pd_op.diagonal stays an unknown op, because its diagonal is empty}}
+%0 = "pd_op.diagonal"(%x) {offset = 4} : (tensor<4x4xi32>) -> tensor<0xi32>
 
-// CHECK-LABEL: name = "integers"
-// CHECK-NEXT: "pd_op.bitwise_not"
+// CHECK-LABEL: name = "square"
+// CHECK-NEXT: "pd_op.diagonal"
