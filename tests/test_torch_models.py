@@ -136,6 +136,8 @@ class Idioms(torch.nn.Module):
             + f.leaky_relu(x)
             + f.normalize(x, dim=2)
             + f.group_norm(x, 2)
+            + f.instance_norm(x)
+            + f.adaptive_max_pool2d(x[:, None], 1)[:, 0]
             + f.rms_norm(x, [8]),
             f.avg_pool2d(x[:, None], 3, 2, 1) + f.max_pool2d(x[:, None], 3, 2, 1),
             f.interpolate(x[:, None], scale_factor=2, mode="bilinear"),

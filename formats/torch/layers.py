@@ -76,11 +76,25 @@ def _normalized(x: Term, scale: Term | None, bias: Term | None, mean: Term, vari
     return y + by_channel(bias) if bias else y
 
 
+def _moments(x: Term) -> tuple[Term, Term]:
+    axes = [0, *range(2, x.ndim)]
+    mean = x.mean(axes)
+    return mean, (x - mean.along(1, x.ndim)).square().mean(axes)
+
+
 @converts("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(
     o: Out, x: Term, scale: Term | None, bias: Term | None, mean: Term, variance: Term, _: float, epsilon: float
 ) -> list[Term]:
     return [_normalized(x.to(wide(x.dtype)), scale, bias, mean, variance, epsilon)]
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def unkept_batch_norm(
+    o: Out, x: Term, scale: Term | None, bias: Term | None, _trains: bool, _: float, epsilon: float
+) -> list[Term]:
+    x = x.to(wide(x.dtype))
+    return [_normalized(x, scale, bias, *_moments(x), epsilon)]
 
 
 @converts("_native_batch_norm_legit_functional")
@@ -96,9 +110,8 @@ def batch_norm(
     epsilon: float,
 ) -> list[Term | None]:
     require(trains, "it updates its statistics without training")
-    x, axes, count = x.to(wide(x.dtype)), [0, *range(2, x.ndim)], x.spec.size // x.shape[1]
-    mean = x.mean(axes)
-    variance = (x - mean.along(1, x.ndim)).square().mean(axes)
+    x, count = x.to(wide(x.dtype)), x.spec.size // x.shape[1]
+    mean, variance = _moments(x)
     # The running variance is the unbiased one.
     pairs = ((old_mean, mean), (old_variance, variance * (count / max(count - 1, 1))))
     running = [old.to(x.dtype) * (1 - momentum) + new.detached() * momentum for old, new in pairs]
@@ -254,3 +267,12 @@ def adaptive_pool(o: Out, x: Term, size: Sequence[int]) -> Term:
     planar = Out(o.b, o.spec.with_shape([*(1, *o.spec.shape)[-3:-1], 1, size[0]]))
     images = x.view(*planar.spec.shape[:3], -1)
     return _pool(planar, images, "avg", [1, size[0]], [1], [0], adaptive=True).view(*o.spec.shape)
+
+
+converts("adaptive_max_pool2d")(lambda o, x, size: [_pool(o, x, "max", size, [1], [0], adaptive=True)])
+
+
+@converts("rms_norm")
+def rms_norm(o: Out, x: Term, shape: Sequence[int], scale: Term | None, epsilon: float | None) -> Term:
+    rounding = 2.0 ** (-52 if x.dtype == "float64" else -23)
+    return x.rms_norm(scale, normalized_shape=shape, epsilon=rounding if epsilon is None else epsilon)[0]

@@ -32,7 +32,7 @@ __all__ = ["elementwise", "layers", "movement", "read_model"]
 # PyTorch decomposes all other ops into its core set.
 _KEPT_WHOLE = (
     *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss", "dropout"),
-    *("silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
+    *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
 )
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 

@@ -145,7 +145,7 @@ def choose_forward(
             if state.copies
         )
         # Nor should a residual stream stay partial beside its reduced copy.
-        kept_partial = sum(bool(d.partial_status) and d.reduced in state.copies for _, state, d in operands)
+        kept_partial = sum(d.reduced in s.copies for _, s, d in operands if d.partial_status and not s.is_variable)
         return round(cost + space.exchange_bytes(*strategy), 6), made_partial + kept_partial
 
     options = [_axis_options(space, mesh, axis, operand_states, result_needs, cautious) for axis in range(mesh.ndim)]

@@ -33,6 +33,7 @@ _VIEWS = {
     *("concat_grad", "stack_grad", "add_grad", "subtract_grad", "memcpy"),
 }
 _REPEATING = {"expand", "sum_grad", "mean_grad", "full", "full_like", "full_with_tensor"}
+_LISTED = "torch.tensor({values}, dtype={dtype}, device=rank.device)"
 
 SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     **{name: f"{{x}}.{name}()" for name in ("isfinite", "isnan", "isinf", "logical_not")},
@@ -45,6 +46,9 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     **dict.fromkeys(("split_grad", "split_with_num_grad"), "torch.cat({out_grad}, {axis})"),
     **{name: f"{{x}}.{name}({{diagonal}})" for name in ("tril", "triu")},
     **{f"{name}_grad": f"{{out_grad}}.{name}({{diagonal}})" for name in ("tril", "triu")},
+    **{f"bitwise_{name}": f"{{x}}.bitwise_{name}({{y}})" for name in ("and", "or", "xor", "left_shift")},
+    "bitwise_not": "~{x}",
+    "atan_grad": "{out_grad} / (1 + {x} * {x})",
     "equal": "{x} == {y}",
     "not_equal": "{x} != {y}",
     "less_than": "{x} < {y}",
@@ -68,9 +72,7 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
     "arange": "torch.arange({shape}[0], dtype=torch.float64, device=rank.device).mul_({step}).add_({start}).to({dtype})",
     "full_int_array": "torch.tensor({value}, dtype={dtype}, device=rank.device)",
-    **dict.fromkeys(
-        ("assign_value", "assign_value_"), "torch.tensor({values}, dtype={dtype}, device=rank.device).reshape({shape})"
-    ),
+    **dict.fromkeys(("assign_value", "assign_value_"), _LISTED + ".reshape({shape})"),
     "assign_grad": "{out_grad}",
     "square_grad": "({out_grad} * {x}).mul_(2)",
     "sqrt_grad": "{out_grad} * 0.5 / {out}",
@@ -115,7 +117,7 @@ _BROADCAST_GRADIENTS = {
 _OPERATORS = {"add": ("+", "add"), "subtract": ("-", "sub"), "multiply": ("*", "mul"), "divide": ("/", "div")}
 _METHODS = (
     *("square", "sqrt", "rsqrt", "reciprocal", "abs", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
-    *("sigmoid", "floor", "ceil"),
+    *("sigmoid", "floor", "ceil", "atan"),
 )
 
 
@@ -219,6 +221,13 @@ def _gelu(a: Arguments) -> str:
     return call.format_map(a) + (', approximate="tanh")' if a.c.approximate else ")")
 
 
+@spells("set_value")
+def _set_value(a: Arguments) -> str:
+    values = f"{_LISTED.format_map(a)}.reshape({literal(a.c.shape)})"
+    bounds = "{starts}, {ends}, {steps}, {axes}, {decrease_axes}, {none_axes}".format_map(a)
+    return f"set_value_with_tensor({a['x']}, {values}, {bounds})"
+
+
 @spells("matmul")
 def _matmul(a: Arguments) -> str:
     return " @ ".join(
@@ -314,6 +323,6 @@ def _attention(a: Arguments) -> Spelt:
         return f"attention_grad(attention({operands})[1], {a['out_grad']})"
     require(not c.return_softmax, "it does not return the softmax here")
     random = f", {a['dropout']}, {a['random']}" if op.definition.is_random(c) else ""
-    if all(isinstance(user, FlashAttnGradOp) for user in users_of(op.results[2])):
+    if all(isinstance(user, FlashAttnGradOp) for result in op.results[1:] for user in users_of(result)):
         return f"attention({operands}{random})"
     raise PirError("the log-sum-exp of attention is read, and PyTorch's kernel keeps that to itself")

@@ -90,7 +90,7 @@ def embedded_in(part: Tensor, shape: Shape, index: tuple[slice, ...]) -> Tensor:
     return whole
 
 
-def set_value_with_tensor_(
+def set_value_with_tensor(
     x: Tensor,
     values: Tensor,
     starts: Shape,
@@ -99,14 +99,23 @@ def set_value_with_tensor_(
     axes: Shape,
     decrease_axes: Shape,
     none_axes: Shape,
-) -> None:
-    view, backwards = strided(x, axes, starts, ends, steps)
+) -> Tensor:
+    out = x.clone(memory_format=torch.contiguous_format)
+    view, backwards = strided(out, axes, starts, ends, steps)
     shape, dropped = list[int](), [axis % x.ndim for axis in decrease_axes]
     for axis, size in enumerate(view.shape):
         shape += [1] * none_axes.count(axis) + [size] * (axis not in dropped)
     shape += [1 for axis in none_axes if axis >= x.ndim]
     shape = [1] * (values.ndim - len(shape)) + shape
     view.copy_(values.expand(shape).reshape(view.shape).flip(backwards))
+    return out
+
+
+def bitwise_right_shift(x: Tensor, y: Tensor, is_arithmetic: bool) -> Tensor:
+    if is_arithmetic or x.dtype == torch.uint8:
+        return x >> y
+    # The first step clears the sign.
+    return torch.where(y == 0, x, (x >> 1 & torch.iinfo(x.dtype).max) >> (y - 1))
 
 
 def pad(x: Tensor, pad_value: float, paddings: Shape) -> Tensor:
@@ -153,10 +162,9 @@ def take_along_axis_grad(indices: Tensor, out_grad: Tensor, axis: int, shape: Sh
 
 def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int, reduce: str, include_self: bool) -> Tensor:
     places = from_front(indices, arr.shape[axis])
-    if reduce == "add":
-        return wide(arr).scatter_reduce(axis, places, wide(values), "sum", include_self=include_self).to(arr.dtype)
     if reduce != "assign":
-        raise ValueError(f"put_along_axis can assign or add, but not {reduce}")
+        reduce = {"add": "sum", "mul": "prod", "multiply": "prod"}.get(reduce, reduce)
+        return wide(arr).scatter_reduce(axis, places, wide(values), reduce, include_self=include_self).to(arr.dtype)
     if not places.numel():
         return arr.clone()
     # Of two that are assigned to one place the later stays, which `scatter` does not promise.

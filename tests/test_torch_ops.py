@@ -1,0 +1,50 @@
+"""Every op case and its gradient, written in PyTorch, against the NumPy kernels."""
+
+import numpy as np
+import pytest
+from exporting import torch
+from op_case import all_cases, case_ids
+from test_kernels import TOLERANCES
+from test_sharded_ops import program_for
+
+from pir_opt import api
+from pir_opt.dialects.opdef.catalog import known_definitions
+from pir_opt.dialects.opdef.classes import op_class
+from pir_opt.dialects.pir.module import random_ids
+from pir_opt.formats.arrays import storable
+from pir_opt.runtime.backends.torch.export import program_text
+from pir_opt.runtime.backends.torch.jobs import can_be_written
+from pir_opt.runtime.backends.torch.library import functions, prelude
+
+CASES = all_cases()
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    """What all programs share is compiled once."""
+    names = {}
+    exec(prelude("".join(f" {name}(" for name in functions())), names)
+    return names
+
+
+@pytest.mark.parametrize("case", CASES, ids=case_ids(CASES))
+def test_pytorch_gives_the_same_numbers(case, runtime):
+    module, feeds = program_for(case)
+    if case.op == "flash_attn":
+        # PyTorch's kernel keeps its log-sum-exp and its seed to itself.
+        for op in [op for op in api.ops(module) if op.attr("output_name") in ("out2", "out3")]:
+            op.remove()
+    expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
+    exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)
+    actual = names["Program"]().step({name: storable(array) for name, array in feeds.items()})
+    for name, ours in expected.outputs.items():
+        assert (tuple(actual[name].shape), str(actual[name].dtype)) == (ours.shape, f"torch.{ours.dtype.name}")
+        if not random_ids(module):
+            tolerance = TOLERANCES.get(ours.dtype.name, 0)
+            theirs = actual[name].float() if actual[name].dtype == torch.bfloat16 else actual[name]
+            np.testing.assert_allclose(theirs.numpy(), storable(ours), tolerance, tolerance, err_msg=name)
+
+
+def test_every_op_can_be_written():
+    built_in = [found for found in known_definitions() if found.dialect in ("pd_op", "pir") and not found.variadic]
+    assert [found.name for found in built_in if not can_be_written(object.__new__(op_class(found)))] == []
