@@ -32,7 +32,7 @@ def test_pytorch_gives_the_same_numbers(case, runtime):
     module, feeds = program_for(case)
     if case.op == "flash_attn":
         # PyTorch's kernel keeps its log-sum-exp and its seed to itself.
-        for op in [op for op in api.ops(module) if op.attr("output_name") in ("out2", "out3")]:
+        for op in [op for op in api.ops(module) if op.attr("output_name") in ("out1", "out2")]:
             op.remove()
     expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
     exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)

@@ -70,7 +70,6 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "concat": "torch.cat({x}, {axis})",
     "stack": "torch.stack({x}, {axis})",
     "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
-    "arange": "torch.arange({shape}[0], dtype=torch.float64, device=rank.device).mul_({step}).add_({start}).to({dtype})",
     "full_int_array": "torch.tensor({value}, dtype={dtype}, device=rank.device)",
     **dict.fromkeys(("assign_value", "assign_value_"), _LISTED + ".reshape({shape})"),
     "assign_grad": "{out_grad}",
@@ -219,6 +218,12 @@ spells("concat_grad")(lambda a: f"{a['out_grad']}.split({[part.shape[a.c.axis] f
 def _gelu(a: Arguments) -> str:
     call = "torch.ops.aten.gelu_backward({out_grad}, {x}" if a.op.definition.forward else "F.gelu({x}"
     return call.format_map(a) + (', approximate="tanh")' if a.c.approximate else ")")
+
+@spells("arange")
+def _arange(a: Arguments) -> str:
+    if (a.c.start, a.c.step) == (0, 1):
+        return f"torch.arange({a.out.size}, device=rank.device).to({a['dtype']})"
+    return f"(torch.arange({a.out.size}, device=rank.device).double() * {a['step']} + {a['start']}).to({a['dtype']})"
 
 
 @spells("set_value")
