@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -54,7 +55,7 @@ class _Stage:
     def __init__(self, program: Op, suffix: str, tables: Tables, ids: Mapping[Op, int]) -> None:
         self.program, self.suffix, self.tables, self.ids = program, suffix, tables, ids
         self.execution, self.who = Execution(inside(program)), name_ranks(ranks_of(program))
-        self.keys = {value: tables.key(op, program) for value, op in self.execution.variables.items()}
+        self.keys: dict[Any, str] = {value: tables.key(op, program) for value, op in self.execution.variables.items()}
         self.functions: list[str] = []
         self._write_startup(body_ops(startup_of(inside(program))))
         self.names = {job: f"run_{identifier(job)}{suffix}" for job in self.execution.parts}
@@ -78,7 +79,7 @@ class _Stage:
             for op in ops
             if op.definition.declares or op.definition.publishes
         }
-        read = {
+        read: dict[Buffer, str] = {
             op.results[0]: (targets[op] or [self.tables.key(op, self.program)])[0]
             for op in ops
             if op.definition.declares

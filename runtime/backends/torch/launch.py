@@ -98,7 +98,7 @@ def run_in_torch(module: ModuleOp, inputs: Inputs, device: str, variables: bool,
     count = sum(len(ranks_of(program)) for program in programs_of(module))
     job = {"device": device, "micro_batches": inputs.micro_batches, "variables": variables, "processes": count}
     # PyTorch has no unsigned 64 bits.
-    progress = dict(zip(RUN_STATE, map(np.array, (inputs.seed % (1 << 63), *inputs.progress))))
+    progress: dict[str, Array] = dict(zip(RUN_STATE, map(np.array, (inputs.seed % (1 << 63), *inputs.progress))))
     params, feeds = _Stored(ChainMap(progress, cast("dict[str, Array]", inputs.params))), _Stored(inputs.feeds)
     with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
         folder = Path(name)

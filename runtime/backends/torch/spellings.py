@@ -219,6 +219,7 @@ def _gelu(a: Arguments) -> str:
     call = "torch.ops.aten.gelu_backward({out_grad}, {x}" if a.op.definition.forward else "F.gelu({x}"
     return call.format_map(a) + (', approximate="tanh")' if a.c.approximate else ")")
 
+
 @spells("arange")
 def _arange(a: Arguments) -> str:
     if (a.c.start, a.c.step) == (0, 1):

@@ -1,5 +1,6 @@
 """The ranks of `pir-run --backend torch`. One process imports PyTorch, and forks them."""
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
 import json

@@ -1,5 +1,6 @@
 """Groups of ranks, and what they do together."""
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence

@@ -4,6 +4,7 @@ Parameters are named as the op's operands, settings and attributes are; `spellin
 function changes an operand, unless its name ends in an underscore or it is given `reuse`.
 """
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
 import math
@@ -199,7 +200,7 @@ def c_embedding_grad(x: Tensor, out_grad: Tensor, start_index: int, shape: Shape
 
 def extreme(x: Tensor, axes: Shape, is_max: bool, shape: Shape) -> Tensor:
     if x.numel():
-        return (x.amax(axes) if is_max else x.amin(axes)).reshape(shape)
+        return (x.amax(tuple(axes)) if is_max else x.amin(tuple(axes))).reshape(shape)
     if x.is_floating_point() or x.dtype == torch.bool:
         return x.new_full(shape, (-math.inf if is_max else math.inf) if x.is_floating_point() else not is_max)
     return x.new_full(shape, torch.iinfo(x.dtype).min if is_max else torch.iinfo(x.dtype).max)
@@ -453,7 +454,7 @@ def attention(
 
 def attention_grad(record: Any, out_grad: Tensor) -> Any:
     # A schedule may ask twice, for the inputs and for the weights. The record goes when its last name does.
-    return torch.autograd.grad(*record, out_grad, retain_graph=True)
+    return torch.autograd.grad(record[0], record[1], out_grad, retain_graph=True)
 
 
 def by_expert(ids: Tensor, first: int, count: int) -> list[tuple[int, Tensor]]:

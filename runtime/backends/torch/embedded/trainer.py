@@ -1,5 +1,6 @@
 """What the user of an exported program calls."""
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
 import os
