@@ -5,7 +5,8 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.execution.matching import check_communication
-from ..core.diagnostics import PirError
+from ..core.caching import without_collection
+from ..core.diagnostics import PirError, PirWarning
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import (
     programs_of,
@@ -13,17 +14,24 @@ from ..dialects.pir.module import (
 )
 from ..runtime.running import runnable
 from ..transforms.framework.driver import transform
-from .numeric import CheckResult, compare_runs, placed, why_not_run
+from . import proof
+from .numeric import CheckResult, compare_runs, placed, why_not_run, with_static_shapes
 from .paddle_layouts import borrow_layouts, lacks_layouts
 from .static import unset_variables, unshared_randomness
 
 
 def check(
-    source: ModuleOp, lowered: ModuleOp, *, numeric: bool = True, seed: int = 0, strict: bool = False
+    source: ModuleOp,
+    lowered: ModuleOp,
+    *,
+    numeric: bool = True,
+    seed: int = 0,
+    strict: bool = False,
+    prove: bool = False,
 ) -> CheckResult:
     """Raises `PirError` at the first fault. It needs no data: inputs are generated from `seed`.
 
-    With `strict`, a check that could not be made is a fault too.
+    With `strict`, a check that could not be made is a fault too. With `prove`, nothing runs, and a proof must hold.
     """
     result = CheckResult()
     source, lowered = runnable(adopted(source)), runnable(adopted(lowered))
@@ -39,9 +47,17 @@ def check(
     for error in (*unset_variables(source, lowered), *unshared_randomness(lowered)):
         raise error
     result.passed += ["every variable is set before it is read", "recomputed random ops share their randomness"]
+    if prove:
+        result.proved = _proof(source, lowered)
+        return result
     reason = why_not_run(source, lowered) if numeric else "it was not asked for"
     if reason:
         result.not_made.append(f"the numerical comparison, because {reason}")
+        if numeric:
+            try:
+                result.proved = _proof(source, lowered)
+            except PirError as error:
+                result.not_proved = str(PirWarning(error.message, error.position)).replace("warning: ", "", 1)
     else:
         compare_runs(source, lowered, seed, result)
     # What the caller left out is no surprise.
@@ -49,3 +65,11 @@ def check(
     if strict and missing:
         raise PirError("not checked: " + "\n  nor ".join(missing))
     return result
+
+
+@without_collection()
+def _proof(source: ModuleOp, lowered: ModuleOp) -> str:
+    try:
+        return proof.prove(with_static_shapes(source, lowered), with_static_shapes(lowered, source))
+    except PirError as error:
+        raise PirError(f"not proved: {error.message}", error.position) from None

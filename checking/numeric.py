@@ -63,10 +63,13 @@ class CheckResult:
     not_made: list[str] = field(default_factory=list)
     warnings: list[PirWarning] = field(default_factory=list)
 
+    # What a proof has shown, or why one that was only tried has failed.
+    proved: str | None = None
+    not_proved: str | None = None
+
     def __str__(self) -> str:
-        return "\n".join(
-            [*(f"ok: {line}" for line in self.passed), *(f"not checked: {line}" for line in self.not_made)]
-        )
+        lines = [*(f"ok: {line}" for line in self.passed), *(f"not checked: {line}" for line in self.not_made)]
+        return "\n".join([*lines, *filter(None, [self.proved and f"proved: {self.proved}", self.not_proved])])
 
 
 def _trains(module: ModuleOp) -> bool:
@@ -312,7 +315,7 @@ def placed(source: ModuleOp) -> ModuleOp:
         return source if programs_of(source) else transform(source, Propagate())
 
 
-def _with_static_shapes(source: ModuleOp, lowered: ModuleOp) -> ModuleOp:
+def with_static_shapes(source: ModuleOp, lowered: ModuleOp) -> ModuleOp:
     """The source, with the sizes that the lowered program has for its dynamic dimensions."""
     theirs = declarations(lowered)
     dynamic = {
@@ -329,4 +332,4 @@ def _with_static_shapes(source: ModuleOp, lowered: ModuleOp) -> ModuleOp:
 
 
 def compare_runs(source: ModuleOp, lowered: ModuleOp, seed: int, result: CheckResult) -> None:
-    _Comparison(_with_static_shapes(source, lowered), _with_static_shapes(lowered, source), seed, result).run()
+    _Comparison(with_static_shapes(source, lowered), with_static_shapes(lowered, source), seed, result).run()

@@ -17,6 +17,7 @@ def _main(argv: Sequence[str] | None) -> None:
     )
     parser.add_argument("--static", action="store_true", help="make only the checks that need no run")
     parser.add_argument("--strict", action="store_true", help="fail where a check could not be made")
+    parser.add_argument("--prove", action="store_true", help="run nothing, and fail unless a proof holds; for any size")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="the seed of the generated inputs")
     arguments = parser.parse_args(argv)
     if arguments.seed < 0:
@@ -28,7 +29,14 @@ def _main(argv: Sequence[str] | None) -> None:
     for plugin in arguments.load:
         load_plugin(plugin)
     source, lowered = load(arguments.source, arguments.startup, arguments.program), load(arguments.lowered)
-    result = check(source, lowered, numeric=not arguments.static, seed=arguments.seed, strict=arguments.strict)
+    result = check(
+        source,
+        lowered,
+        numeric=not arguments.static,
+        seed=arguments.seed,
+        strict=arguments.strict,
+        prove=arguments.prove,
+    )
     for warning in result.warnings:
         print(warning, file=sys.stderr)
     print(result)

@@ -22,6 +22,9 @@ class Storage:
     def __init__(self, ops: Sequence[Op]) -> None:
         # Only values that are not simply their own buffer. A list has a Python list.
         self._shared: dict[SSAValue, Any] = {}
+        self.extend(ops)
+
+    def extend(self, ops: Sequence[Op]) -> None:
         for op in walk(ops):
             self._note(op)
 

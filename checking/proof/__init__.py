@@ -1,0 +1,68 @@
+"""Shows, with no data, that the ranks' outputs and variables equal the source's in exact arithmetic.
+
+It reads the two programs and the ops' rules, and nothing that the passes have noted. docs/proof.md has the method.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...analysis.execution.communication import Event
+from ...analysis.execution.matching import Meetings
+from ...analysis.execution.order import Execution
+from ...analysis.execution.rendezvous import run_together
+from ...core.diagnostics import PirError, counted, require
+from ...dialects.opdef.operation import Op
+from ...dialects.pir.module import inside, programs_of, schedule_of
+from ...dialects.pir.verify import verify_module
+from .claims import verify_claims
+from .collectives import Arrival, Network
+from .rewriting import rewritten
+from .schedules import verify_pairing
+from .source import Merging, Source
+from .step import Findings, Step
+
+
+def _merging(source: ModuleOp, programs: Sequence[Op]) -> Merging | None:
+    counts = {Execution(inside(program)).micro_batches for program in programs}
+    settings = {(program.flag("avg", True), program.attr("weight")) for program in programs}
+    require(len(counts) == len(settings) == 1, "the ranks differ in how they merge micro-batches")
+    merging, schedule = Merging(counts.pop(), *settings.pop()), schedule_of(source.body.block)
+    if schedule is not None:
+        own = schedule.attr("micro_batches")
+        require(own == merging.count, f"a step has {own} micro-batches in the source, but {merging.count} when lowered")
+        return None
+    return merging if merging.count > 1 or merging.weight else None
+
+
+def prove(source: ModuleOp, lowered: ModuleOp) -> str:
+    """Says what has been proved. Raises `PirError` at the first op for which it finds no relation to the source."""
+    require(programs_of(lowered) and not programs_of(source), "the proof needs a whole program and its lowering")
+    verify_module(lowered)
+    (source, _), (lowered, windows) = rewritten(source), rewritten(lowered)
+    programs = programs_of(lowered)
+    numbered, findings, network = Source(source, _merging(source, programs)), Findings(), Network()
+    meetings, met = Meetings(programs), dict[Op, tuple[tuple[int, ...], int]]()
+    steps = [Step(numbered, program, windows, meetings, network, findings) for program in programs]
+
+    def complete(event: Event, arrivals: Sequence[Arrival]) -> list[Any]:
+        met.update(dict.fromkeys((a.op for a in arrivals), (event.members, len(met))) if len(arrivals) > 1 else {})
+        return [(content, arrivals) for content in network.complete(arrivals)]
+
+    run_together({index: step.run() for index, step in enumerate(steps)}, complete)
+    verify_pairing([step.execution for step in steps], met)
+    for (what, symbol, layout), claims in findings.claims.items():
+        verify_claims(what, symbol, layout, claims)
+    changed = [name for name, symbol in numbered.final.items() if symbol is not numbered.inputs[name]]
+    for kind, name in {
+        *(("output", n) for n in numbered.outputs),
+        *(("variable", n) for n in changed),
+    } - findings.named:
+        raise PirError(f"no rank has the {kind} '{name}'")
+    names = [entry[0] for entry in cast("set[Any]", findings.loss_scaling)]
+    require(len(names) == len(set(names)), "the ranks scale their losses differently")
+    proved = f"{counted(len(numbered.outputs), 'output')} and {counted(len(changed), 'updated variable')}"
+    return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}"

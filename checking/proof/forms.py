@@ -1,0 +1,214 @@
+"""What the proof needs to know of an op: which tensors it reads, its settings, and its sharding rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.ir import SSAValue
+
+from ...analysis.sharding.strategies import Slot, Space, space_of
+from ...core.caching import bounded_cache
+from ...core.diagnostics import require
+from ...dialects.dist.tensors import FLOATS
+from ...dialects.dist.tiles import Offset, Shape
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.definition import localizer_of
+from ...dialects.opdef.operation import Op, ops_of, plain_of, producer, spec_of, walk
+from ...dialects.opdef.rule import WHOLE, Rule
+from ...dialects.opdef.schema import Call, NotConstant
+from ...dialects.opdef.values import value_key
+from ...dialects.pir.module import inputs_of, is_random
+
+_REGROUPINGS = {
+    f"pd_op.{name}{end}" for name in ("reshape", "flatten", "squeeze", "unsqueeze") for end in ("", "_grad")
+}
+_COPIES = {"pd_op.assign", "pd_op.assign_grad", "pd_op.memcpy", "pd_op.assign_out_"}
+# They say where an op runs or what a type says already, or they are checked as positions.
+_UNCOMPARED = {"place", "dtype", "infer_flags", "vocab_size", "rows", "start_index", "query_offset", "first_expert"}
+_SHAPED = ("expand", "uniform", "gaussian", "truncated_gaussian_random", "full_with_tensor", "assign_value")
+# Their `localize` does nothing that the result's type does not say, or the proof has what else it does.
+_UNDERSTOOD = (*_SHAPED, "mean", "softmax", "log_softmax", "cross_entropy_with_softmax", "max", "min", "expert_ffn")
+# The operand and the dimension by whose positions an op counts.
+_POSITIONAL = {
+    "embedding": "weight",
+    "c_embedding": "weight",
+    "flash_attn": "q",
+    "take_along_axis": "arr",
+    "put_along_axis": "arr",
+}
+
+
+class Side(NamedTuple):
+    """One tensor of an op. `index` counts the op's operands or results, with each member of a list."""
+
+    index: int
+    port: str
+    dims: str
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    name: str
+    settings: Mapping[str, Any]
+    inputs: tuple[Side, ...]
+    # A result whose `dims` is None is the same whatever is split.
+    results: tuple[Side, ...]
+    whole_results: frozenset[int]
+    rule: Rule
+    # The factors that must be whole, and the one that may be split only where the op is told its position.
+    whole: frozenset[str]
+    positional: str | None
+    key: Hashable
+
+
+def kind_of_number(dtype: str) -> str:
+    """Floats of all widths are alike in exact arithmetic."""
+    return "float" if dtype in FLOATS else dtype
+
+
+def name_for(op: Op) -> str:
+    return (op.definition.pure_form or op.definition).name.replace("assign_value_", "assign_value")
+
+
+def _positional_factor(base: str, call: Call, dims: Mapping[str, str]) -> str | None:
+    port = _POSITIONAL.get(base, "")
+    letters = dims.get(port) or dims.get(f"{port}_grad")
+    if base == "cross_entropy_with_softmax" and call.definition.forward and not call.soft_label:
+        return dims["softmax"][call.axis]
+    return letters and letters[call.arguments.get("axis", int(base == "flash_attn"))]
+
+
+@bounded_cache
+def _form(space: Space, name: str) -> Form:
+    call, rule = space.call, space.rule
+    definition = call.definition.forward or call.definition.pure_form or call.definition
+    base = definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
+
+    def side(index: int, slot: Slot) -> Side:
+        assert slot.spec is not None
+        dims = slot.dims or WHOLE * slot.spec.ndim
+        # Ids outside its rows give zeros, so a table may be split further.
+        dims = "v" + dims[1:] if base == "c_embedding" and slot.port.name.startswith("weight") else dims
+        return Side(index, slot.port.name, dims, slot.spec.shape, kind_of_number(slot.spec.dtype))
+
+    def is_read(slot: Slot) -> bool:
+        is_known = slot.port.is_setting and call.arguments[slot.port.name] is not NotConstant
+        return slot.spec is not None and not (slot.port.shape_only or is_known or (name == "pd_op.assign_value"))
+
+    inputs = tuple(side(index, slot) for index, slot in enumerate(space.operands) if is_read(slot))
+    results = tuple(side(index, slot) for index, slot in enumerate(space.results) if slot.spec)
+    names = [*call.definition.attrs, *(port.name for _, port in call.definition.settings)]
+    ignored = _UNCOMPARED | ({"shape"} if base.removesuffix("_") in _SHAPED else set())
+    settings = {n: call.arguments[n] for n in names if n not in ignored and call.arguments[n] is not NotConstant}
+    whole = {factor for factor, count in rule.exchanged.items() if count} | rule.along.keys()
+    if localizer_of(call.definition) and base not in (*_UNDERSTOOD, *_POSITIONAL, "reshape"):
+        whole |= space.sizes.keys()
+    positional = _positional_factor(base, call, {one.port: one.dims for one in (*inputs, *results)})
+    unruled = frozenset(index for index, slot in enumerate(space.results) if slot.dims is None)
+    shapes = tuple((one.index, one.shape, one.dtype) for one in (*inputs, *results))
+    exact = tuple(
+        (n, value_key(call.arguments[n]))
+        for n in names
+        if n in settings or n in ("start_index", "query_offset", "first_expert")
+    )
+    return Form(name, settings, inputs, results, unruled, rule, frozenset(whole), positional, (name, exact, shapes))
+
+
+def form_of(op: Op) -> Form:
+    return _form(space_of(op), name_for(op))
+
+
+def rounded(number: Any) -> Any:
+    """Paddle's text has six digits, so the proof compares no more of a constant that is not whole."""
+    if isinstance(number, tuple):
+        return tuple(map(rounded, number))
+    if not isinstance(number, float) or (number % 1 == 0 and abs(number) < 1 << 53):
+        return number
+    return "nan" if math.isnan(number) else float(f"{number:.6g}")
+
+
+@bounded_cache
+def is_alike(source: Form, local: Form) -> bool:
+    """Whether the two are one op, apart from their tensors' sizes. A rank may leave results out."""
+    theirs = {one.index: one for one in source.results}
+    pairs = [*zip(source.inputs, local.inputs), *((theirs.get(one.index), one) for one in local.results)]
+    fits = all(a and (a.port, a.dtype, len(a.shape)) == (b.port, b.dtype, len(b.shape)) for a, b in pairs)
+    settings = [{name: rounded(value) for name, value in form.settings.items()} for form in (source, local)]
+    return fits and source.name == local.name and len(source.inputs) == len(local.inputs) and settings[0] == settings[1]
+
+
+def fill_of(op: Op) -> Any:
+    """The one number, or `Offset`, that fills the op's result."""
+    name = name_for(op)
+    if name not in ("pd_op.full", "pd_op.full_like", "pd_op.fill_"):
+        return None
+    number, spec = call_of(op).arguments["value"], spec_of(op.results[0])
+    if number is NotConstant or isinstance(number, Offset):
+        return None if number is NotConstant else number
+    return (
+        number if spec.is_float or not math.isfinite(number) else int(bool(number) if spec.dtype == "bool" else number)
+    )
+
+
+def regrouped_operand(op: Op) -> SSAValue | None:
+    return op.operand("out_grad" if op.definition.forward else "x") if name_for(op) in _REGROUPINGS else None
+
+
+def copied_operand(op: Op) -> SSAValue | None:
+    """The operand that the op yields as it is, in exact arithmetic."""
+    name = name_for(op)
+    if name in _COPIES or op.definition.is_reshard:
+        return op.operand_values[0]
+    if name not in (
+        "pd_op.cast",
+        "pd_op.transpose",
+        "pd_op.transpose_grad",
+        "pd_op.scale",
+        "pd_op.set_value_with_tensor",
+    ):
+        return None
+    c = call_of(op)
+    if name == "pd_op.set_value_with_tensor":
+        is_all = not c.axes and (c.values.shape == c.x.shape or fill_of(producer(op.operand_values[1])) is not None)
+        return op.operand_values[1] if is_all else None
+    if name == "pd_op.cast":
+        is_copy = kind_of_number(c.x.dtype) == kind_of_number(c.out.dtype)
+    else:
+        is_copy = (
+            c.arguments["scale"] == 1 and not c.bias
+            if name == "pd_op.scale"
+            else list(c.perm) == list(range(len(c.perm)))
+        )
+    return op.operand_values[0] if is_copy else None
+
+
+def draws(op: Op) -> bool:
+    """Whether the op's numbers depend on where its tile lies. A gradient op may draw its forward op's again."""
+    if not op.definition.may_be_random:
+        return False
+    given = call_of(op).arguments
+    return (
+        bool(given.get("dropout", given.get("p")) and not given.get("is_test"))
+        if op.definition.forward
+        else is_random(op)
+    )
+
+
+def region_key(op: Op) -> Hashable:
+    """Equal for two `if` or `while` ops that do the same to their `inputs_of`."""
+    numbers = {value: index for index, value in reversed(list(enumerate(inputs_of(op))))}
+    lines: list[object] = []
+    for inner in walk([op]):
+        blocks = [block for region in inner.regions for block in region.blocks]
+        require(inner.definition.is_known and not draws(inner), "a region holds an op that is unknown or random")
+        attrs = tuple(value_key(call_of(inner).arguments[name]) for name in inner.definition.attrs if name != "place")
+        sizes = tuple(len(ops_of(block)) for block in blocks)
+        lines.append((inner.name, attrs, sizes, *map(numbers.get, inner.operand_values), *map(plain_of, inner.results)))
+        for value in (*inner.results, *(argument for block in blocks for argument in block.args)):
+            numbers[value] = -1 - len(numbers)
+    return tuple(lines)

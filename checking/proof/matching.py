@@ -1,0 +1,171 @@
+"""Finds the source's ops of which a rank's op computes a part."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from ...core.caching import bounded_cache
+from ...dialects.dist.tensors import DTYPES, FLOATS
+from ...dialects.dist.tiles import Shape
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, producer
+from ...dialects.pd_op.attention import first_position
+from .forms import Form, draws, form_of, is_alike, rounded
+from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, same_for
+from .rules import Sizes, applied, sizes_of
+from .shares import KINDS, nothing, side_by_side
+from .source import Node, Source
+
+_NOWHERE = (None, None)
+_IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
+
+
+def identity_of(reduction: str, dtype: str) -> float:
+    kind = KINDS.get(reduction, reduction)
+    if kind in ("sum", "prod") or dtype in FLOATS:
+        return _IDENTITIES[kind]
+    if dtype == "bool":
+        return float(kind == "min")
+    high = (1 << 8 * DTYPES[dtype][2] - dtype.startswith("int")) - 1
+    return float(high if kind == "min" else -high - 1 if dtype.startswith("int") else 0)
+
+
+def _tiles_as(held: Held, symbol: Symbol, count: int, kind: str = "sum") -> PerRank | None:
+    """An empty tile is one of any tensor, and a reduction's identity is a part of any."""
+    if symbol in held.tiles:
+        return held.tiles[symbol]
+    if held.is_empty or held.is_filled_with(identity_of(kind, held.dtype)):
+        return same_for(count, Tile((), None if held.is_empty else nothing(kind)))
+    return None
+
+
+def candidates(source: Source, form: Form, inputs: Sequence[Held]) -> list[Node]:
+    """The nodes that read the operand with the fewest readers."""
+    if not inputs:
+        return source.readers.get((form.name, rounded(tuple(form.settings.values()))), [])
+    firm = [held for held in inputs if held.tiles and not held.is_empty and held.numbers is None]
+    lists = [[source.readers.get((form.name, symbol), ()) for symbol in held.tiles] for held in firm or inputs]
+    chosen = min(lists, key=lambda nodes: sum(map(len, nodes))) if firm else [nodes for own in lists for nodes in own]
+    return list({id(node): node for nodes in chosen for node in nodes}.values())
+
+
+def _pair(first: Any, second: Any) -> tuple[Any, Any]:
+    return first, second
+
+
+def _less(base: int, number: float) -> int:
+    ensure(number % 1 == 0)
+    return int(number) - base
+
+
+class Told(NamedTuple):
+    """What an op is told of where its tiles lie, for each rank."""
+
+    counted_from: PerRank | None = None
+    # The size of the whole dimension, where the op knows it.
+    size: int | None = None
+    drawn_from: PerRank | None = None
+
+
+def counts_from(op: Op) -> Any:
+    """The position that an op's attributes give to the first row of its table, or to its first query."""
+    given = call_of(op).arguments
+    if "query_offset" in given:
+        return first_position(given["query_offset"], given["q"].shape[1], given["k"].shape[1])
+    return given.get("start_index")
+
+
+def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:
+    if draws(node.op) != draws(op):
+        return None
+    if draws(op):
+        first = form_of(op).results[0]
+        if op.attr("rng_shape", first.shape) != next(s.shape for s in node.form.results if s.index == first.index):
+            return None
+        is_given = op.definition.forward or call_of(op).arguments.get("fix_seed", call_of(op).arguments.get("seed"))
+        if not is_given and (op.attr("rng_id") is None or op.attr("rng_id") != node.op.attr("rng_id")):
+            return None
+    if told.size is not None:
+        sides = (side for side in (*node.form.inputs, *node.form.results) if side.port in ("arr", "arr_grad"))
+        if next(sides).shape[node.form.settings["axis"]] != told.size:
+            return None
+    if told.counted_from is None and told.drawn_from is None:
+        return same_for(count, _NOWHERE)
+    counted_from = told.counted_from and each(_less, (counts_from(node.op) or 0,), told.counted_from)
+    if told.counted_from and not counted_from:
+        return None
+    return each(_pair, (), counted_from or same_for(count, None), told.drawn_from or same_for(count, None))
+
+
+def matched(
+    source: Source, op: Op, form: Form, inputs: Sequence[Held], told: Told, count: int
+) -> list[dict[Symbol, PerRank]]:
+    """For each result of the form, its relations."""
+    found: list[dict[Symbol, PerRank]] = [{} for _ in form.results]
+    kind = next(iter(form.rule.carries), "sum")
+    kind = KINDS.get(kind, kind)
+    for node in candidates(source, form, inputs):
+        position = is_alike(node.form, form) and _position(node, op, told, count)
+        tiles = [_tiles_as(*pair, count, kind) for pair in zip(inputs, node.inputs)] if position else [None]
+        if position and None not in tiles:
+            zeros = frozenset(
+                index
+                for index, symbol in enumerate(node.inputs)
+                if symbol.number == 0 and symbol in inputs[index].tiles and inputs[index].is_filled_with(0)
+            )
+            results = each(applied, (node.form, sizes_of(form), zeros, node.way), position, *tiles)
+            for index, side in enumerate(form.results if results else ()):
+                found[index].setdefault(node.results[side.index], cast(PerRank, column(results, index)))
+    return found
+
+
+def _addends(kind: str, shape: Shape, whole: Shape, way: object, *tiles: Tile) -> Tile:
+    starts = [{tile.start[dim] for tile in tiles if tile.start} - {None} for dim in range(len(shape))]
+    ensure(all(len(own) < 2 for own in starts) and len(shape) == len(whole) and all(map(operator.le, shape, whole)))
+    start = tuple(0 if size == total else min(own, default=None) for own, size, total in zip(starts, shape, whole))
+    return Tile(start, side_by_side(kind, [tile.share for tile in tiles], way))
+
+
+def some_addends(source: Source, form: Form, inputs: Sequence[Held], count: int) -> dict[Symbol, PerRank]:
+    """For an `add_n` that has only some of the source's addends, as a stage has of the overflow flags."""
+    kind, found = "max" if inputs[0].dtype == "bool" else "sum", dict[Symbol, PerRank]()
+    present = [held for held in inputs if not held.is_filled_with(0)]
+    for node in candidates(source, form, present) if present else ():
+        left, tiles = list(present), list[PerRank]()
+        for symbol in node.inputs:
+            own = next((held for held in left if symbol in held.tiles), None)
+            tiles.append(own.tiles[symbol] if own else same_for(count, Tile((), nothing(kind))))
+            left = [held for index, held in enumerate(left) if own is None or index != left.index(own)]
+        settings = (kind, inputs[0].shape, node.form.results[0].shape, node.way)
+        if (
+            not left
+            and node.form.results[0].dtype == form.results[0].dtype
+            and (result := each(_addends, settings, *tiles))
+        ):
+            found[node.results[0]] = result
+    return found
+
+
+@bounded_cache
+def _reshape(before: Shape, after: Shape) -> Form:
+    b = Emitter()
+    return form_of(producer(b.reshape(b.data(name="x", shape=before), list(after))))
+
+
+def regrouped(held: Held, shape: Shape, count: int) -> dict[Symbol, PerRank]:
+    found: dict[Symbol, PerRank] = {}
+    for symbol, tiles in held.tiles.items():
+        if symbol.shape is None or shape == held.shape:
+            found[symbol] = tiles
+        for other in (other for size, other in symbol.family.items() if len(size) == len(shape) and other not in found):
+            form, sizes = (
+                _reshape(cast(Shape, symbol.shape), cast(Shape, other.shape)),
+                Sizes((held.shape,), ((0, shape),)),
+            )
+            if results := each(applied, (form, sizes, frozenset(), None), same_for(count, _NOWHERE), tiles):
+                found[other] = cast(PerRank, column(results, 0))
+    return found

@@ -1,0 +1,196 @@
+"""Follows one rank's elements through the pads, reshapes, transposes and joins around a collective."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...core.caching import bounded_cache
+from ...dialects.dist.tiles import Box, Shape
+from .relations import Start, Tile, ensure
+from .shares import KINDS, Mismatch, Share, nothing, reduced
+
+_MOST_PIECES = 1 << 12
+
+
+class Piece(NamedTuple):
+    """Elements of the `slot`-th symbol. Positions are flat: `at` in the buffer, and `origin` in the tensor."""
+
+    slot: int
+    at: int
+    origin: int
+    # For each loop over the elements: its count, its step in the buffer and its step in the tensor.
+    loops: tuple[tuple[int, int, int], ...]
+    # The tensor's dimensions along which it does not change.
+    free: tuple[bool, ...]
+    share: Share | None
+
+
+Pieces = tuple[Piece, ...]
+
+
+class _Placed(NamedTuple):
+    """A piece in a buffer of some shape. Each loop stays within one axis: (axis, count, step, step in the tensor)."""
+
+    piece: Piece
+    start: tuple[int, ...]
+    origin: int
+    loops: tuple[tuple[int, int, int, int], ...]
+
+
+@bounded_cache
+def strides_of(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _flat(position: Iterable[int], shape: Shape) -> int:
+    return sum(map(operator.mul, position, strides_of(shape)))
+
+
+def _unflat(at: int, shape: Shape) -> tuple[int, ...]:
+    return tuple(at // stride % size for stride, size in zip(strides_of(shape), shape))
+
+
+def merged(loops: Iterable[tuple[int, int, int]]) -> tuple[tuple[int, int, int], ...]:
+    found: list[tuple[int, int, int]] = []
+    for count, step, far in sorted((loop for loop in loops if loop[0] > 1), key=lambda loop: -loop[1]):
+        if found and found[-1][1:] == (count * step, count * far):
+            count *= found.pop()[0]
+        found.append((count, step, far))
+    return tuple(found)
+
+
+def of_tile(slot: int, shape: Shape, whole: Shape | None, tile: Tile) -> Piece:
+    if whole is None:
+        return Piece(slot, 0, 0, merged([(math.prod(shape), 1, 0)]), (), tile.share)
+    far = (0 if start is None else stride for start, stride in zip(tile.start, strides_of(whole)))
+    origin, free = _flat((start or 0 for start in tile.start), whole), tuple(start is None for start in tile.start)
+    return Piece(slot, 0, origin, merged(zip(shape, strides_of(shape), far)), free, tile.share)
+
+
+def _cut(piece: Piece, unit: int) -> Iterator[Piece]:
+    """Into pieces whose loops either step by multiples of `unit`, or together cross none."""
+    inner = [loop for loop in piece.loops if loop[1] % unit]
+    if piece.at % unit + sum((count - 1) * step for count, step, _ in inner) < unit:
+        yield piece
+        return
+    count, step, far = widest = max(inner, key=lambda loop: loop[1])
+    per_unit, first = unit // step, piece.at % unit // step
+    if unit % step == 0 and first + count > per_unit:
+        head = -first % per_unit
+        rows, tail = divmod(count - head, per_unit)
+        runs = [(0, [(head, step, far)]), (head, [(rows, unit, far * per_unit), (per_unit, step, far)])]
+        runs.append((count - tail, [(tail, step, far)]))
+    else:
+        ensure(count <= _MOST_PIECES)
+        runs = [(index, []) for index in range(count)]
+    for index, loops in runs:
+        if all(loop[0] for loop in loops):
+            kept = (*(loop for loop in piece.loops if loop is not widest), *(loop for loop in loops if loop[0] > 1))
+            yield from _cut(
+                piece._replace(at=piece.at + index * step, origin=piece.origin + index * far, loops=kept), unit
+            )
+
+
+def _placed(pieces: Iterable[Piece], shape: Shape) -> Iterator[_Placed]:
+    strides = strides_of(shape)
+    for unit in sorted(set(strides) - {1}):
+        pieces = [part for piece in pieces for part in _cut(piece, unit)]
+    for piece in pieces:
+        axes = (next(axis for axis, unit in enumerate(strides) if unit <= step) for _, step, _ in piece.loops)
+        loops = tuple((axis, count, step // strides[axis], far) for axis, (count, step, far) in zip(axes, piece.loops))
+        yield _Placed(piece, _unflat(piece.at, shape), piece.origin, loops)
+
+
+def _within(placed: _Placed, axis: int, low: int, high: int) -> Iterator[_Placed]:
+    own, first = [loop for loop in placed.loops if loop[0] == axis], placed.start[axis]
+    last = first + sum((count - 1) * step for _, count, step, _ in own)
+    if low <= first and last < high:
+        yield placed
+    elif low <= last and first < high:
+        _, count, step, far = widest = max(own, key=lambda loop: loop[2])
+        rest, span = tuple(loop for loop in placed.loops if loop is not widest), last - first - (count - 1) * step
+
+        def moved_on(index: int, loops: tuple[tuple[int, int, int, int], ...]) -> _Placed:
+            start = (*placed.start[:axis], first + index * step, *placed.start[axis + 1 :])
+            return _Placed(placed.piece, start, placed.origin + index * far, loops)
+
+        inside = range(max(-((first - low) // step), 0), min((high - 1 - span - first) // step + 1, count))
+        touched = range(max(-((first + span - low) // step), 0), min((high - 1 - first) // step + 1, count))
+        if inside:
+            yield moved_on(inside.start, (*rest, (axis, len(inside), step, far)))
+        for index in (*range(touched.start, inside.start), *range(inside.stop, touched.stop)) if inside else touched:
+            yield from _within(moved_on(index, rest), axis, low, high)
+
+
+def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to: Shape, shift: Shape | None) -> Pieces:
+    """Takes a box of the buffer, transposes it, and puts it at `shift` in a buffer of the shape `to`."""
+    if 0 in shape:
+        return ()
+    placed: Iterable[_Placed] = _placed(pieces, shape)
+    for axis, (low, high) in enumerate(box or ()):
+        placed = (
+            [part for one in placed for part in _within(one, axis, low, high)] if high - low < shape[axis] else placed
+        )
+    strides = strides_of(to) if perm is None else tuple(strides_of(to)[perm.index(axis)] for axis in range(len(perm)))
+    base = _flat(shift or (), to) - sum(low * stride for (low, _), stride in zip(box or (), strides))
+    return tuple(
+        one.piece._replace(
+            at=base + sum(map(operator.mul, one.start, strides)),
+            origin=one.origin,
+            loops=merged((count, step * strides[axis], far) for axis, count, step, far in one.loops),
+        )
+        for one in placed
+    )
+
+
+def as_tile(slot: int, shape: Shape, whole: Shape | None, pieces: Pieces) -> Tile:
+    """The pieces of one symbol never overlap, so enough of them in the right places fill a box."""
+    own = [piece for piece in pieces if piece.slot == slot]
+    ensure(own and sum(math.prod(loop[0] for loop in piece.loops) for piece in own) == math.prod(shape))
+    ensure(len({(piece.free, piece.share) for piece in own}) == 1)
+    if whole is None:
+        return Tile((), own[0].share)
+    ensure(len(whole) == len(shape))
+    free, starts = own[0].free, set[Start]()
+    for one in _placed(own, shape):
+        ensure(all(far == (0 if free[axis] else step * strides_of(whole)[axis]) for axis, _, step, far in one.loops))
+        sides = zip(free, _unflat(one.origin, whole), one.start, shape, whole)
+        starts.add(
+            tuple(
+                (None if size < total else 0) if is_free else there - here
+                for is_free, there, here, size, total in sides
+            )
+        )
+    start = starts.pop()
+    ensure(not starts and all(0 <= (first or 0) <= total - size for first, size, total in zip(start, shape, whole)))
+    return Tile(start, own[0].share)
+
+
+def _covers(blank: Piece, piece: Piece) -> bool:
+    """Whether `blank` lies wherever `piece` does."""
+    outer, inner = (merged((count, step, step) for count, step, _ in one.loops) for one in (blank, piece))
+    if len(outer) == 1 and outer[0][1] == 1:
+        return blank.at <= piece.at and piece.at + sum((n - 1) * step for n, step, _ in inner) < blank.at + outer[0][0]
+    return (blank.at, outer) == (piece.at, inner)
+
+
+def reduced_pieces(reduction: str, identities: frozenset[int], members: Sequence[Pieces]) -> Pieces:
+    """Keeps the pieces that each member has in the same place, or else has the reduction's identity for."""
+    shares = [{piece[:5]: piece.share for piece in pieces} for pieces in members]
+    blanks = [[piece for piece in pieces if piece.slot in identities and not piece.share] for pieces in members]
+    # Each symbol's pieces come from one member, so that they still do not overlap.
+    giver = {piece.slot: index for index, pieces in enumerate(members) for piece in pieces}
+    found: list[Piece] = []
+    for piece in (piece for index, pieces in enumerate(members) for piece in pieces if giver[piece.slot] == index):
+        if all(
+            piece[:5] in own or any(_covers(blank, piece) for blank in others) for own, others in zip(shares, blanks)
+        ):
+            parts = [own.get(piece[:5], nothing(KINDS.get(reduction, reduction))) for own in shares]
+            with suppress(Mismatch):
+                is_blank = piece.slot in identities and set(parts) <= {None, nothing(KINDS.get(reduction, reduction))}
+                found.append(piece._replace(share=None if is_blank else reduced(reduction, parts)))
+    return tuple(found)

@@ -1,0 +1,227 @@
+"""Relates each value of one program to the source, op by op."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from ...analysis.execution.storage import Buffer, Storage
+from ...core.diagnostics import PirError
+from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tiles import Offset, resolved
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
+from ...dialects.opdef.rule import WHOLE
+from ...dialects.pir.module import inputs_of, ranks_of, specs_in
+from .algebra import OWN_RULES, note_moves
+from .experts import run_at_experts
+from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand
+from .matching import Told, counts_from, identity_of, matched, regrouped
+from .packing import Move
+from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, same_for
+from .source import Source
+
+
+class Relations:
+    """For the ranks that share a program."""
+
+    def __init__(self, source: Source, program: Op, ops: Sequence[Op], windows: Mapping[Op, tuple[Any, int]]) -> None:
+        self.source, self.program, self.windows = source, program, windows
+        self.ranks, self.storage = ranks_of(program), Storage(ops)
+        self.count = len(self.ranks)
+        self.state: dict[Buffer, Held] = {}
+        self._by_rank: dict[object, PerRank] = {}
+
+    def by_rank(self, value: Any) -> PerRank:
+        """An attribute's value, with each `Offset` resolved."""
+        if value not in self._by_rank:
+            self._by_rank[value] = PerRank(tuple(resolved(value, rank) for rank in self.ranks))
+        return self._by_rank[value]
+
+    def get(self, buffer: Buffer) -> Held:
+        # A constant is related only if something reads it as a tensor.
+        if buffer not in self.state:
+            self.compute(producer(buffer[0] if isinstance(buffer, tuple) else buffer))
+        return self.state[buffer]
+
+    def of(self, value: SSAValue) -> Held:
+        return self.get(self.storage.of(value))
+
+    def filled(self, spec: Spec, number: Any) -> Held:
+        held = Held(spec.shape, spec.dtype)
+        if isinstance(number, Offset):
+            held.numbers = each(float, (), self.by_rank(number))
+            number = held.numbers.items[0] if held.numbers and len(set(held.numbers.items)) == 1 else None
+        if number is not None:
+            self.fill(held, float(bool(number)) if spec.dtype == "bool" else number)
+        return held
+
+    def fill(self, held: Held, number: float) -> None:
+        held.numbers = same_for(self.count, float(number))
+        held.tiles[self.source.constant(number)] = same_for(self.count, Tile(()))
+
+    def put(self, buffer: Buffer, held: Held) -> None:
+        """Adds what follows from the relations."""
+        for symbol in list(held.tiles) if self.source.bridges else ():
+            self._bridge(held, symbol)
+        for symbol, tiles in list(held.tiles.items()) if held.numbers is None else ():
+            if symbol.number is not None and tiles is same_for(self.count, Tile(())):
+                self.fill(held, symbol.number)
+        self.state[buffer] = held
+
+    def _bridge(self, held: Held, symbol: Symbol) -> None:
+        for other, function, (mesh, *settings) in self.source.bridges.get(symbol, ()):
+            if (
+                other not in held.tiles
+                and (mesh is None or self.ranks[0] in mesh)
+                and len(held.shape) == len(other.shape or ())
+            ):
+                tiles = each(function, (None, *settings, held.shape), held.tiles[symbol])
+                if tiles:
+                    held.tiles[other] = tiles
+                    self._bridge(held, other)
+
+    def compute(self, op: Op) -> None:
+        if op.definition.views or op.definition.is_plumbing:
+            return
+        buffers, specs = self.storage.flat(op.results), specs_in(op.results)
+        if (number := fill_of(op)) is not None:
+            self.put(buffers[0], self.filled(spec_of(op.results[0]), number))
+        elif copied := copied_operand(op):
+            spec, held = spec_of(op.results[0]), self.of(copied)
+            self.put(
+                buffers[0],
+                held
+                if (held.shape, held.dtype) == (spec.shape, spec.dtype)
+                else replace(
+                    held,
+                    shape=spec.shape,
+                    dtype=spec.dtype,
+                    tiles=dict(held.tiles),
+                    packing=held.packing if held.shape == spec.shape else None,
+                ),
+            )
+        else:
+            results = {index: Held(spec.shape, spec.dtype) for index, spec in enumerate(specs) if spec}
+            inputs = self._region(op, results) if op.regions else self._relate(op, results)
+            for index, held in results.items():
+                if not (held.tiles or held.is_empty or held.routed or held.numbers):
+                    held.loss = next((one.loss for one in inputs if one.loss), None)
+                    held.loss = held.loss or (
+                        None
+                        if held.packing and any(one.tiles or one.packing for one in inputs)
+                        else self.explain(op, inputs)
+                    )
+                self.put(buffers[index], held)
+
+    def explain(self, op: Op, inputs: Sequence[Held]) -> Loss:
+        form = None if op.regions else form_of(op)
+        ports = [side.port for side in form.inputs] if form else []
+        holds = "; ".join(f"'{port}' holds {describe_held(held)}" for port, held in zip(ports, inputs))
+        symbols = [symbol for held in inputs for symbol in held.tiles if symbol.shape is not None]
+        readers = {name for name, symbol in self.source.readers if symbols and symbol is symbols[0]}
+        if form and form.name in readers:
+            needed = (
+                "the source's op needs other settings, or tiles that fit each other and whose reductions are complete"
+            )
+        else:
+            needed = (
+                f"the source applies {' and '.join(sorted(readers))} to that"
+                if readers
+                else "the source has no such op"
+            )
+        return Loss(op, self.ranks[0], f"{holds}\n  needed: {needed}" if holds else needed)
+
+    def _region(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
+        inputs = [self.of(value) for value in inputs_of(op) if kind_of(value)]
+        whole = [
+            [
+                s
+                for s, tiles in held.tiles.items()
+                if s.shape in (None, held.shape) and not any(t.share for t in tiles.items)
+            ]
+            for held in inputs
+        ]
+        for key in ((region_key(op), *symbols) for symbols in itertools.islice(itertools.product(*whole), 64)):
+            for index, symbol in self.source.symbols.get(key, {}).items():
+                results[index].tiles[symbol] = same_for(self.count, Tile((0,) * len(symbol.shape)))
+        for buffer in set(self.storage.written_by(op)) & self.state.keys():
+            self.state[buffer] = Held(
+                self.state[buffer].shape, self.state[buffer].dtype, loss=Loss(op, self.ranks[0], "it writes in place")
+            )
+        return inputs
+
+    def _relate(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
+        if not op.definition.is_known or (op.definition.has_effect and not op.results):
+            raise PirError(f"{op.name} is unknown, so the proof has no rule for it", op)
+        if operand := regrouped_operand(op):
+            held = self.of(operand)
+            results[0].tiles, results[0].numbers = (
+                {} if held.is_empty else regrouped(held, results[0].shape, self.count),
+                held.numbers,
+            )
+            note_moves(self, results[0], [Move(held)])
+            return [held]
+        form, buffers = form_of(op), self.storage.flat(op.operand_values)
+        inputs, own = (
+            [self.get(buffers[side.index]) for side in form.inputs],
+            [results[side.index] for side in form.results],
+        )
+        if all(held.is_empty for held in own):
+            return inputs
+        if "first_expert" in op.definition.attrs and inputs[1].routed:
+            run_at_experts(self.source, form, inputs, self.by_rank(call_of(op).first_expert), own)
+            return inputs
+        if op.definition.is_optimizer and not self.source.scales_loss:
+            form, inputs = self._never_skipped(op, form, inputs)
+        if not call_of(op).arguments.get("first_expert"):
+            for held, tiles in zip(own, matched(self.source, op, form, inputs, self._told(op), self.count)):
+                held.tiles = tiles
+        self._fold(op, form, inputs, own)
+        rule = OWN_RULES.get(form.name)
+        if rule:
+            rule(self, op, inputs, own)
+        return inputs
+
+    def _never_skipped(self, op: Op, form: Form, inputs: list[Held]) -> tuple[Form, list[Held]]:
+        kept = [
+            i
+            for i, (side, held) in enumerate(zip(form.inputs, inputs))
+            if side.port != "skip_update" or not held.is_filled_with(0)
+        ]
+        return (
+            (form, inputs)
+            if len(kept) == len(inputs)
+            else (replace(form, inputs=tuple(form.inputs[i] for i in kept)), [inputs[i] for i in kept])
+        )
+
+    def _told(self, op: Op) -> Told:
+        start, size = self.windows.get(op) or (counts_from(op), None)
+        offset = op.attr("rng_offset", (0,) * len(form_of(op).results[0].shape)) if draws(op) else None
+        return Told(
+            None if start is None else self.by_rank(start), size, None if offset is None else self.by_rank(offset)
+        )
+
+    def _fold(self, op: Op, form: Form, inputs: Sequence[Held], results: Sequence[Held]) -> None:
+        """A reduction over nothing gives its identity, and a linear op takes zeros to zeros."""
+        lacking = {f for side in form.inputs for f, size in zip(side.dims, side.shape) if not size} - {
+            WHOLE,
+            *form.whole,
+        }
+        groups = (
+            [held for side, held in zip(form.inputs, inputs) if side.port in entry.split("+")]
+            for entry in form.rule.linear
+        )
+        is_zero = "sum" in form.rule.carries and any(
+            g and all(h.is_filled_with(0) or h.is_empty for h in g) for g in groups
+        )
+        for side, held in zip(form.results, results):
+            if side.index not in form.whole_results and not (form.rule.reduce == "avg" and lacking):
+                if lacking - set(side.dims):
+                    self.fill(held, identity_of(form.rule.reduce, held.dtype))
+                elif is_zero and not any(one.is_empty for one in inputs):
+                    self.fill(held, 0)

@@ -1,0 +1,135 @@
+"""What the ranks of one program hold of the source's tensors.
+
+All that differs from rank to rank is an interned `PerRank`, which does not say what tensor it is about. So equal layers
+and equal stages work it out once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from ...core.caching import bounded_cache
+from ...core.interning import Interned
+from ...dialects.dist.tiles import Shape
+from ...dialects.opdef.operation import Op
+from .shares import Mismatch, Share, describe
+
+T = TypeVar("T")
+# None stands for every start: the tensor does not change along that dimension.
+Start = tuple[int | None, ...]
+
+
+@dataclass(eq=False)
+class Symbol:
+    """A tensor of the source. Equal ops on equal tensors give one symbol. A constant has no shape, and fits any."""
+
+    shape: Shape | None
+    dtype: str
+    about: str
+    number: float | None = None
+    # The symbols with the same elements in other shapes.
+    family: dict[Shape, Symbol] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Interned):
+    """A rank holds this share of the box that begins here."""
+
+    start: Start
+    share: Share | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PerRank(Interned):
+    items: tuple[Any, ...]
+
+
+def same_for(count: int, item: object) -> PerRank:
+    return _repeated(count, item, type(item))
+
+
+@bounded_cache
+def _repeated(count: int, item: object, _: type) -> PerRank:
+    return PerRank((item,) * count)
+
+
+@bounded_cache
+def each(function: Callable[..., object], settings: tuple[object, ...], *vectors: PerRank) -> PerRank | None:
+    """`function(*settings, *items)` for each rank, unless it fails for one."""
+    done: dict[tuple[object, ...], object] = {}
+    rows = list(zip(*(vector.items for vector in vectors)))
+    try:
+        for row in rows:
+            if row not in done:
+                done[row] = function(*settings, *row)
+    except Mismatch:
+        return None
+    return PerRank(tuple(map(done.__getitem__, rows)))
+
+
+@bounded_cache
+def column(vector: PerRank, index: int) -> PerRank | None:
+    items = tuple(row[index] for row in vector.items)
+    return None if None in items else PerRank(items)
+
+
+def ensure(condition: object) -> None:
+    if not condition:
+        raise Mismatch
+
+
+class Packed(NamedTuple):
+    """For each rank, pieces of tensors that lie anywhere in its buffer. A piece names its symbol by position."""
+
+    symbols: tuple[Symbol, ...]
+    pieces: PerRank
+
+
+class Loss(NamedTuple):
+    """The first op on the way to a value that had no relation to the source."""
+
+    op: Op
+    rank: int
+    reason: str
+
+
+@dataclass(eq=False)
+class Held:
+    """All that is known of one buffer. Each entry of `tiles` is true by itself."""
+
+    shape: Shape
+    dtype: str
+    tiles: dict[Symbol, PerRank] = field(default_factory=dict)
+    # The one number that fills it, for each rank.
+    numbers: PerRank | None = None
+    # How it was put together, worked out only if it is sent. `is_packed` says that it is yet to be taken apart.
+    packing: Callable[[], Packed | None] | None = None
+    is_packed: bool = False
+    routed: Any = None
+    loss: Loss | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    def is_filled_with(self, number: float) -> bool:
+        return self.numbers is not None and self.numbers is same_for(len(self.numbers.items), float(number))
+
+
+def describe_tile(tile: Tile, shape: Shape, symbol: Symbol) -> str:
+    spans = [
+        f"{('rows', 'columns')[dim] if dim < 2 == len(shape) or not dim else 'places'} {start}-{start + size - 1}"
+        + f" of dimension {dim}" * (dim > 0 and len(shape) != 2)
+        for dim, (start, size, whole) in enumerate(zip(tile.start, shape, symbol.shape or ()))
+        if start is not None and size != whole
+    ]
+    return f"{' and '.join(spans) or 'all'} of {symbol.about}" + (f", {describe(tile.share)}" if tile.share else "")
+
+
+def describe_held(held: Held, index: int = 0) -> str:
+    if not held.tiles:
+        return "an empty tile" if held.is_empty else "nothing that the source has"
+    symbol, tiles = next(iter(held.tiles.items()))
+    return describe_tile(tiles.items[index], held.shape, symbol)

@@ -1,0 +1,288 @@
+"""Follows each program through its startup, one micro-batch and the update."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, cast
+
+from ...analysis.execution.communication import Event
+from ...analysis.execution.matching import Meetings
+from ...analysis.execution.order import Execution, job_of
+from ...analysis.execution.rendezvous import Process
+from ...analysis.execution.storage import Buffer, buffer_spec
+from ...analysis.execution.timeline import UPDATE_JOBS
+from ...core.diagnostics import PirError
+from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tiles import Shape
+from ...dialects.opdef.buffers import buffer_uses, is_overwritten
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, kind_of, spec_of
+from ...dialects.pd_op import AddInplaceOp, UpdateLossScalingInplaceOp
+from ...dialects.pir import AllToAllVOp
+from ...dialects.pir.module import body_ops, inside, is_variable, layout_of, name_of, ranks_of, startup_of
+from .algebra import LOSS_SCALE
+from .claims import Claim, seeded
+from .collectives import Arrival, Network
+from .experts import travelled
+from .forms import form_of, kind_of_number
+from .matching import regrouped
+from .packing import unpack
+from .ranks import Relations
+from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, same_for
+from .schedules import verify_schedule
+from .shares import scaled
+from .source import Source
+
+
+@dataclass
+class Findings:
+    """What all programs claim, by what it is about, its symbol and its layout."""
+
+    claims: dict[tuple[str, Symbol, Spec], list[Claim]] = field(default_factory=dict)
+    # The names of what the programs yield and keep.
+    named: set[tuple[str, str]] = field(default_factory=set)
+    # All that decides a loss scale that the source lacks. It must be the same everywhere.
+    loss_scaling: set[Hashable] = field(default_factory=set)
+
+    def claim(self, what: str, symbol: Symbol, layout: Spec, claim: Claim) -> None:
+        self.claims.setdefault((what, symbol, layout), []).append(claim)
+
+
+class Step:
+    def __init__(
+        self, source: Source, program: Op, windows: Any, meetings: Meetings, network: Network, findings: Findings
+    ) -> None:
+        self.source, self.program, self.windows = source, program, windows
+        self.meetings, self.network, self.findings = meetings, network, findings
+        self.execution = Execution(inside(program))
+        self.variables = self.execution.variables
+        # For a variable that the source lacks: what startup gives it, and then the symbol that it always holds.
+        self.first_values: dict[str, Held] = {}
+        self.invariants: dict[Buffer, Symbol] = {}
+        self.addends: dict[Buffer, Held | None] = {}
+
+    def run(self) -> Process:
+        yield from self._startup(body_ops(startup_of(inside(self.program))))
+        relations = Relations(self.source, self.program, self.execution.ops, self.windows)
+        for value, op in self.variables.items():
+            relations.put(value, self._variable(relations, op))
+        if len({(name_of(op), layout_of(op)) for op in self.variables.values()}) < len(self.variables):
+            self._refuse_aliases()
+        verify_schedule(self.execution, self.program, self.addends)
+        last = self.execution.micro_batches - 1
+        jobs = [job for job, _ in self.execution.step(range(last, last + 1))]
+        for job in (job for job in jobs if job.name not in UPDATE_JOBS):
+            yield from self._follow(relations, self.execution.parts[job.name])
+        if last:
+            self._claim_variables(relations, self.source.before_update, "after a micro-batch")
+        for buffer in list(self.addends):
+            relations.put(buffer, self._accumulated(relations, buffer, self.addends.pop(buffer)))
+        for job in (job for job in jobs if job.name in UPDATE_JOBS):
+            yield from self._follow(relations, self.execution.parts[job.name])
+        self._claim_variables(relations, self.source.final, "after a step")
+
+    def _refuse_aliases(self) -> None:
+        """Two declarations of one variable share a buffer, which the proof would take for two."""
+        counts = Counter((name_of(op), layout_of(op)) for op in self.variables.values())
+        for value, op in self.variables.items():
+            if counts[name_of(op), layout_of(op)] > 1 and is_overwritten(value):
+                raise PirError(f"'{name_of(op)}' is declared twice, and written to", op)
+
+    def _given(self, op: Op, symbol: Symbol, layout: Spec, spec: Spec) -> Held:
+        tiles = seeded(layout, spec.shape, self.program)
+        if tiles is None or symbol.shape != layout.shape or kind_of_number(symbol.dtype) != kind_of_number(spec.dtype):
+            raise PirError(f"'{name_of(op)}' is declared as {spec}, which is not each rank's tile of the source's", op)
+        return Held(spec.shape, spec.dtype, {symbol: tiles})
+
+    def _input(self, op: Op) -> Held:
+        theirs = self.source.declarations.get(name_of(op))
+        if name_of(op) not in self.source.inputs or (theirs and is_variable(theirs) != is_variable(op)):
+            raise PirError(f"the source has no input '{name_of(op)}'", op)
+        return self._given(op, self.source.inputs[name_of(op)], layout_of(op), spec_of(op.results[0]))
+
+    def _startup(self, ops: Sequence[Op]) -> Process:
+        relations = Relations(self.source, self.program, ops, self.windows)
+        storage, setters = relations.storage, [op for op in ops if op.definition.publishes]
+        declared = {name_of(op): op for op in self.variables.values()}
+        given, first = {storage.of(op.operand_values[0]): op for op in setters}, dict[Buffer, Held]()
+        for op in (op for op in ops if not op.definition.publishes):
+            relations.state.update({buffer: first[buffer] for buffer in storage.written_by(op) if buffer in first})
+            yield from self._follow(relations, [op])
+            for buffer in (buffer for buffer in storage.flat(op.results) if buffer in given):
+                first[buffer], name = relations.get(buffer), name_of(given[buffer])
+                # What is derived from a variable follows the value that the user may give it.
+                if name in self.source.inputs and name in declared:
+                    layout = self._set_as(given[buffer], declared[name])
+                    relations.state[buffer] = self._given(
+                        given[buffer], self.source.inputs[name], layout, buffer_spec(buffer) or layout
+                    )
+        for op in (op for op in setters if name_of(op) in declared):
+            name, held = name_of(op), first[storage.of(op.operand_values[0])]
+            self.first_values[name] = held
+            if name in self.source.initial:
+                layout = self._set_as(op, declared[name])
+                self.findings.claim(
+                    f"the first value of '{name}'", self.source.initial[name], layout, Claim(op, self.program, held)
+                )
+        # Without any startup, the user gives every variable.
+        for name in (declared.keys() & self.source.initial.keys()) - self.first_values.keys() if setters else ():
+            raise PirError(f"startup does not set '{name}', as the source's does", declared[name])
+
+    @staticmethod
+    def _set_as(setter: Op, declaration: Op) -> Spec:
+        """Paddle's per-rank startup yields whole tensors."""
+        layout = setter.attr("layout") or layout_of(declaration)
+        return (
+            layout.plain
+            if "layout" not in setter.attributes and spec_of(setter.operand_values[0]).shape == layout.shape
+            else layout
+        )
+
+    def _variable(self, relations: Relations, op: Op) -> Held:
+        """One that the source lacks is a master, an accumulator, or part of loss scaling."""
+        if name_of(op) in self.source.declarations:
+            return self._input(op)
+        value, first = op.results[0], self.first_values.get(name_of(op))
+        spec, held = (
+            spec_of(value),
+            Held(
+                spec_of(value).shape,
+                spec_of(value).dtype,
+                loss=Loss(op, relations.ranks[0], "the source has no such variable"),
+            ),
+        )
+        writers = buffer_uses(value).writers
+        if first and first.numbers and writers and all(isinstance(w, UpdateLossScalingInplaceOp) for w in writers):
+            settings = [(job_of(cast(Op, w)) in UPDATE_JOBS, *form_of(cast(Op, w)).settings.items()) for w in writers]
+            self.findings.loss_scaling.add((name_of(op), first.numbers.items[0], *settings))
+            c = call_of(cast(Op, writers[0]))
+            is_scale = (
+                cast(Op, writers[0]).operand("prev_loss_scaling") is value
+                and min(*first.numbers.items, c.incr_ratio) > 0
+            )
+            is_last = len(writers) == 1 and (
+                cast(Op, writers[0]).role == "optimize" and (settings[0][0] or not self.source.merging)
+            )
+            return (
+                replace(held, numbers=same_for(relations.count, LOSS_SCALE), loss=None)
+                if is_scale and is_last
+                else held
+            )
+        if first and first.is_filled_with(0):
+            self.invariants[value] = self.source.constant(0)
+            if self.source.merging:
+                self.addends[value] = None
+                return held
+            return relations.filled(spec, 0)
+        for symbol in (symbol for symbol in first.tiles if symbol in self.source.inputs.values()) if first else ():
+            self.invariants[value] = symbol
+            self.findings.claim(
+                f"the first value of '{name_of(op)}'", symbol, layout_of(op), Claim(op, self.program, cast(Held, first))
+            )
+            return self._given(op, symbol, layout_of(op), spec)
+        return held
+
+    def _accumulated(self, relations: Relations, buffer: Any, addend: Held | None) -> Held:
+        spec = spec_of(buffer)
+        if addend is None or addend.is_filled_with(0):
+            held = relations.filled(spec, 0)
+        else:
+            held = Held(spec.shape, spec.dtype, loss=addend.loss)
+        for symbol, tiles in addend.tiles.items() if addend else ():
+            for total, factor in self.source.sums.get(symbol, ()):
+                assert addend is not None
+                own = each(_summed, (addend.shape, total.shape, factor), tiles)
+                summed = Held(addend.shape, addend.dtype, {total: own} if own else {})
+                if addend.shape == spec.shape or math.prod(spec.shape) == 1:
+                    held.tiles |= regrouped(summed, spec.shape, relations.count)
+        return held
+
+    def _claim_variables(self, relations: Relations, symbols: Mapping[str, Symbol], when: str) -> None:
+        names = {symbol: name for name, symbol in self.source.inputs.items()} if self.invariants else {}
+        for value, op in self.variables.items():
+            invariant, name = self.invariants.get(value), name_of(op)
+            symbol = symbols.get(name if invariant is None else names.get(invariant, ""), invariant)
+            self.findings.named.add(("variable", name))
+            if symbol is not None and value not in self.addends:
+                layout = layout_of(op) if symbol.number != 0 or invariant is None else spec_of(value)
+                self.findings.claim(f"'{name}' {when}", symbol, layout, Claim(op, self.program, relations.of(value)))
+
+    def _follow(self, relations: Relations, ops: Sequence[Op]) -> Process:
+        for op in ops:
+            definition = op.definition
+            if definition.declares:
+                relations.put(op.results[0], self._input(op))
+            elif definition.publishes:
+                self._publish(relations, op)
+            elif definition.communicates:
+                yield from self._communicate(relations, op)
+            elif definition.may_write and not self.addends.keys().isdisjoint(relations.storage.written_by(op)):
+                buffer = relations.storage.of(op.operand_values[0])
+                if not isinstance(op, AddInplaceOp) or self.addends[buffer] is not None:
+                    raise PirError("an accumulator can only be added to, once for each micro-batch", op)
+                self.addends[buffer] = relations.of(op.y)
+            elif isinstance(op, UpdateLossScalingInplaceOp) and not self.source.scales_loss:
+                if not relations.of(op.found_infinite).is_filled_with(0):
+                    raise PirError("the loss scale depends on more than overflows", op)
+                for buffer in relations.storage.written_by(op):
+                    relations.state[buffer] = replace(relations.state[buffer], numbers=None, tiles={})
+            elif op.operand_values:
+                relations.compute(op)
+
+    def _publish(self, relations: Relations, op: Op) -> None:
+        name = name_of(op)
+        if name not in self.source.outputs:
+            raise PirError(f"the source has no output '{name}'", op)
+        if self.execution.micro_batches > 1 and (job_of(op) in UPDATE_JOBS) != (name in self.source.outputs_of_update):
+            raise PirError(f"'{name}' is not yielded as often as in the source", op)
+        self.findings.named.add(("output", name))
+        claim = Claim(op, self.program, relations.of(op.operand_values[0]))
+        self.findings.claim(f"the output '{name}'", self.source.outputs[name], layout_of(op), claim)
+
+    def _communicate(self, relations: Relations, op: Op) -> Process:
+        operands = [relations.of(value) for value in op.operand_values if kind_of(value)]
+        arrival, members = (
+            Arrival(op, self.program, operands[0] if operands else None),
+            self.meetings.among(op, self.program),
+        )
+        if -1 in members:
+            raise PirError(f"{op.name} needs a rank that has no program", op)
+        spec = spec_of(op.results[0]) if op.results else None
+        held = Held(spec.shape, spec.dtype) if spec else None
+        if isinstance(op, AllToAllVOp) and held:
+            if len(members) > 1:
+                raise PirError("tokens travel between ranks whose programs differ", op)
+            travelled(op, self.network.rings([arrival])[0], operands[0], operands[1], held)
+            held.loss = next((one.loss for one in operands if one.loss), None)
+        else:
+            content, arrivals = yield Event(op, "all_reduce", members, Spec((), "bool")), arrival
+            if held:
+                unpack(held, content)
+                if not held.tiles and not held.is_packed and not held.is_empty:
+                    held.loss = _explained(op, arrivals)
+        if held:
+            relations.put(relations.storage.of(op.results[0]), held)
+
+
+def _summed(shape: Shape, whole: Shape, factor: Fraction, tile: Tile) -> Tile:
+    """A constant's tile has no start, and only parts of a sum commute with the sum over the micro-batches."""
+    ensure((not tile.share or (tile.share.kind == "sum" and not tile.share.outer)) and len(shape) == len(whole))
+    start = tile.start or tuple(0 if size == total else None for size, total in zip(shape, whole))
+    return Tile(start, scaled(tile.share, factor))
+
+
+def _explained(op: Op, arrivals: Sequence[Arrival]) -> Loss:
+    held = [(ranks_of(arrival.program), arrival.held) for arrival in arrivals if arrival.held]
+    earlier = next((one.loss for _, one in held if one.loss), None)
+    brought = "; ".join(
+        f"rank {ranks[at]} brings {describe_held(one, at)}"
+        for ranks, one in held[:2]
+        for at in sorted({0, len(ranks) - 1})
+    )
+    return earlier or Loss(
+        op, ranks_of(arrivals[0].program)[0], f"{brought}\n  needed: parts of one box of one value, for this reduction"
+    )
