@@ -1,5 +1,7 @@
-"""How much `pir-check --prove` proves: python proof_sweep.py corpus|paddle|cases|models|random [FIRST COUNT]"""
+"""How much `pir-check --prove` proves: python proof_sweep.py corpus|paddle|cases|models|random|mutants [FIRST COUNT]"""
 
+import itertools
+import random
 import sys
 import tempfile
 import warnings
@@ -11,6 +13,7 @@ from pir_opt import api
 
 sys.path[:0] = [str(ROOT / "tests"), str(SHARED)]
 
+from mutants import mutants, verdict  # noqa: E402
 from proving import case_pairs, corpus_pairs, fuzz_pair, paddle_pairs  # noqa: E402
 
 
@@ -30,10 +33,31 @@ def model_pairs():
         yield name, step, api.transform(step, "zero{stage=3},gradient-merge,optimize-collectives,overlap")
 
 
+def judge_mutants(first, count):
+    """Ten of each program: the random ones, and for every fifth a small one of the corpus."""
+    folder, verdicts = Path(tempfile.mkdtemp()), []
+    corpus = list(corpus_pairs(only="mlp"))
+    for seed in itertools.count(first):
+        pair = fuzz_pair(seed) if seed % 5 else random.Random(seed).choice(corpus)
+        if pair is None or verdict(*pair[1:]) != (True, None):
+            continue
+        for damage, mutant in itertools.islice(mutants(pair[2], seed, folder), 10):
+            verdicts.append(verdict(pair[1], mutant))
+            if verdicts[-1][1]:
+                print(f"PROVED BUT WRONG: seed {seed}, {pair[0]}, {damage}: {verdicts[-1][1]}", flush=True)
+        if len(verdicts) >= count:
+            break
+    proved, wrong = (sum(bool(one[index]) for one in verdicts) for index in (0, 1))
+    print(f"of {len(verdicts)} mutants, {proved} are proved, and a run shows {wrong} of those to be wrong")
+    return wrong
+
+
 if __name__ == "__main__":
     need_shared()
     warnings.simplefilter("ignore")
     first, count = map(int, sys.argv[2:4] or (0, 2000))
+    if sys.argv[1] == "mutants":
+        sys.exit(bool(judge_mutants(first, count)))
     pairs = {
         "corpus": corpus_pairs,
         "paddle": paddle_pairs,

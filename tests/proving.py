@@ -31,8 +31,8 @@ def under_each_pass(name, step, passes):
             continue
 
 
-def corpus_pairs(passes=TRAINING_PASSES):
-    for case in all_cases():
+def corpus_pairs(passes=TRAINING_PASSES, only=""):
+    for case in (case for case in all_cases() if case.name.startswith(only)):
         step = case.load() if case.has("train.pir") else api.transform(case.load("forward.pir"), *case.training())
         yield from under_each_pass(case.name, step, passes)
 

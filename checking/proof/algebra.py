@@ -240,6 +240,11 @@ def _reduction(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence
         ranks.fill(results[0], 0)
 
 
+@_rule_for("expand")
+def _expand(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
+    _take(ranks, results[0], inputs[0])
+
+
 @_rule_for("cast")
 def _cast(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     """Booleans may travel as integers."""

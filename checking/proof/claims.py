@@ -16,10 +16,11 @@ from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Shape, box_shape, tile, volume
 from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import ranks_of
+from .components import Mismatch
 from .forms import kind_of_number
 from .matching import identity_of
-from .relations import Held, PerRank, Symbol, Tile, describe_held, describe_tile, same_for
-from .shares import KINDS, Mismatch, Share, addend, nothing, reduced, scaled
+from .relations import Held, PerRank, Symbol, Tile, describe_held, describe_tile, per_rank, same_for
+from .shares import KINDS, Share, addend, nothing, reduced, scaled
 
 
 def _seed(layout: Spec, rank: int) -> Tile:
@@ -42,7 +43,7 @@ def seeded(layout: Spec, shape: Shape, program: Op) -> PerRank | None:
     ranks = ranks_of(program)
     if any((layout.dist and rank not in layout.dist.mesh) or layout.local(rank).shape != shape for rank in ranks):
         return None
-    return PerRank(tuple(_seed(layout, rank) for rank in ranks))
+    return per_rank(tuple(_seed(layout, rank) for rank in ranks))
 
 
 class Claim(NamedTuple):

@@ -16,10 +16,10 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op
 from ...dialects.pir import ExchangeOp
 from ...dialects.pir.module import ranks_of
+from .components import Mismatch
 from .packing import identities_in, on_common_symbols, packed
 from .pieces import Piece, Pieces, moved, reduced_pieces
-from .relations import Held, Packed, PerRank, same_for
-from .shares import Mismatch
+from .relations import Held, Packed, PerRank, per_rank, same_for
 
 
 class Arrival(NamedTuple):
@@ -69,7 +69,7 @@ def _completed(
                 results[program][at] = outcome
     except Mismatch:
         return None
-    return [PerRank(tuple(items)) for items in results]
+    return [per_rank(tuple(items)) for items in results]
 
 
 class Network:
@@ -93,7 +93,7 @@ class Network:
             if len(calls) > 1 or not is_sound:
                 raise PirError("the ranks do not make this call alike", arrivals[0].op)
             self._rings[key] = (
-                PerRank(tuple(tuple(map(places.__getitem__, ring)) for ring in dict.fromkeys(named.values()))),
+                per_rank(tuple(tuple(map(places.__getitem__, ring)) for ring in dict.fromkeys(named.values()))),
                 events[0],
             )
         return self._rings[key]
@@ -142,7 +142,7 @@ def _exchanged_among(
 
     try:
         return [
-            PerRank(tuple(tuple(received(rank)) if rank in dst.placed.mesh else () for rank in own)) for own in ranks
+            per_rank(tuple(tuple(received(rank)) if rank in dst.placed.mesh else () for rank in own)) for own in ranks
         ]
     except Mismatch:
         return None

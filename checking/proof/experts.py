@@ -10,7 +10,7 @@ from ...dialects.dist.tiles import Shape
 from ...dialects.pir import AllToAllVOp
 from .forms import Form, Side
 from .matching import candidates
-from .relations import Held, PerRank, Symbol, Tile, column, each, ensure
+from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, per_rank
 from .rules import Sizes, applied
 from .shares import reduced
 from .source import Source
@@ -35,19 +35,19 @@ class Routed(NamedTuple):
 
 @bounded_cache
 def _spread(members: PerRank, tiles: PerRank) -> PerRank:
-    return PerRank(tuple(tuple(tiles.items[at] for at in ring) for ring in members.items))
+    return per_rank(tuple(tuple(tiles.items[at] for at in ring) for ring in members.items))
 
 
 @bounded_cache
 def _returned(members: PerRank, places: PerRank, tiles: PerRank) -> PerRank | None:
     own = [{tiles.items[at][place] for at in ring} for ring, place in zip(members.items, places.items)]
-    return PerRank(tuple(found.pop() for found in own)) if all(len(found) == 1 for found in own) else None
+    return per_rank(tuple(found.pop() for found in own)) if all(len(found) == 1 for found in own) else None
 
 
 def travelled(op: AllToAllVOp, rings: PerRank, x: Held, ids: Held, result: Held) -> None:
     """All members run this one program."""
     seats = {at: (tuple(at for _, at in ring), place) for ring in rings.items for place, (_, at) in enumerate(ring)}
-    route = Route(ids, op.experts_per_rank, *(PerRank(tuple(seats[at][i] for at in sorted(seats))) for i in (0, 1)))
+    route = Route(ids, op.experts_per_rank, *(per_rank(tuple(seats[at][i] for at in sorted(seats))) for i in (0, 1)))
     if not op.returns:
         result.routed = Routed(
             route, x.shape, {s: _spread(route.members, tiles) for s, tiles in x.tiles.items()}, x is ids

@@ -59,7 +59,7 @@ def _pair(first: Any, second: Any) -> tuple[Any, Any]:
 
 def _less(base: int, number: float) -> int:
     ensure(number % 1 == 0)
-    return int(number) - base
+    return int(number - base)
 
 
 class Told(NamedTuple):

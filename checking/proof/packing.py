@@ -9,10 +9,11 @@ from typing import NamedTuple, cast
 
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Box, Shape
+from .components import ONE, ZERO
 from .matching import identity_of
 from .pieces import Pieces, as_tile, moved, of_tile, reduced_pieces
 from .relations import Held, Packed, PerRank, Symbol, Tile, each, ensure, same_for
-from .shares import ONE, ZERO, product, scaled
+from .shares import product, scaled
 
 
 def _with_tile(slot: int, shape: Shape, whole: Shape | None, pieces: Pieces, tile: Tile) -> Pieces:
@@ -23,10 +24,18 @@ def _renumbered(slots: tuple[int, ...], pieces: Pieces) -> Pieces:
     return tuple(piece._replace(slot=slots[piece.slot]) for piece in pieces)
 
 
+@bounded_cache
+def _has_shares(tiles: PerRank) -> bool:
+    return any(tile.share for tile in tiles.items)
+
+
 def packed(held: Held, count: int) -> Packed:
     found = (held.packing() if held.packing and not held.is_empty else None) or Packed((), same_for(count, ()))
     symbols, pieces = list(found.symbols), found.pieces
     for symbol, tiles in () if held.is_empty else held.tiles.items():
+        if symbol in symbols and _has_shares(tiles):
+            own = each(as_tile, (symbols.index(symbol), frozenset(), held.shape, symbol.shape), pieces)
+            symbol = symbol if own is tiles else symbol.twin
         symbols += [symbol] * (symbol not in symbols)
         pieces = cast(PerRank, each(_with_tile, (symbols.index(symbol), held.shape, symbol.shape), pieces, tiles))
     return Packed(tuple(symbols), pieces)
@@ -50,12 +59,15 @@ def _slots_in(pieces: PerRank) -> tuple[int, ...]:
 def unpack(held: Held, content: Packed | None) -> None:
     """Gives the buffer a tile of each symbol whose pieces make one."""
     held.packing = lambda: content
-    for slot in _slots_in(content.pieces) if content and not held.is_empty else ():
-        assert content is not None
+    if content is None or held.is_empty:
+        return
+    zeros = identities_in(content.symbols, "sum", held.dtype)
+    for slot in _slots_in(content.pieces):
         symbol = content.symbols[slot]
-        tiles = each(as_tile, (slot, held.shape, symbol.shape), content.pieces)
-        if tiles:
-            held.tiles.setdefault(symbol, tiles)
+        tiles = each(as_tile, (slot, zeros, held.shape, symbol.shape), content.pieces)
+        symbol = symbol.original or symbol
+        if tiles and (symbol not in held.tiles or not _has_shares(tiles)):
+            held.tiles[symbol] = tiles
         held.is_packed |= not tiles
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Box, Shape
-from .relations import Start, Tile, ensure
-from .shares import KINDS, Mismatch, Share, nothing, reduced
+from .components import Mismatch
+from .relations import Start, Tile, ensure, open_tile
+from .shares import KINDS, Share, nothing, reduced
 
 _MOST_PIECES = 1 << 12
 
@@ -147,10 +148,17 @@ def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to:
     )
 
 
-def as_tile(slot: int, shape: Shape, whole: Shape | None, pieces: Pieces) -> Tile:
+def _count(piece: Piece) -> int:
+    return math.prod(count for count, _, _ in piece.loops)
+
+
+def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None, pieces: Pieces) -> Tile:
     """The pieces of one symbol never overlap, so enough of them in the right places fill a box."""
-    own = [piece for piece in pieces if piece.slot == slot]
-    ensure(own and sum(math.prod(loop[0] for loop in piece.loops) for piece in own) == math.prod(shape))
+    own, size = [piece for piece in pieces if piece.slot == slot], math.prod(shape)
+    if not own and whole is not None:
+        ensure(any(_is_blank(piece, zeros, "sum") and _count(piece) == size for piece in pieces))
+        return open_tile(shape, whole, nothing("sum"))
+    ensure(own and sum(map(_count, own)) == size)
     ensure(len({(piece.free, piece.share) for piece in own}) == 1)
     if whole is None:
         return Tile((), own[0].share)
@@ -178,19 +186,24 @@ def _covers(blank: Piece, piece: Piece) -> bool:
     return (blank.at, outer) == (piece.at, inner)
 
 
+def _is_blank(piece: Piece, identities: frozenset[int], kind: str) -> bool:
+    return (piece.slot in identities and not piece.share) or (kind == "sum" and piece.share is nothing("sum"))
+
+
 def reduced_pieces(reduction: str, identities: frozenset[int], members: Sequence[Pieces]) -> Pieces:
     """Keeps the pieces that each member has in the same place, or else has the reduction's identity for."""
+    empty = nothing(KINDS.get(reduction, reduction))
     shares = [{piece[:5]: piece.share for piece in pieces} for pieces in members]
-    blanks = [[piece for piece in pieces if piece.slot in identities and not piece.share] for pieces in members]
+    blanks = [[piece for piece in pieces if _is_blank(piece, identities, empty.kind)] for pieces in members]
     # Each symbol's pieces come from one member, so that they still do not overlap.
-    giver = {piece.slot: index for index, pieces in enumerate(members) for piece in pieces}
+    offers = sorted((piece.share is not empty, i, piece.slot) for i, pieces in enumerate(members) for piece in pieces)
+    giver = {slot: index for _, index, slot in offers}
     found: list[Piece] = []
     for piece in (piece for index, pieces in enumerate(members) for piece in pieces if giver[piece.slot] == index):
-        if all(
-            piece[:5] in own or any(_covers(blank, piece) for blank in others) for own, others in zip(shares, blanks)
-        ):
-            parts = [own.get(piece[:5], nothing(KINDS.get(reduction, reduction))) for own in shares]
+        lacking = (others for own, others in zip(shares, blanks) if piece[:5] not in own)
+        if all(any(_covers(blank, piece) for blank in others) for others in lacking):
+            parts = [own.get(piece[:5], empty) for own in shares]
             with suppress(Mismatch):
-                is_blank = piece.slot in identities and set(parts) <= {None, nothing(KINDS.get(reduction, reduction))}
+                is_blank = piece.slot in identities and set(parts) <= {None, empty}
                 found.append(piece._replace(share=None if is_blank else reduced(reduction, parts)))
     return tuple(found)

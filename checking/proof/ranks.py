@@ -22,7 +22,7 @@ from .experts import run_at_experts
 from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand
 from .matching import Told, counts_from, identity_of, matched, regrouped
 from .packing import Move
-from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, same_for
+from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, per_rank, same_for
 from .source import Source
 
 
@@ -39,7 +39,7 @@ class Relations:
     def by_rank(self, value: Any) -> PerRank:
         """An attribute's value, with each `Offset` resolved."""
         if value not in self._by_rank:
-            self._by_rank[value] = PerRank(tuple(resolved(value, rank) for rank in self.ranks))
+            self._by_rank[value] = per_rank(tuple(resolved(value, rank) for rank in self.ranks))
         return self._by_rank[value]
 
     def get(self, buffer: Buffer) -> Held:

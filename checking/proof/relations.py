@@ -6,15 +6,18 @@ and equal stages work it out once.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from ...core.caching import bounded_cache
+from ...core.caching import LIMIT, bounded_cache
 from ...core.interning import Interned
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.operation import Op
-from .shares import Mismatch, Share, describe
+from .components import Mismatch
+from .shares import Share, describe
 
 T = TypeVar("T")
 # None stands for every start: the tensor does not change along that dimension.
@@ -31,6 +34,12 @@ class Symbol:
     number: float | None = None
     # The symbols with the same elements in other shapes.
     family: dict[Shape, Symbol] = field(default_factory=dict)
+    # A padded tile is both pieces of the tensor and a part of a sum. A twin lets the two travel side by side.
+    original: Symbol | None = None
+
+    @cached_property
+    def twin(self) -> Symbol:
+        return replace(self, original=self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +53,18 @@ class Tile(Interned):
 @dataclass(frozen=True, eq=False)
 class PerRank(Interned):
     items: tuple[Any, ...]
+    # 2, 2.0 and Fraction(2) are equal, but must not stand in for each other.
+    kind: type
 
 
+def per_rank(items: Iterable[object]) -> PerRank:
+    items = tuple(items)
+    return PerRank(items, type(items[0]))
+
+
+@lru_cache(LIMIT, typed=True)
 def same_for(count: int, item: object) -> PerRank:
-    return _repeated(count, item, type(item))
-
-
-@bounded_cache
-def _repeated(count: int, item: object, _: type) -> PerRank:
-    return PerRank((item,) * count)
+    return per_rank((item,) * count)
 
 
 @bounded_cache
@@ -66,18 +78,24 @@ def each(function: Callable[..., object], settings: tuple[object, ...], *vectors
                 done[row] = function(*settings, *row)
     except Mismatch:
         return None
-    return PerRank(tuple(map(done.__getitem__, rows)))
+    return per_rank(tuple(map(done.__getitem__, rows)))
 
 
 @bounded_cache
 def column(vector: PerRank, index: int) -> PerRank | None:
     items = tuple(row[index] for row in vector.items)
-    return None if None in items else PerRank(items)
+    return None if None in items else per_rank(items)
 
 
 def ensure(condition: object) -> None:
     if not condition:
         raise Mismatch
+
+
+def open_tile(shape: Shape, whole: Shape, share: Share | None) -> Tile:
+    """For what is the same wherever it lies."""
+    ensure(len(shape) == len(whole) and all(map(operator.le, shape, whole)))
+    return Tile(tuple(0 if size == total else None for size, total in zip(shape, whole)), share)
 
 
 class Packed(NamedTuple):

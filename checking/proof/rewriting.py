@@ -29,9 +29,9 @@ from ...dialects.pd_op import (
 )
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import all_blocks, body_ops, clone_module, programs_of, random_ids, set_body
+from .components import Mismatch
 from .forms import fill_of
 from .relations import ensure
-from .shares import Mismatch
 
 
 def _updating_the_master(b: Emitter, op: Op, is_used: bool) -> Sequence[SSAValue | None]:

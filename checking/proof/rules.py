@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.rule import WHOLE
+from .components import ALL, ONE, ZERO
 from .forms import Form, Side
 from .relations import Start, Tile, ensure
-from .shares import ALL, KINDS, ONE, ZERO, Share, nothing, product, scaled, side_by_side
+from .shares import KINDS, Share, nothing, product, scaled, side_by_side
 
 
 class Sizes(NamedTuple):

@@ -7,6 +7,7 @@ weight. The reduction is complete when the regions fill every cube exactly once.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,25 +16,12 @@ from fractions import Fraction
 from typing import Any, cast
 
 from ...core.interning import Interned
+from .components import ALL, ENTIRE, ONE, ZERO, Component, Mismatch, Region, common_basis, refinements, widened
 
-Region = tuple[tuple[Fraction, Fraction], ...]
 Measure = tuple[tuple[Region, Fraction], ...]
-ONE, ZERO = Fraction(1), Fraction(0)
-ALL = (ZERO, ONE)
 IDEMPOTENT = ("max", "min")
 # An average is a sum with weights, and on booleans the quantifiers are the extremes.
 KINDS = {"avg": "sum", "any": "max", "all": "min"}
-
-
-@dataclass(frozen=True, eq=False)
-class Component(Interned):
-    """`path` says which one it is, from the tensor's own op down. `width` counts the axes of its cube."""
-
-    path: tuple[object, ...]
-    width: int
-
-
-ENTIRE = Component((), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +108,6 @@ def scaled(share: Share | None, factor: Fraction) -> Share | None:
     return _settled("sum", parts, share.basis, share.outer)
 
 
-class Mismatch(Exception):
-    """What the ranks hold does not make a part of the tensor."""
-
-
 def _require_plain(shares: Sequence[Share], kind: str, outer: Share | None = None) -> None:
     if any(share.kind != kind or share.scale != 1 or share.outer is not outer for share in shares):
         raise Mismatch
@@ -138,14 +122,11 @@ def reduced(reduction: str, shares: Sequence[Share | None]) -> Share | None:
         return scaled(held[0], factor * len(held)) if kind == "sum" else held[0]
     explicit = [_explicit(share, kind) for share in held]
     _require_plain(explicit, kind, explicit[0].outer)
-    present = {component for share in explicit for component, _ in share.parts} - {ENTIRE}
-    basis = next((share.basis for share in explicit if share.basis >= present), explicit[0].basis)
+    basis = functools.reduce(common_basis, dict.fromkeys(share.basis for share in explicit))
     entries: dict[Component, list[tuple[Region, Fraction]]] = {}
     for component, measure in (part for share in explicit for part in share.parts):
-        for target in basis if component is ENTIRE else [component]:
-            entries.setdefault(target, []).extend(
-                ((ALL,) * target.width, measure[0][1]) if component is ENTIRE else entry for entry in measure
-            )
+        for target in refinements(component, basis):
+            entries.setdefault(target, []).extend((widened(r, component, target), weight) for r, weight in measure)
     parts = {component: _coalesced(measure, kind) for component, measure in entries.items()}
     return scaled(_settled(kind, parts, basis, explicit[0].outer), factor)
 

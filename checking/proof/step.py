@@ -32,7 +32,7 @@ from .forms import form_of, kind_of_number
 from .matching import regrouped
 from .packing import unpack
 from .ranks import Relations
-from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, same_for
+from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
 from .schedules import verify_schedule
 from .shares import scaled
 from .source import Source
@@ -271,8 +271,7 @@ class Step:
 def _summed(shape: Shape, whole: Shape, factor: Fraction, tile: Tile) -> Tile:
     """A constant's tile has no start, and only parts of a sum commute with the sum over the micro-batches."""
     ensure((not tile.share or (tile.share.kind == "sum" and not tile.share.outer)) and len(shape) == len(whole))
-    start = tile.start or tuple(0 if size == total else None for size, total in zip(shape, whole))
-    return Tile(start, scaled(tile.share, factor))
+    return Tile(tile.start or open_tile(shape, whole, None).start, scaled(tile.share, factor))
 
 
 def _explained(op: Op, arrivals: Sequence[Arrival]) -> Loss:

@@ -44,8 +44,9 @@ class Trainer:
         self.stage.startup(self.rank)
 
     def _compiled(self, job: Any) -> Any:
-        """What keeps autograd's records, talks to other ranks or draws seeds stays outside the graphs."""
-        for name in job.__globals__.keys() & {"attention", "attention_grad", "expert_ffn", "expert_ffn_grad"}:
+        """What keeps autograd's records, is fused already, talks to other ranks or draws seeds stays eager."""
+        eager = {"attention", "attention_grad", "expert_ffn", "expert_ffn_grad", "adam_", "adamw_"}
+        for name in job.__globals__.keys() & eager:
             job.__globals__[name] = torch.compiler.disable(job.__globals__[name])
         for kind in (Rank, Group, Started):
             for name, method in list(vars(kind).items()):
