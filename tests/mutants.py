@@ -24,8 +24,8 @@ def other_op(rng, lines, at):
 
 def other_number(rng, lines, at):
     """In an attribute, which may be an offset, a reduce type, a peer or a position in the schedule."""
-    end = lines[at].rindex("}")
-    start, stop = rng.choice([m.span() for m in re.finditer(r"(?<![\w%.#])-?\d[\d.e+-]*|true|false", lines[at][:end])])
+    attributes = re.sub(r'"[^"]*"', lambda m: " " * len(m[0]), lines[at][: lines[at].rindex("}")])
+    start, stop = rng.choice([m.span() for m in re.finditer(r"(?<![\w%.#])-?\d[\d.e+-]*|true|false", attributes)])
     old = lines[at][start:stop]
     if old in ("true", "false"):
         new = str(old == "false").lower()
@@ -66,7 +66,7 @@ def repeated(rng, lines, at):
     lines.insert(at, VALUE.sub(lambda m: f"%again_{m[0][1:]}", made) + " = " + rest)
 
 
-DAMAGE = [other_op, other_number, other_number, other_axis, other_operand, swapped_operands, skipped, moved, repeated]
+DAMAGE = [*[other_op, other_number, other_operand, skipped] * 3, other_axis, swapped_operands, moved, repeated]
 # Most faults of a compiler lie where it has added something.
 ADDED = re.compile(r"reduce|gather|send|recv|exchange|slice|pad|scale|offset|where|add_\W|assign|schedule|program")
 

@@ -33,9 +33,12 @@ def _merging(source: ModuleOp, programs: Sequence[Op]) -> Merging | None:
     merging, schedule = Merging(counts.pop(), *settings.pop()), schedule_of(source.body.block)
     if schedule is not None:
         own = schedule.attr("micro_batches")
-        require(own == merging.count, f"a step has {own} micro-batches in the source, but {merging.count} when lowered")
+        require(
+            own == merging.micro_batches,
+            f"a step has {own} micro-batches in the source, but {merging.micro_batches} when lowered",
+        )
         return None
-    return merging if merging.count > 1 or merging.weight else None
+    return merging if merging.micro_batches > 1 or merging.weight else None
 
 
 def prove(source: ModuleOp, lowered: ModuleOp) -> str:

@@ -142,7 +142,9 @@ def _slice(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
 @_rule_for("split", "split_with_num")
 def _split(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     axis, start = call_of(op).arguments["axis"], 0
-    for result in results if axis is not NotConstant else ():
+    if not isinstance(axis, int):
+        return
+    for result in results:
         box = [(0, size) for size in result.shape]
         box[axis], start = (start, start + result.shape[axis]), start + result.shape[axis]
         _take_box(ranks, result, Move(inputs[0], same_for(ranks.count, tuple(box)), to=result.shape))
@@ -151,7 +153,9 @@ def _split(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
 @_rule_for("concat")
 def _concat(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     axis, shift, moves = call_of(op).arguments["axis"], [0] * len(results[0].shape), list[Move]()
-    for held in inputs if axis is not NotConstant else ():
+    if not isinstance(axis, int):
+        return
+    for held in inputs:
         moves.append(Move(held, shift=same_for(ranks.count, tuple(shift)), to=results[0].shape))
         shift[axis] += held.shape[axis]
     note_moves(ranks, results[0], moves)

@@ -122,7 +122,7 @@ def verify_claims(what: str, symbol: Symbol, layout: Spec, claims: Sequence[Clai
     if claim.held.loss:
         op, first, reason = claim.held.loss
         raise PirError(
-            f"on rank {first}, {op.name} has no relation to the source, and {what} depends on it\n  {reason}", op
+            f"on rank {first}, {op.name} has no relation to the source, and {what} depends on it\n  {reason()}", op
         )
     holds = (
         describe_tile(own, claim.held.shape, symbol)

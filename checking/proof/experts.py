@@ -78,7 +78,7 @@ def _at_experts(form: Form, sizes: Sizes, per_rank: int, first: int, place: int,
         )
         for member in range(count)
     ]
-    dims, results = {side.index: side.dims for side in form.results}, list[Any]()
+    dims, results = {side.at: side.dims for side in form.results}, list[Any]()
     for (index, _), tiles in zip(sizes.results, zip(*rows)):
         if dims[index][0] == "E":
             ensure(len({tile.start for tile in tiles}) == 1)
@@ -98,7 +98,7 @@ def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: Pe
     def unrouted(side: Side) -> Shape:
         return (experts, *side.shape[1:]) if side.port.startswith(("up", "down")) else (*lead, *side.shape[1:])
 
-    sizes = Sizes(tuple(map(unrouted, form.inputs)), tuple((side.index, unrouted(side)) for side in form.results))
+    sizes = Sizes(tuple(map(unrouted, form.inputs)), tuple((side.at, unrouted(side)) for side in form.results))
     for node in candidates(source, form, inputs[2:3]):
         tiles = [(held if own else held.routed).tiles.get(s) for held, own, s in zip(inputs, is_weight, node.inputs)]
         is_same = node.form.settings == form.settings and [s.port for s in node.form.inputs] == [
@@ -108,11 +108,11 @@ def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: Pe
             is_same
             and None not in tiles
             and not node.op.attr("first_expert")
-            and all(s.index in node.results for s in form.results)
+            and all(s.at in node.results for s in form.results)
         ):
             found = each(_at_experts, (node.form, sizes, route.experts_per_rank), first, route.places, *tiles)
             for index, (side, result) in enumerate(zip(form.results, results) if found else ()):
-                own = {node.results[side.index]: cast(PerRank, column(found, index))}
+                own = {node.results[side.at]: cast(PerRank, column(found, index))}
                 if side.port.startswith(("up", "down")):
                     result.tiles |= own
                 else:

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from ...analysis.sharding.strategies import Slot, Space, space_of
 from ...core.caching import bounded_cache
-from ...core.diagnostics import require
+from ...core.diagnostics import PirError, require
 from ...dialects.dist.tensors import FLOATS
 from ...dialects.dist.tiles import Offset, Shape
 from ...dialects.opdef.calls import call_of
@@ -20,7 +20,7 @@ from ...dialects.opdef.operation import Op, ops_of, plain_of, producer, spec_of,
 from ...dialects.opdef.rule import WHOLE, Rule
 from ...dialects.opdef.schema import Call, NotConstant
 from ...dialects.opdef.values import value_key
-from ...dialects.pir.module import inputs_of, is_random
+from ...dialects.pir.module import inputs_of, is_random, specs_in
 
 _REGROUPINGS = {
     f"pd_op.{name}{end}" for name in ("reshape", "flatten", "squeeze", "unsqueeze") for end in ("", "_grad")
@@ -42,9 +42,9 @@ _POSITIONAL = {
 
 
 class Side(NamedTuple):
-    """One tensor of an op. `index` counts the op's operands or results, with each member of a list."""
+    """One tensor of an op. `at` counts the op's operands or results, with each member of a list."""
 
-    index: int
+    at: int
     port: str
     dims: str
     shape: Shape
@@ -110,7 +110,7 @@ def _form(space: Space, name: str) -> Form:
         whole |= space.sizes.keys()
     positional = _positional_factor(base, call, {one.port: one.dims for one in (*inputs, *results)})
     unruled = frozenset(index for index, slot in enumerate(space.results) if slot.dims is None)
-    shapes = tuple((one.index, one.shape, one.dtype) for one in (*inputs, *results))
+    shapes = tuple((one.at, one.shape, one.dtype) for one in (*inputs, *results))
     exact = tuple(
         (n, value_key(call.arguments[n]))
         for n in names
@@ -135,11 +135,23 @@ def rounded(number: Any) -> Any:
 @bounded_cache
 def is_alike(source: Form, local: Form) -> bool:
     """Whether the two are one op, apart from their tensors' sizes. A rank may leave results out."""
-    theirs = {one.index: one for one in source.results}
-    pairs = [*zip(source.inputs, local.inputs), *((theirs.get(one.index), one) for one in local.results)]
+    theirs = {one.at: one for one in source.results}
+    pairs = [*zip(source.inputs, local.inputs), *((theirs.get(one.at), one) for one in local.results)]
     fits = all(a and (a.port, a.dtype, len(a.shape)) == (b.port, b.dtype, len(b.shape)) for a, b in pairs)
     settings = [{name: rounded(value) for name, value in form.settings.items()} for form in (source, local)]
     return fits and source.name == local.name and len(source.inputs) == len(local.inputs) and settings[0] == settings[1]
+
+
+def verify_settings(op: Op) -> None:
+    """The verifier takes a result's type on trust where a setting is known only at run time."""
+    given = call_of(op).arguments
+    for index, port in op.definition.settings:
+        if given[port.name] is NotConstant:
+            specs = [spec for spec in specs_in(op.operand_values[index : index + 1]) if spec]
+            is_number = port.mark == "ints" or sum(math.prod(spec.shape) for spec in specs) == 1
+            is_whole = port.mark == "float" or not any(spec.is_float for spec in specs)
+            if not (is_number and is_whole) or name_for(op) in _REGROUPINGS:
+                raise PirError(f"the {port.name} of {op.name} is not known before the run", op)
 
 
 def fill_of(op: Op) -> Any:
@@ -197,6 +209,15 @@ def draws(op: Op) -> bool:
         if op.definition.forward
         else is_random(op)
     )
+
+
+def stream_of(op: Op) -> Hashable:
+    """Equal for ops that draw the same numbers, if their settings are. None if it draws nothing."""
+    if not draws(op):
+        return None
+    given = call_of(op).arguments
+    is_given = op.definition.forward or given.get("fix_seed", given.get("seed"))
+    return "given" if is_given else op.attr("rng_id", op)
 
 
 def region_key(op: Op) -> Hashable:

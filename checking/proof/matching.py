@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from ...core.caching import bounded_cache
@@ -14,7 +14,7 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer
 from ...dialects.pd_op.attention import first_position
-from .forms import Form, draws, form_of, is_alike, rounded
+from .forms import Form, form_of, is_alike, rounded, stream_of
 from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, same_for
 from .rules import Sizes, applied, sizes_of
 from .shares import KINDS, nothing, side_by_side
@@ -43,10 +43,10 @@ def _tiles_as(held: Held, symbol: Symbol, count: int, kind: str = "sum") -> PerR
     return None
 
 
-def candidates(source: Source, form: Form, inputs: Sequence[Held]) -> list[Node]:
+def candidates(source: Source, form: Form, inputs: Sequence[Held], stream: Hashable = None) -> list[Node]:
     """The nodes that read the operand with the fewest readers."""
     if not inputs:
-        return source.readers.get((form.name, rounded(tuple(form.settings.values()))), [])
+        return source.readers.get((form.name, (stream, rounded(tuple(form.settings.values())))), [])
     firm = [held for held in inputs if held.tiles and not held.is_empty and held.numbers is None]
     lists = [[source.readers.get((form.name, symbol), ()) for symbol in held.tiles] for held in firm or inputs]
     chosen = min(lists, key=lambda nodes: sum(map(len, nodes))) if firm else [nodes for own in lists for nodes in own]
@@ -69,6 +69,7 @@ class Told(NamedTuple):
     # The size of the whole dimension, where the op knows it.
     size: int | None = None
     drawn_from: PerRank | None = None
+    stream: Hashable = None
 
 
 def counts_from(op: Op) -> Any:
@@ -80,14 +81,11 @@ def counts_from(op: Op) -> Any:
 
 
 def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:
-    if draws(node.op) != draws(op):
+    if stream_of(node.op) != told.stream:
         return None
-    if draws(op):
+    if told.stream is not None:
         first = form_of(op).results[0]
-        if op.attr("rng_shape", first.shape) != next(s.shape for s in node.form.results if s.index == first.index):
-            return None
-        is_given = op.definition.forward or call_of(op).arguments.get("fix_seed", call_of(op).arguments.get("seed"))
-        if not is_given and (op.attr("rng_id") is None or op.attr("rng_id") != node.op.attr("rng_id")):
+        if op.attr("rng_shape", first.shape) != next(s.shape for s in node.form.results if s.at == first.at):
             return None
     if told.size is not None:
         sides = (side for side in (*node.form.inputs, *node.form.results) if side.port in ("arr", "arr_grad"))
@@ -108,7 +106,7 @@ def matched(
     found: list[dict[Symbol, PerRank]] = [{} for _ in form.results]
     kind = next(iter(form.rule.carries), "sum")
     kind = KINDS.get(kind, kind)
-    for node in candidates(source, form, inputs):
+    for node in candidates(source, form, inputs, told.stream):
         position = is_alike(node.form, form) and _position(node, op, told, count)
         tiles = [_tiles_as(*pair, count, kind) for pair in zip(inputs, node.inputs)] if position else [None]
         if position and None not in tiles:
@@ -119,12 +117,12 @@ def matched(
             )
             results = each(applied, (node.form, sizes_of(form), zeros, node.way), position, *tiles)
             for index, side in enumerate(form.results if results else ()):
-                found[index].setdefault(node.results[side.index], cast(PerRank, column(results, index)))
+                found[index].setdefault(node.results[side.at], cast(PerRank, column(results, index)))
     return found
 
 
 def _addends(kind: str, shape: Shape, whole: Shape, way: object, *tiles: Tile) -> Tile:
-    starts = [{tile.start[dim] for tile in tiles if tile.start} - {None} for dim in range(len(shape))]
+    starts = [{at for tile in tiles for at in tile.start[dim : dim + 1] if at is not None} for dim in range(len(shape))]
     ensure(all(len(own) < 2 for own in starts) and len(shape) == len(whole) and all(map(operator.le, shape, whole)))
     start = tuple(0 if size == total else min(own, default=None) for own, size, total in zip(starts, shape, whole))
     return Tile(start, side_by_side(kind, [tile.share for tile in tiles], way))

@@ -19,7 +19,7 @@ from ...dialects.opdef.rule import WHOLE
 from ...dialects.pir.module import inputs_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
 from .experts import run_at_experts
-from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand
+from .forms import Form, copied_operand, fill_of, form_of, region_key, regrouped_operand, stream_of, verify_settings
 from .matching import Told, counts_from, identity_of, matched, regrouped
 from .packing import Move
 from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, per_rank, same_for
@@ -88,6 +88,7 @@ class Relations:
     def compute(self, op: Op) -> None:
         if op.definition.views or op.definition.is_plumbing:
             return
+        verify_settings(op)
         buffers, specs = self.storage.flat(op.results), specs_in(op.results)
         if (number := fill_of(op)) is not None:
             self.put(buffers[0], self.filled(spec_of(op.results[0]), number))
@@ -110,31 +111,28 @@ class Relations:
             inputs = self._region(op, results) if op.regions else self._relate(op, results)
             for index, held in results.items():
                 if not (held.tiles or held.is_empty or held.routed or held.numbers):
-                    held.loss = next((one.loss for one in inputs if one.loss), None)
-                    held.loss = held.loss or (
-                        None
-                        if held.packing and any(one.tiles or one.packing for one in inputs)
-                        else self.explain(op, inputs)
-                    )
+                    held.loss = self._loss(op, inputs, held)
                 self.put(buffers[index], held)
 
-    def explain(self, op: Op, inputs: Sequence[Held]) -> Loss:
+    def _explained(self, op: Op, inputs: Sequence[Held]) -> str:
         form = None if op.regions else form_of(op)
         ports = [side.port for side in form.inputs] if form else []
         holds = "; ".join(f"'{port}' holds {describe_held(held)}" for port, held in zip(ports, inputs))
-        symbols = [symbol for held in inputs for symbol in held.tiles if symbol.shape is not None]
-        readers = {name for name, symbol in self.source.readers if symbols and symbol is symbols[0]}
+        first = next((symbol for held in inputs for symbol in held.tiles if symbol.shape is not None), None)
+        readers = {name for name, symbol in self.source.readers if symbol is first}
+        needed = "the source has no such op"
         if form and form.name in readers:
-            needed = (
-                "the source's op needs other settings, or tiles that fit each other and whose reductions are complete"
-            )
-        else:
-            needed = (
-                f"the source applies {' and '.join(sorted(readers))} to that"
-                if readers
-                else "the source has no such op"
-            )
-        return Loss(op, self.ranks[0], f"{holds}\n  needed: {needed}" if holds else needed)
+            needed = "the source's settings, and tiles that fit each other, with their reductions complete"
+        elif readers:
+            needed = f"the source applies {' and '.join(sorted(readers))} to that"
+        return f"{holds}\n  needed: {needed}" if holds else needed
+
+    def _loss(self, op: Op, inputs: Sequence[Held], result: Held) -> Loss | None:
+        """Elements that are only on their way to a collective are not lost."""
+        earlier = next((held.loss for held in inputs if held.loss), None)
+        if earlier or (result.packing and any(held.tiles or held.packing for held in inputs)):
+            return earlier
+        return Loss(op, self.ranks[0], lambda: self._explained(op, inputs))
 
     def _region(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
         inputs = [self.of(value) for value in inputs_of(op) if kind_of(value)]
@@ -151,7 +149,9 @@ class Relations:
                 results[index].tiles[symbol] = same_for(self.count, Tile((0,) * len(symbol.shape)))
         for buffer in set(self.storage.written_by(op)) & self.state.keys():
             self.state[buffer] = Held(
-                self.state[buffer].shape, self.state[buffer].dtype, loss=Loss(op, self.ranks[0], "it writes in place")
+                self.state[buffer].shape,
+                self.state[buffer].dtype,
+                loss=Loss(op, self.ranks[0], lambda: "it writes in place"),
             )
         return inputs
 
@@ -168,8 +168,8 @@ class Relations:
             return [held]
         form, buffers = form_of(op), self.storage.flat(op.operand_values)
         inputs, own = (
-            [self.get(buffers[side.index]) for side in form.inputs],
-            [results[side.index] for side in form.results],
+            [self.get(buffers[side.at]) for side in form.inputs],
+            [results[side.at] for side in form.results],
         )
         if all(held.is_empty for held in own):
             return inputs
@@ -201,10 +201,11 @@ class Relations:
 
     def _told(self, op: Op) -> Told:
         start, size = self.windows.get(op) or (counts_from(op), None)
-        offset = op.attr("rng_offset", (0,) * len(form_of(op).results[0].shape)) if draws(op) else None
-        return Told(
-            None if start is None else self.by_rank(start), size, None if offset is None else self.by_rank(offset)
-        )
+        counted_from, stream = None if start is None else self.by_rank(start), stream_of(op)
+        if stream is None:
+            return Told(counted_from, size)
+        offset = op.attr("rng_offset", (0,) * len(form_of(op).results[0].shape))
+        return Told(counted_from, size, self.by_rank(offset), stream)
 
     def _fold(self, op: Op, form: Form, inputs: Sequence[Held], results: Sequence[Held]) -> None:
         """A reduction over nothing gives its identity, and a linear op takes zeros to zeros."""
@@ -220,7 +221,7 @@ class Relations:
             g and all(h.is_filled_with(0) or h.is_empty for h in g) for g in groups
         )
         for side, held in zip(form.results, results):
-            if side.index not in form.whole_results and not (form.rule.reduce == "avg" and lacking):
+            if side.at not in form.whole_results and not (form.rule.reduce == "avg" and lacking):
                 if lacking - set(side.dims):
                     self.fill(held, identity_of(form.rule.reduce, held.dtype))
                 elif is_zero and not any(one.is_empty for one in inputs):

@@ -110,7 +110,7 @@ class Loss(NamedTuple):
 
     op: Op
     rank: int
-    reason: str
+    reason: Callable[[], str]
 
 
 @dataclass(eq=False)

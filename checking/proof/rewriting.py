@@ -86,12 +86,12 @@ def _filled(value: SSAValue) -> Any:
 
 
 class _Window(NamedTuple):
-    """Indices into `size` items, of which the rank holds `count` from `start` on."""
+    """Indices into `size` items, of which the rank holds `held` from `start` on."""
 
     indices: SSAValue
     size: int
     start: Any
-    count: int
+    held: int
     is_own: SSAValue
 
 
@@ -113,14 +113,14 @@ def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
     if isinstance(op, WhereOp):
         arr, chosen = _made_by(op.x, TakeAlongAxisOp)
         window, axis = _window(chosen), producer(op.x).attr("axis")
-        ensure(op.condition is window.is_own and _filled(op.y) == 0 and spec_of(arr).shape[axis] == window.count)
+        ensure(op.condition is window.is_own and _filled(op.y) == 0 and spec_of(arr).shape[axis] == window.held)
         return b.take_along_axis(arr, window.indices, axis=axis), window
     if isinstance(op, PutAlongAxisOp):
         window, (is_own, grad, zero) = _window(op.indices), _made_by(op.values, WhereOp)
         ensure(
             is_own is window.is_own and _filled(zero) == _filled(op.arr) == 0 and op.reduce == "add" and op.include_self
         )
-        ensure(spec_of(op.arr).shape[op.axis] == window.count)
+        ensure(spec_of(op.arr).shape[op.axis] == window.held)
         return b.take_along_axis_grad(op.arr, window.indices, grad, axis=op.axis), window
     longer, chosen, values = _made_by(op.operand_values[0], PutAlongAxisOp)
     put, window, arr, c = (
@@ -131,7 +131,7 @@ def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
     )
     ensure(producer(longer).attr("paddings") == tuple(int(i == 2 * put.axis + 1) for i in range(2 * spec_of(arr).ndim)))
     ensure((c.axes, c.arguments["starts"]) == ((put.axis,), (0,)) and plain_of(op.results[0]) is plain_of(arr))
-    ensure(spec_of(arr).shape[put.axis] == window.count)
+    ensure(spec_of(arr).shape[put.axis] == window.held)
     return b.put_along_axis(
         arr, window.indices, values, axis=put.axis, reduce=put.reduce, include_self=put.include_self
     ), window

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 @bounded_cache
 def sizes_of(form: Form) -> Sizes:
-    return Sizes(tuple(side.shape for side in form.inputs), tuple((side.index, side.shape) for side in form.results))
+    return Sizes(tuple(side.shape for side in form.inputs), tuple((side.at, side.shape) for side in form.results))
 
 
 class _Spans:
@@ -39,6 +39,7 @@ class _Spans:
     def meet(self, side: Side, shape: Shape, start: Start = ()) -> None:
         for factor, size, whole, first in itertools.zip_longest(side.dims, shape, side.shape, start):
             if size == whole:
+                ensure(not first)
                 first = 0
             ensure(size == whole or (factor != WHOLE and size < whole))
             if factor != WHOLE and whole:
@@ -85,7 +86,7 @@ def applied(
     `position` is what the op is told of its place: the start of the dimension by which it counts, and that of its
     random numbers.
     """
-    spans, results = _Spans(), {side.index: side for side in form.results}
+    spans, results = _Spans(), {side.at: side for side in form.results}
     for side, shape, tile in zip(form.inputs, local.inputs, tiles):
         spans.meet(side, shape, tile.start)
     for index, shape in local.results:

@@ -15,13 +15,28 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, cast
 
+from ...core.caching import bounded_cache
 from ...core.interning import Interned
 from .components import ALL, ENTIRE, ONE, ZERO, Component, Mismatch, Region, common_basis, refinements, widened
 
-Measure = tuple[tuple[Region, Fraction], ...]
 IDEMPOTENT = ("max", "min")
 # An average is a sum with weights, and on booleans the quantifiers are the extremes.
 KINDS = {"avg": "sum", "any": "max", "all": "min"}
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Interned):
+    """Regions of one cube, each with a weight."""
+
+    entries: tuple[tuple[Region, Fraction], ...]
+
+    @functools.cached_property
+    def weight(self) -> Fraction | None:
+        """If it covers the whole cube evenly."""
+        return self.entries[0][1] if len(self.entries) == 1 and set(self.entries[0][0]) <= {ALL} else None
+
+
+_ONCE = Measure((((), ONE),))
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +58,7 @@ def nothing(kind: str) -> Share:
 
 
 def _explicit(share: Share | None, kind: str) -> Share:
-    return share or Share(kind, ((ENTIRE, (((), ONE),)),), frozenset([ENTIRE]))
+    return share or Share(kind, ((ENTIRE, _ONCE),), frozenset([ENTIRE]))
 
 
 def _coalesced(entries: Iterable[tuple[Region, Fraction]], kind: str) -> Measure:
@@ -59,7 +74,12 @@ def _coalesced(entries: Iterable[tuple[Region, Fraction]], kind: str) -> Measure
             found = _joined_along(found, axis, kind)
         if len({region for region, _ in found}) < len(found):
             return _coalesced(found, kind)
-    return tuple(sorted(found))
+    return Measure(tuple(sorted(found)))
+
+
+@bounded_cache
+def _union(kind: str, *measures: Measure) -> Measure:
+    return _coalesced((entry for measure in measures for entry in measure.entries), kind)
 
 
 def _joined_along(entries: Sequence[tuple[Region, Fraction]], axis: int, kind: str) -> list[tuple[Region, Fraction]]:
@@ -82,10 +102,10 @@ def _joined_along(entries: Sequence[tuple[Region, Fraction]], axis: int, kind: s
 def _settled(
     kind: str, parts: Mapping[Component, Measure], basis: frozenset[Component], outer: Share | None
 ) -> Share | None:
-    parts = {component: measure for component, measure in parts.items() if measure}
+    parts = {component: measure for component, measure in parts.items() if measure.entries}
     if not parts:
         return nothing(kind)
-    weights = {m[0][1] if len(m) == 1 and all(span == ALL for span in m[0][0]) else None for m in parts.values()}
+    weights = {measure.weight for measure in set(parts.values())}
     weight = weights.pop() if len(weights) == 1 and parts.keys() == basis else None
     if weight == 1:
         return outer
@@ -102,8 +122,8 @@ def scaled(share: Share | None, factor: Fraction) -> Share | None:
     if share and share.kind != "sum":
         return Share(share.kind, share.parts, share.basis, share.scale * factor, share.outer)
     share = _explicit(share, "sum")
-    parts = {component: tuple((region, weight * factor) for region, weight in m) for component, m in share.parts}
-    if share.basis == {ENTIRE} and not share.outer and parts.get(ENTIRE) not in (None, (((), ONE),)):
+    parts = {c: Measure(tuple((region, weight * factor) for region, weight in m.entries)) for c, m in share.parts}
+    if share.basis == {ENTIRE} and not share.outer and parts.get(ENTIRE) not in (None, _ONCE):
         return Share("sum", tuple(parts.items()), share.basis)
     return _settled("sum", parts, share.basis, share.outer)
 
@@ -111,6 +131,12 @@ def scaled(share: Share | None, factor: Fraction) -> Share | None:
 def _require_plain(shares: Sequence[Share], kind: str, outer: Share | None = None) -> None:
     if any(share.kind != kind or share.scale != 1 or share.outer is not outer for share in shares):
         raise Mismatch
+
+
+def _widened(measure: Measure, component: Component, target: Component) -> Measure:
+    if component is target:
+        return measure
+    return Measure(tuple((widened(region, component, target), weight) for region, weight in measure.entries))
 
 
 def reduced(reduction: str, shares: Sequence[Share | None]) -> Share | None:
@@ -123,11 +149,11 @@ def reduced(reduction: str, shares: Sequence[Share | None]) -> Share | None:
     explicit = [_explicit(share, kind) for share in held]
     _require_plain(explicit, kind, explicit[0].outer)
     basis = functools.reduce(common_basis, dict.fromkeys(share.basis for share in explicit))
-    entries: dict[Component, list[tuple[Region, Fraction]]] = {}
+    measures: dict[Component, list[Measure]] = {}
     for component, measure in (part for share in explicit for part in share.parts):
         for target in refinements(component, basis):
-            entries.setdefault(target, []).extend((widened(r, component, target), weight) for r, weight in measure)
-    parts = {component: _coalesced(measure, kind) for component, measure in entries.items()}
+            measures.setdefault(target, []).append(_widened(measure, component, target))
+    parts = {component: _union(kind, *own) for component, own in measures.items()}
     return scaled(_settled(kind, parts, basis, explicit[0].outer), factor)
 
 
@@ -154,7 +180,7 @@ def product(kind: str, shares: Sequence[Share | None], region: Region, way: obje
 
     parts: dict[Component, Measure] = {}
     for factors in itertools.product(*(share.parts for share in explicit)):
-        picks = itertools.product(*(measure for _, measure in factors))
+        picks = itertools.product(*(measure.entries for _, measure in factors))
         entries = ((sum((r for r, _ in pick), region), math.prod((w for _, w in pick), start=ONE)) for pick in picks)
         parts[component([c for c, _ in factors])] = _coalesced(entries, kind)
     return _settled(
@@ -165,12 +191,13 @@ def product(kind: str, shares: Sequence[Share | None], region: Region, way: obje
 def addend(kind: str, region: Region, outer: Share | None) -> Share | None:
     """Of an input that is given as a partial."""
     component = Component(("input", kind, outer), len(region))
-    return _settled(kind, {component: ((region, ONE),)}, frozenset([component]), outer)
+    return _settled(kind, {component: Measure(((region, ONE),))}, frozenset([component]), outer)
 
 
 def describe(share: Share) -> str:
+    parts = {component: measure.entries for component, measure in share.parts}
     sizes = {
-        sum(weight * math.prod(high - low for low, high in region) for region, weight in dict(share.parts).get(c, ()))
+        sum(weight * math.prod(high - low for low, high in region) for region, weight in parts.get(c, ()))
         for c in share.basis
     }
     if share.basis == {ENTIRE} and share.kind == "sum":

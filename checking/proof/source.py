@@ -22,7 +22,7 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import ArangeOp, DataOp, TransposeOp, UpdateLossScalingInplaceOp
 from ...dialects.pir.cuts import cut_of
 from ...dialects.pir.module import body_ops, inputs_of, is_variable, name_of, schedule_of, specs_in, startup_of
-from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand, rounded
+from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand, rounded, stream_of
 from .lemmas import LEMMAS, emit_lemma
 from .relations import Symbol, Tile, ensure
 from .shares import nothing, scaled, side_by_side
@@ -41,16 +41,16 @@ class Node(NamedTuple):
 class Merging(NamedTuple):
     """How the update is to take the gradients of several micro-batches."""
 
-    count: int
+    micro_batches: int
     avg: bool
     weight: str | None
 
     def __str__(self) -> str:
         kind = "weighted " * bool(self.weight) + ("mean" if self.avg else "sum")
-        return f", with the {kind} of {self.count} gradients"
+        return f", with the {kind} of {self.micro_batches} gradients"
 
 
-Bridge = tuple[Symbol, Callable[..., Tile], tuple[object, ...]]
+Bridge = tuple[Symbol, Callable[..., Tile], tuple[Any, ...]]
 
 
 def _into_piece(_mesh: None, box: Box, shape: Shape, tile: Tile) -> Tile:
@@ -90,6 +90,7 @@ class Source:
         self.initial: dict[str, Symbol] = {}
         self.outputs: dict[str, Symbol] = {}
         self.state: dict[Buffer, Symbol] = {}
+        self.read_by_startup = {name_of(op) for op in body_ops(startup_of(block)) if op.definition.declares}
         self._number_startup(body_ops(startup_of(block)))
         ops = body_ops(block)
         self.scales_loss = any(isinstance(op, UpdateLossScalingInplaceOp) for op in ops)
@@ -189,10 +190,10 @@ class Source:
 
     def _node(self, op: Op) -> tuple[Form, tuple[Symbol, ...]]:
         form, buffers = form_of(op), self.storage.flat(op.operand_values)
-        return form, tuple(self.state[buffers[side.index]] for side in form.inputs)
+        return form, tuple(self.state[buffers[side.at]] for side in form.inputs)
 
     def _add(self, node: Node) -> None:
-        for key in set(node.inputs) or [rounded(tuple(node.form.settings.values()))]:
+        for key in set(node.inputs) or [(stream_of(node.op), rounded(tuple(node.form.settings.values())))]:
             self.readers.setdefault((node.form.name, key), []).append(node)
 
     def _computed(self, op: Op) -> Mapping[int, Symbol]:
@@ -201,7 +202,7 @@ class Source:
         if key not in self.symbols:
             specs = specs_in(op.results)
             folded = self._folded(op, inputs)
-            results = folded or {side.index: self._new(cast(Spec, specs[side.index]), op) for side in form.results}
+            results = folded or {side.at: self._new(cast(Spec, specs[side.at]), op) for side in form.results}
             self.symbols[key], node = results, Node(form, inputs, results, op, op if folded else None)
             self.definitions.update({} if folded else dict.fromkeys(results.values(), node))
             self._add(node)
@@ -310,7 +311,7 @@ class Source:
         if ("merged", symbol, spec.shape) in self.symbols:
             return self.symbols["merged", symbol, spec.shape]
         if weight is None:
-            merged = self._summed(symbol, spec, merging.count if merging.avg else 1)
+            merged = self._summed(symbol, spec, merging.micro_batches if merging.avg else 1)
         else:
             b, spec = Emitter(), spec.with_dtype("float32")
             w, gradient = Term(b, weight).to("float32").view(), Term(b, self.stand_in(symbol, spec))

@@ -110,6 +110,8 @@ class Step:
         declared = {name_of(op): op for op in self.variables.values()}
         given, first = {storage.of(op.operand_values[0]): op for op in setters}, dict[Buffer, Held]()
         for op in (op for op in ops if not op.definition.publishes):
+            if op.definition.declares and name_of(op) not in self.source.read_by_startup:
+                raise PirError(f"startup reads '{name_of(op)}', which the source's does not", op)
             relations.state.update({buffer: first[buffer] for buffer in storage.written_by(op) if buffer in first})
             yield from self._follow(relations, [op])
             for buffer in (buffer for buffer in storage.flat(op.results) if buffer in given):
@@ -152,7 +154,7 @@ class Step:
             Held(
                 spec_of(value).shape,
                 spec_of(value).dtype,
-                loss=Loss(op, relations.ranks[0], "the source has no such variable"),
+                loss=Loss(op, relations.ranks[0], lambda: "the source has no such variable"),
             ),
         )
         writers = buffer_uses(value).writers
@@ -263,7 +265,7 @@ class Step:
             if held:
                 unpack(held, content)
                 if not held.tiles and not held.is_packed and not held.is_empty:
-                    held.loss = _explained(op, arrivals)
+                    held.loss = _loss(op, arrivals)
         if held:
             relations.put(relations.storage.of(op.results[0]), held)
 
@@ -274,14 +276,12 @@ def _summed(shape: Shape, whole: Shape, factor: Fraction, tile: Tile) -> Tile:
     return Tile(tile.start or open_tile(shape, whole, None).start, scaled(tile.share, factor))
 
 
-def _explained(op: Op, arrivals: Sequence[Arrival]) -> Loss:
+def _loss(op: Op, arrivals: Sequence[Arrival]) -> Loss:
     held = [(ranks_of(arrival.program), arrival.held) for arrival in arrivals if arrival.held]
-    earlier = next((one.loss for _, one in held if one.loss), None)
-    brought = "; ".join(
-        f"rank {ranks[at]} brings {describe_held(one, at)}"
-        for ranks, one in held[:2]
-        for at in sorted({0, len(ranks) - 1})
-    )
-    return earlier or Loss(
-        op, ranks_of(arrivals[0].program)[0], f"{brought}\n  needed: parts of one box of one value, for this reduction"
-    )
+
+    def reason() -> str:
+        ends = ((ranks[at], describe_held(one, at)) for ranks, one in held[:2] for at in sorted({0, len(ranks) - 1}))
+        brought = "; ".join(f"rank {rank} brings {what}" for rank, what in ends)
+        return f"{brought}\n  needed: parts of one box of one value, for this reduction"
+
+    return next((one.loss for _, one in held if one.loss), Loss(op, ranks_of(arrivals[0].program)[0], reason))
