@@ -10,7 +10,7 @@ from pir_opt.transforms.framework.driver import make_pass
 TRAINING_PASSES = [
     "dist-to-dense",
     "propagate{reset=true},optimize-collectives,overlap",
-    "recompute{budget=1KB}",
+    "recompute",
     "zero{stage=1},optimize-collectives",
     "zero{stage=2},gradient-merge{steps=3}",
     "zero{stage=3},overlap",

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import cache, partial
 from typing import Any, Protocol, cast
 
+from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import FLOATS
 from ...dialects.dist.tiles import Box, Shape
 from ...dialects.opdef.buffers import is_overwritten
@@ -135,6 +136,8 @@ def _slice(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
     for axis in sorted(axis % c.input.ndim for axis in c.decrease_axis):
         shape.insert(axis, 1)
     box = starts and ends and each(_box, (inputs[0].shape, tuple(shape), c.axes, c.decrease_axis), starts, ends)
+    if starts and ends and not box:
+        raise PirError("on some rank, this slice has not the size of its result", op)
     if box:
         _take_box(ranks, results[0], Move(inputs[0], box, to=tuple(shape)))
 

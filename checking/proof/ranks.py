@@ -11,12 +11,13 @@ from xdsl.ir import SSAValue
 
 from ...analysis.execution.storage import Buffer, Storage
 from ...core.diagnostics import PirError
+from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
 from ...dialects.opdef.rule import WHOLE
-from ...dialects.pir.module import inputs_of, ranks_of, specs_in
+from ...dialects.pir.module import body_ops, inputs_of, inside, layout_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
 from .experts import run_at_experts
 from .forms import Form, copied_operand, fill_of, form_of, region_key, regrouped_operand, stream_of, verify_settings
@@ -114,10 +115,24 @@ class Relations:
                     held.loss = self._loss(op, inputs, held)
                 self.put(buffers[index], held)
 
+    def _over(self, held: Held) -> str:
+        """The mesh axes along which the first rank's neighbours hold other parts of its box."""
+        tiles = dict(zip(self.ranks, next(iter(held.tiles.values())).items)) if held.tiles else {}
+        layouts = (layout_of(op).dist for op in body_ops(inside(self.program)) if op.definition.declares)
+        mesh = next((dist.mesh for dist in layouts if dist and self.ranks[0] in dist.mesh), None)
+        own, names = tiles.get(self.ranks[0]), list[str]()
+        for axis, name in enumerate(mesh.names) if mesh and own and own.share else ():
+            assert mesh is not None and own is not None
+            others = (tiles.get(rank, own) for rank in Group(mesh, (axis,)).members(self.ranks[0]))
+            names += [name] * any(other.start == own.start and other is not own for other in others)
+        return f" over {' and '.join(names)}" if names else ""
+
     def _explained(self, op: Op, inputs: Sequence[Held]) -> str:
         form = None if op.regions else form_of(op)
         ports = [side.port for side in form.inputs] if form else []
-        holds = "; ".join(f"'{port}' holds {describe_held(held)}" for port, held in zip(ports, inputs))
+        holds = "; ".join(
+            f"'{port}' holds {describe_held(held)}{self._over(held)}" for port, held in zip(ports, inputs)
+        )
         first = next((symbol for held in inputs for symbol in held.tiles if symbol.shape is not None), None)
         readers = {name for name, symbol in self.source.readers if symbol is first}
         needed = "the source has no such op"

@@ -1,0 +1,139 @@
+"""pir-check --prove: what it proves, what it never does, and the lemmas that it relies on."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from commands import pir
+from corpus import case_named, need_shared, over_cases
+from llama import SIZES, llama
+from mutants import mutants, verdict
+from proving import TRAINING_PASSES, fuzz_pair, under_each_pass
+
+from pir_opt import api
+from pir_opt.checking.proof.lemmas import LEMMAS, emit_lemma
+from pir_opt.dialects.opdef.operation import replace_uses
+from pir_opt.dialects.pir.module import body_ops, clone_module, set_body
+
+ALL_AT_ONCE = "recompute,zero{stage=1},pipeline{schedule=1f1b micro-batches=4},optimize-collectives,overlap"
+
+
+def small_llama(**degrees):
+    model = llama(replace(SIZES["tiny"], layers=2), 3, 5, **degrees)
+    return api.transform(model, "backward,optimizer{kind=adamw clip=1}")
+
+
+def ops_named(module, name):
+    return [op for op in module.walk() if op.name == f"pd_op.{name}"]
+
+
+def refusal(source, lowered):
+    with pytest.raises(api.PirError) as error:
+        api.check(source, lowered, prove=True)
+    return error.value
+
+
+def test_each_training_pass_on_uneven_shards():
+    pairs = list(under_each_pass("llama", small_llama(dp=2, tp=2, sp=True), TRAINING_PASSES[4::2]))
+    assert len(pairs) == len(TRAINING_PASSES[4::2])
+    for _, source, lowered in pairs:
+        assert "1 output and 105 updated variables equal" in api.check(source, lowered, prove=True).proved
+
+
+@over_cases("paddle", where=lambda case: case.name.startswith(("mlp", "llama_sp")))
+def test_paddles_own_folders(case):
+    assert api.check(case.load(), api.load(case.folder / "paddle"), prove=True).proved
+
+
+def test_paddles_faulty_dropout_is_not_proved():
+    case = case_named("gpt_dropout_recompute")
+    assert "randomness" in refusal(case.load(), api.load(case.folder / "paddle")).message
+
+
+def test_the_damaged_programs_are_not_proved(shared):
+    folders = list((shared / "faults" / "damaged").iterdir())
+    assert folders
+    for folder in folders:
+        refusal(api.load(folder / "source.mlir"), api.load(folder / "lowered.mlir"))
+
+
+@pytest.mark.parametrize("seed", [0, 11, 54, 65, 100, 125, 204])
+def test_random_programs_with_empty_and_padded_tiles(seed):
+    need_shared()
+    assert api.check(*fuzz_pair(seed)[1:], prove=True).proved
+
+
+@pytest.mark.parametrize("seed", [114, 123, 133])
+def test_no_wrong_mutant_is_proved(seed, tmp_path):
+    need_shared()
+    _, source, lowered = fuzz_pair(seed)
+    verdicts = {what: verdict(source, one) for what, one in itertools.islice(mutants(lowered, seed, tmp_path), 10)}
+    assert not {what: fault for what, (_, fault) in verdicts.items() if fault}
+    assert not all(is_proved for is_proved, _ in verdicts.values())
+
+
+def test_a_fault_is_found_at_a_size_that_cannot_run(tmp_path):
+    model = llama(replace(SIZES["70b"], layers=2), 4, 4096, dp=4, tp=2, pp=2, sp=True, dtype="bfloat16")
+    source = api.transform(model, "backward,optimizer{kind=adamw clip=1}")
+    text = api.to_text(api.transform(source, ALL_AT_ONCE))
+    paths = [tmp_path / name for name in ("source.mlir", "right.mlir", "wrong.mlir")]
+    for path, content in zip(paths, (api.to_text(source), text, text.replace("pd_op.silu(", "pd_op.sigmoid(", 1))):
+        path.write_text(content)
+    assert "\nproved: 1 output" in pir("check", paths[0], paths[1]).out
+    plain = pir("check", paths[0], paths[2]).out
+    assert "not checked: the numerical comparison" in plain and "not proved" in plain
+    error = pir("check", "--prove", paths[0], paths[2], status=1).err
+    assert "not proved: on rank 0, pd_op.sigmoid has no relation to the source" in error
+    assert "wrong.mlir:" in error and "needed: the source applies pd_op.silu" in error
+
+
+def test_a_missing_reduction_says_what_the_rank_holds():
+    b = api.Builder({"dp": 2, "mp": 2})
+    x, w = b.input("x", [8, 6], ["shard(0)", "shard(1)"]), b.parameter("w", [6, 3], ["replicate", "shard(0)"])
+    b.output("y", b.tanh(x @ w))
+    lowered = api.lower(b.build())
+    (reduction,) = ops_named(lowered, "all_reduce")
+    replace_uses(reduction.results[0], reduction.operands[0])
+    message = refusal(b.build(), lowered).message
+    assert "on rank 0, pd_op.tanh" in message
+    assert "holds rows 0-3 of a result of matmul" in message and "half of a pending sum over mp" in message
+
+
+def test_a_wrong_first_value_is_not_proved():
+    source = small_llama(dp=1, tp=2)
+    lowered = api.lower(source)
+    ops_named(lowered, "gaussian")[-1].set_attr("std", 0.3)
+    assert "the first value of" in refusal(source, lowered).message
+
+
+def test_every_lemma_holds_on_numbers():
+    b, rng = api.Builder(), np.random.default_rng(0)
+    ids, soft = b.input("ids", [5], dtype="int64"), b.input("soft", [5, 4], dtype="float64")
+    table = b.parameter("table", [4, 4], dtype="float64")
+    x = b.embedding(ids, table) * b.embedding(ids, table, padding_idx=2) + soft
+    parts = [
+        b.softmax(x, axis=0),
+        b.log_softmax(x),
+        x.max(1),
+        x.min(0, keepdims=True),
+        b.cross_entropy_with_softmax(x, ids[:, None], ignore_index=1)[1],
+        b.cross_entropy_with_softmax(x, soft, soft_label=True)[1],
+    ]
+    b.output("loss", sum(b.sin(part).sum() for part in parts))
+    step = api.transform(b.build(), "backward")
+    spelt, used = clone_module(step), set()
+    ops = []
+    for op in body_ops(spelt.body.block):
+        emitter = api.Emitter().like(op)
+        values = emit_lemma(emitter, op) if op.name in LEMMAS else []
+        used.update([op.name] * bool(values))
+        for old, new in zip(op.results, values):
+            replace_uses(old, new)
+        ops += [*emitter.ops, op]
+    set_body(spelt.body.block, ops)
+    assert used == LEMMAS.keys()
+    feeds = {"ids": np.array([[0, 2, 1, 3, 2]]), "soft": rng.random((1, 5, 4))}
+    expected, found = (api.run(module, {"table": np.eye(4) + 0.3}, feeds) for module in (step, spelt))
+    for name in ("loss", "table@GRAD"):
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-9)
