@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +11,11 @@ from ..analysis.cost.cluster import Cluster
 from ..analysis.execution.timeline import Span
 from ..dialects.dist.mesh import name_ranks
 from ..dialects.dist.tensors import Spec
+
+_TOTALS = (
+    *("micro_batches", "step_seconds", "compute_seconds", "communication_seconds", "idle_seconds"),
+    *("peak_bytes", "fits", "tokens_per_second", "mfu", "unpriced"),
+)
 
 
 @dataclass
@@ -71,6 +77,38 @@ class Figures:
     classes: list[RankClass]
     # The inputs and weights that have each layout.
     layouts: dict[Spec, list[str]] = field(repr=False)
+    # For a whole step: its tokens, if it has any, and the FLOPs of its products without what is recomputed.
+    tokens: int | None = None
+    model_flops: float = 0.0
+    # The ops whose arithmetic is not known. They count only with their operands' and results' bytes.
+    unpriced: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.cluster.usable_memory
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.step_seconds if self.tokens and self.step_seconds else None
+
+    @property
+    def mfu(self) -> float:
+        peak = self.cluster.flops * sum(len(one.ranks) for one in self.classes)
+        return self.model_flops / peak / self.step_seconds if self.step_seconds else 0.0
+
+    @property
+    def _busiest(self) -> RankClass:
+        return min(self.classes, key=lambda one: one.idle_seconds)
+
+    @property
+    def compute_seconds(self) -> float:
+        """With `communication_seconds` and `idle_seconds`, it splits the step of the least idle rank."""
+        return self._busiest.compute_seconds
+
+    @property
+    def communication_seconds(self) -> float:
+        """What computing does not hide."""
+        return self._busiest.communication_seconds
 
     @property
     def peak_bytes(self) -> int:
@@ -87,7 +125,7 @@ class Figures:
     @property
     def idle_seconds(self) -> float:
         """How long the least idle rank waits for others."""
-        return min(one.idle_seconds for one in self.classes)
+        return self._busiest.idle_seconds
 
     def to_dict(self) -> dict[str, Any]:
         ranks = [
@@ -107,8 +145,10 @@ class Figures:
             | {"by_axis": one.by_axis, "collectives": list(map(vars, one.collectives))}
             for one in self.classes
         ]
-        totals = {"step_seconds": self.step_seconds, "idle_seconds": self.idle_seconds, "times_are_estimates": True}
-        facts = {"name": self.name, "cluster": asdict(self.cluster), "micro_batches": self.micro_batches}
+        totals = {name: getattr(self, name) for name in _TOTALS} | {"times_are_estimates": True}
+        # JSON has no infinity, which is an ideal device's bandwidth.
+        rates = {name: None if rate == math.inf else rate for name, rate in vars(self.cluster.rates).items()}
+        facts = {"name": self.name, "cluster": asdict(self.cluster) | {"rates": rates}}
         return facts | totals | {"ranks": sorted(ranks, key=lambda entry: entry["rank"]), "classes": classes}
 
     def to_json(self) -> str:

@@ -9,6 +9,7 @@ from os import PathLike
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.cost.cluster import Cluster
+from ..analysis.cost.computing import Computing, call_on, is_priced
 from ..analysis.cost.explaining import axes_of, origins_of
 from ..analysis.cost.memory import CATEGORIES, memory_profile
 from ..analysis.cost.timing import Timing, communication_seconds, time_step
@@ -18,8 +19,8 @@ from ..core.caching import without_collection
 from ..core.diagnostics import PirError, position_of, warn
 from ..dialects import pir
 from ..dialects.dist.tensors import Spec
-from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import Op
+from ..dialects.pd_op import FlashAttnGradOp
 from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
 from ..transforms.dist_to_dense import lower
 from .figures import Collective, Figures, RankClass
@@ -75,10 +76,30 @@ def _sampled(series: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
     return [max(series[start : start + width], key=sum) for start in range(0, len(series), width)]
 
 
-def _rank_class(program: Op, timing: Timing, step_seconds: float, cluster: Cluster) -> RankClass:
-    execution, memory = Execution(inside(program)), memory_profile(inside(program), keep_series=True)
+def _runs(execution: Execution) -> Counter[Op]:
     jobs = Counter(job.name for job in execution.jobs)
-    runs = Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
+    return Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
+
+
+def model_flops(program: Op, execution: Execution) -> float:
+    """Those of all the program's ranks in products, without what is recomputed."""
+    ranks, total = ranks_of(program), 0.0
+    for op, count in _runs(execution).items():
+        if (op.definition.forward or op.definition).precision == "low" and "bwd_recompute_id" not in op.attributes:
+            flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
+            # One of the five products in attention's gradient is the scores again.
+            total += count * len(ranks) * flops * (0.8 if isinstance(op, FlashAttnGradOp) else 1)
+    return total
+
+
+def _tokens(programs: Sequence[Op]) -> int | None:
+    """Of one micro-batch: the size of the first input that holds rows of ids."""
+    feeds = (op for p in programs for op in body_ops(inside(p)) if op.definition.declares and not is_variable(op))
+    return next((spec.size for spec in map(layout_of, feeds) if spec.ndim == 2 and spec.dtype.startswith("int")), None)
+
+
+def _rank_class(program: Op, computing: Computing, timing: Timing, step_seconds: float, cluster: Cluster) -> RankClass:
+    memory, runs = memory_profile(inside(program), True, computing), _runs(computing.execution)
     collectives, received = _collectives(program, runs, cluster)
     peak = memory.at_peak.op
     return RankClass(
@@ -87,7 +108,10 @@ def _rank_class(program: Op, timing: Timing, step_seconds: float, cluster: Clust
         "the start" if peak is None else " at ".join(filter(None, (f"{peak.name} in {peak.role}", _at(peak)))),
         dict(zip(CATEGORIES, memory.at_peak.held)),
         dict(zip(CATEGORIES, memory.most)),
-        sum(op.definition.flops(call_of(op)) * count for op, count in runs.items()),
+        max(
+            sum(op.definition.flops(call_on(op, rank)) * count for op, count in runs.items())
+            for rank in {ranks_of(program)[0], ranks_of(program)[-1]}
+        ),
         received,
         timing.compute,
         timing.communication,
@@ -99,24 +123,41 @@ def _rank_class(program: Op, timing: Timing, step_seconds: float, cluster: Clust
 
 
 @without_collection()
-def report(module: ModuleOp, cluster: Cluster | str | PathLike[str] | None = None, name: str = "program") -> Report:
-    """Lowers the program if need be. `cluster` is `a100`, `h100` or a TOML file."""
+def report(
+    module: ModuleOp,
+    cluster: Cluster | str | PathLike[str] | None = None,
+    name: str = "program",
+    compiled: bool = False,
+) -> Report:
+    """Lowers the program if need be. `cluster` is `a100`, `h100`, `h100-hbm2e`, `h200` or a TOML file.
+
+    With `compiled`, or where `pir-plan` has marked the program so, chains of elementwise ops count as fused.
+    """
     cluster, programs = Cluster.load(cluster), programs_of(lower(module))
-    layouts: dict[Spec, dict[str, None]] = {}
-    for op in (op for program in programs for op in body_ops(inside(program)) if op.definition.declares):
+    layouts: dict[Spec, list[str]] = {}
+    ops = [op for program in programs for op in body_ops(inside(program))]
+    for op in (op for op in ops if op.definition.declares):
         if not layout_of(op).is_static:
             raise PirError(
                 f"'{name_of(op)}' has a dynamic size, so the cost is unknown", op, "fix it with --set-shapes"
             )
         if layout_of(op).dist and (is_weight(op) or not is_variable(op)):
-            layouts.setdefault(layout_of(op), {})[name_of(op)] = None
-    unknown = {op.name: op for program in programs for op in body_ops(inside(program)) if not op.definition.is_known}
-    if unknown:
-        warn(f"the FLOPs of unknown ops are not counted in full: {', '.join(sorted(unknown))}")
-    timings = time_step(programs, cluster)
+            layouts.setdefault(layout_of(op), []).append(name_of(op))
+    unpriced = sorted({op.name for op in ops if not is_priced(op)})
+    if unpriced:
+        warn(f"the FLOPs of unknown ops and of regions are not counted in full: {', '.join(unpriced)}")
+    computings = [Computing(Execution(inside(program)), compiled or program.flag("compiled")) for program in programs]
+    timings = time_step(programs, cluster, computings)
     seconds = max(timing.end for timing in timings)
-    classes = [_rank_class(program, timing, seconds, cluster) for program, timing in zip(programs, timings)]
-    micro_batches = 1 + max(span.job.micro_batch for timing in timings for span in timing.spans)
+    micro_batches, tokens = computings[0].execution.micro_batches, _tokens(programs)
     return Report(
-        name, cluster, micro_batches, seconds, classes, {spec: list(names) for spec, names in layouts.items()}
+        name,
+        cluster,
+        micro_batches,
+        seconds,
+        [_rank_class(*own, seconds, cluster) for own in zip(programs, computings, timings)],
+        {spec: list(dict.fromkeys(names)) for spec, names in layouts.items()},
+        tokens and tokens * micro_batches,
+        sum(model_flops(program, own.execution) for program, own in zip(programs, computings)),
+        unpriced,
     )

@@ -11,7 +11,7 @@ from .figures import Collective, Figures, RankClass
 _SHOWN = 8
 
 
-def _aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return [
         (indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])).rstrip() for row in rows
@@ -19,10 +19,14 @@ def _aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
 
 
 def headline(report: Figures) -> dict[str, tuple[float, str]]:
-    """Each figure, for the rank on which it is highest."""
+    """The step is split for the least idle rank. Bytes and FLOPs are those of the rank that has the most."""
     return {
         "step time (estimate)": (report.step_seconds, "s"),
+        "computing (estimate)": (report.compute_seconds, "s"),
+        "exposed communication (estimate)": (report.communication_seconds, "s"),
         "idle time (estimate)": (report.idle_seconds, "s"),
+        **({"tokens a second (estimate)": (report.tokens_per_second, "")} if report.tokens_per_second else {}),
+        "MFU (estimate)": (100 * report.mfu, "%"),
         "peak memory": (report.peak_bytes, "B"),
         "received": (report.recv_bytes, "B"),
         "computed": (report.flops, "FLOP"),
@@ -30,13 +34,11 @@ def headline(report: Figures) -> dict[str, tuple[float, str]]:
 
 
 def subtitle(report: Figures) -> str:
-    ranks, count, memory = (
-        sum(len(one.ranks) for one in report.classes),
-        report.micro_batches,
-        report.cluster.memory,
-    )
-    verdict = f"{'fits' if report.peak_bytes <= memory else 'does not fit'} in {with_prefix(memory, 'B')}"
-    return f"{counted(ranks, 'rank')} of {report.cluster.name}, {counted(count, 'micro-batch')} a step; {verdict}"
+    ranks, cluster = sum(len(one.ranks) for one in report.classes), report.cluster
+    work = f"{counted(ranks, 'rank')} of {cluster.name}, {counted(report.micro_batches, 'micro-batch')} a step"
+    verdict = f"{'fits' if report.fits else 'does not fit'} in {with_prefix(cluster.memory, 'B')}"
+    room = f", less {cluster.reserve:.0%} for the runtime" if cluster.reserve else ""
+    return f"{work}; {verdict}{room}" + (f"; not priced: {', '.join(report.unpriced)}" if report.unpriced else "")
 
 
 def _explained(one: RankClass, limit: int | None) -> list[str]:
@@ -71,17 +73,18 @@ def _class_lines(one: RankClass, limit: int | None) -> list[str]:
     memory.append(["at the peak", *(with_prefix(n, "B") for n in (*one.at_peak.values(), one.peak_bytes))])
     memory.append(["at most", *(with_prefix(n, "B") for n in one.most.values()), ""])
     times = zip(
-        (one.compute_seconds, one.communication_seconds, one.idle_seconds), ("computing", "communicating", "idle")
+        (one.compute_seconds, one.communication_seconds, one.idle_seconds),
+        ("computing", "exposed communication", "idle"),
     )
     estimates = ", ".join(f"{with_prefix(seconds, 's')} {what}" for seconds, what in times)
     axes = [[axis, str(total["count"]), with_prefix(total["bytes"], "B")] for axis, total in one.by_axis.items()]
     return [
         one.label,
-        *_aligned(memory),
+        *aligned(memory),
         f"  the peak is at {one.peak_op}",
         f"  {with_prefix(one.flops, 'FLOP')}; an estimated {estimates}",
         *(
-            ["", *_aligned([["mesh axis", "collectives", "received"], *axes]), "", *_explained(one, limit)]
+            ["", *aligned([["mesh axis", "collectives", "received"], *axes]), "", *_explained(one, limit)]
             if axes
             else []
         ),
@@ -96,11 +99,12 @@ def _printable(lines: Sequence[str]) -> str:
 def table(report: Figures, everything: bool = False) -> str:
     figures = [[name, with_prefix(*figure)] for name, figure in headline(report).items()]
     classes = [line for one in report.classes for line in ("", *_class_lines(one, None if everything else _SHOWN))]
-    return _printable([f"{report.name}: {subtitle(report)}", *_aligned(figures), *classes])
+    return _printable([f"{report.name}: {subtitle(report)}", *aligned(figures), *classes])
 
 
 def comparison(first: Figures, second: Figures) -> str:
     rows = [["", first.name, second.name, "ratio"]]
-    for (name, a), b in zip(headline(first).items(), headline(second).values()):
+    for name, a in headline(first).items():
+        b = headline(second).get(name, (0, a[1]))
         rows.append([name, with_prefix(*a), with_prefix(*b), f"{b[0] / a[0]:.2f}" if a[0] else "-"])
-    return _printable(_aligned(rows, ""))
+    return _printable(aligned(rows, ""))

@@ -22,7 +22,8 @@ def _main(argv: Sequence[str] | None) -> None:
         help="a program, or a folder of per-rank Paddle programs",
     )
     add("other", metavar="OTHER", nargs="?", help="a second program, to compare side by side")
-    add("--cluster", metavar="FILE", help="a TOML file, or the preset a100 (the default) or h100")
+    add("--cluster", metavar="FILE", help="a TOML file, or a100 (the default), h100, h100-hbm2e or h200")
+    add("--compiled", action="store_true", help="count chains of elementwise ops as fused, as under torch.compile")
     add("--json", action="store_true", help="print JSON instead of the table")
     add("--html", metavar="FILE", help="also write a self-contained page")
     add("--all", action="store_true", help="explain every collective in the table, not only the largest")
@@ -36,9 +37,9 @@ def _main(argv: Sequence[str] | None) -> None:
 
     for plugin in arguments.load:
         load_plugin(plugin)
-    cluster = Cluster.load(arguments.cluster)
-    first = report(load(arguments.input, arguments.startup, arguments.program), cluster, arguments.input)
-    second = report(load(arguments.other), cluster, arguments.other) if arguments.other else None
+    cluster, compiled = Cluster.load(arguments.cluster), arguments.compiled
+    first = report(load(arguments.input, arguments.startup, arguments.program), cluster, arguments.input, compiled)
+    second = report(load(arguments.other), cluster, arguments.other, compiled) if arguments.other else None
     if arguments.html:
         write_file(arguments.html, first.to_html(second))
     if arguments.json:

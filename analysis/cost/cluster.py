@@ -1,11 +1,10 @@
-"""A latency and bandwidth model of a cluster."""
+"""A cluster: its devices, and the links between them."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -14,6 +13,8 @@ from ...core.diagnostics import PirError, require
 from ...core.toml_file import TomlFile
 from ...core.units import parse_bytes
 from ...dialects.dist.mesh import Group
+from .nccl import HOP_BETWEEN, HOP_INSIDE, collective_seconds
+from .rates import Rates
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Cluster:
     devices_per_node: int
     inside: Link
     between: Link
+    rates: Rates = field(default_factory=Rates)
+    # The share of the memory that goes to CUDA, NCCL, workspaces and the allocator's gaps.
+    reserve: float = 0.0
+
+    @property
+    def usable_memory(self) -> int:
+        return int(self.memory * (1 - self.reserve))
 
     def link_among(self, ranks: Sequence[int]) -> Link:
         """A ring that leaves a node can use the network card of each of its members there."""
@@ -41,15 +49,19 @@ class Cluster:
             return self.inside
         return Link(min(self.inside.bandwidth, self.between.bandwidth * min(per_node.values())), self.between.latency)
 
+    def nodes_of(self, ranks: Group | Sequence[int]) -> int:
+        """For a group, those of its slowest ring."""
+        return _spread(self, ranks if isinstance(ranks, Group | range) else tuple(ranks))[1]
+
     def seconds(self, kind: str, received: float, ranks: Group | Sequence[int]) -> float:
-        """A collective takes a hop for each doubling of its group, and an exchange one for each peer."""
-        link = _slowest_link(self, ranks) if isinstance(ranks, Group) else self.link_among(ranks)
-        size = ranks.size if isinstance(ranks, Group) else len(ranks)
-        hops = size - 1 if kind == "exchange" else math.ceil(math.log2(size)) * (2 if kind == "all_reduce" else 1)
-        if kind in ("all_to_all", "exchange") and link is not self.inside:
-            # These form no ring, so each device has only its own network card.
-            link = self.between
-        return hops * link.latency + received / link.bandwidth
+        size, nodes, link = _spread(self, ranks if isinstance(ranks, Group | range) else tuple(ranks))
+        if kind not in ("all_to_all", "exchange", "send", "recv"):
+            latencies = self.inside.latency, self.between.latency
+            return collective_seconds(kind, received / link.bandwidth, size, nodes, *latencies)
+        # These form no ring, so each device has only its own network card, for what comes from other nodes.
+        far = (size - size / nodes) / max(size - 1, 1)
+        transfer = received * max(far / self.between.bandwidth, (1 - far) / self.inside.bandwidth)
+        return (size - 1) * self.inside.latency + (nodes > 1) * self.between.latency + transfer
 
     @staticmethod
     def load(name: str | PathLike[str] | Cluster | None) -> Cluster:
@@ -60,24 +72,41 @@ class Cluster:
 
 
 @bounded_cache
-def _slowest_link(cluster: Cluster, group: Group) -> Link:
-    return min(map(cluster.link_among, group.rings), key=lambda link: (link.bandwidth, -link.latency))
+def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, Link]:
+    """The slowest ring's ranks, nodes and link."""
+    rings = ranks.rings if isinstance(ranks, Group) else [ranks]
+    found = ((len(r), len({rank // cluster.devices_per_node for rank in r}), cluster.link_among(r)) for r in rings)
+    return min(found, key=lambda ring: (ring[2].bandwidth, -ring[1]))
 
 
-# docs/cost.md names the sources. Rates are peak ones for dense 16-bit products, and links count one direction.
+def _preset(name: str, flops: float, gib: float, nvlink: float, network: float, rates: Rates) -> Cluster:
+    links = Link(nvlink, HOP_INSIDE), Link(network, HOP_BETWEEN)
+    return Cluster(name, flops, int(gib * 2**30), 8, *links, rates, reserve=0.04)
+
+
+_H200 = Rates(0.74, 0.6, 67 / 989, 4.3e12, 370e9, 4e-6, 64, 8, 0.1)
+_H100 = replace(_H200, efficiency=0.72, attention_efficiency=0.35, memory_bandwidth=2.95e12)
+_HBM2E = replace(_H100, efficiency=0.6, attention_efficiency=0.33, memory_bandwidth=2.2e12)
+_A100 = Rates(0.82, 0.55, 19.5 / 312, 1.65e12, 215e9, 4e-6, 64, 8, 0.1)
+# docs/cost.md names the sources. FLOP/s are the peaks for dense 16-bit products, and links count one direction.
 PRESETS = {
-    "a100": Cluster("a100", 312e12, 80 * 10**9, 8, Link(300e9, 5e-6), Link(25e9, 10e-6)),
-    "h100": Cluster("h100", 989e12, 80 * 10**9, 8, Link(450e9, 5e-6), Link(50e9, 10e-6)),
+    "a100": _preset("a100", 312e12, 80, 235e9, 23.5e9, _A100),
+    "h100": _preset("h100", 989e12, 80, 365e9, 46e9, _H100),
+    "h100-hbm2e": _preset("h100-hbm2e", 989e12, 95, 365e9, 46e9, _HBM2E),
+    "h200": _preset("h200", 989e12, 140, 365e9, 46e9, _H200),
 }
+_SHARES = ("efficiency", "attention_efficiency", "float32_share", "contention", "reserve")
+_MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve")
 
 
 def _number(key: str, value: Any) -> float:
-    if isinstance(value, str) and key in ("memory", "bandwidth"):
+    if isinstance(value, str) and key.endswith(("memory", "bandwidth")):
         value = parse_bytes(value.strip().lower().removesuffix("/s"))
-    lowest = 0 if key == "latency" else 1
-    if not isinstance(value, int | float) or not lowest <= value < 1e30 or (key == "devices" and value % 1):
-        raise PirError(f"{key} should be a number from {lowest} up, not {value!r}")
-    return value
+    lowest, highest = 0 if key in _MAY_BE_ZERO else 0.001 if key in _SHARES else 1, 1 if key in _SHARES else 1e30
+    is_whole = key in ("devices", "alignment")
+    if not isinstance(value, int | float) or not lowest <= value <= highest or (is_whole and value % 1):
+        raise PirError(f"{key} should be a number from {lowest} {'to 1' if key in _SHARES else 'up'}, not {value!r}")
+    return int(value) if is_whole or key == "memory" else value
 
 
 def _read_cluster(path: str | PathLike[str]) -> Cluster:
@@ -85,18 +114,21 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
     top = file.table(file.data, "", ("preset", "device", "node", "network"))
     with file.at("preset"):
         preset = str(top.get("preset", "a100")).lower()
-        require(preset in PRESETS, f"the presets are {' and '.join(PRESETS)}")
+        require(preset in PRESETS, f"the presets are {', '.join(PRESETS)}")
     base = PRESETS[preset]
 
-    def section(name: str, **defaults: float) -> list[float]:
-        given = file.table(top.get(name, {}), name, defaults)
-        for key, value in given.items():
+    def section(name: str, **defaults: Any) -> dict[str, Any]:
+        for key, value in file.table(top.get(name, {}), name, defaults).items():
             with file.at(key):
                 defaults[key] = _number(key, value)
-        return list(defaults.values())
+        return defaults
 
-    flops, memory = section("device", flops=base.flops, memory=base.memory)
-    devices, *inside = section("node", devices=base.devices_per_node, **vars(base.inside))
-    return Cluster(
-        file.name, flops, int(memory), int(devices), Link(*inside), Link(*section("network", **vars(base.between)))
-    )
+    rates = base.rates
+    if "flops" in file.table(top.get("device", {}), "device"):
+        # The file's rate is a measured one, unless it gives an efficiency too.
+        rates = replace(rates, efficiency=1.0, attention_efficiency=rates.attention_efficiency / rates.efficiency)
+    device = section("device", flops=base.flops, memory=base.memory, reserve=base.reserve, **vars(rates))
+    node = section("node", devices=base.devices_per_node, **vars(base.inside))
+    flops, memory, reserve, devices = *map(device.pop, ("flops", "memory", "reserve")), node.pop("devices")
+    network = Link(**section("network", **vars(base.between)))
+    return Cluster(file.name, flops, memory, devices, Link(**node), network, Rates(**device), reserve)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from xdsl.ir import Block
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir.module import is_weight
-from ..execution.order import Execution
+from ..execution.order import Execution, Instruction
 from ..execution.storage import Buffer, buffer_spec
 from ..execution.timeline import Job
+from .computing import Computing
 
 CATEGORIES = ("weights", "gradients", "optimizer", "activations")
 _WEIGHTS, _GRADIENTS, _OPTIMIZER, _ACTIVATIONS = range(4)
@@ -30,7 +32,7 @@ class MemoryProfile(NamedTuple):
     at_peak: Moment
     # The most that each category holds at any time.
     most: tuple[int, ...]
-    # What is held after each op, if that was asked for.
+    # What is held after each op that takes memory, if that was asked for.
     series: list[tuple[int, ...]]
 
     @property
@@ -60,34 +62,64 @@ def _rows(buffer: Buffer, spec: Spec) -> int:
     return 1 if spec.is_static or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
 
 
-def _bytes(buffers: Sequence[Buffer], categories: dict[Buffer, int]) -> list[tuple[int, int]]:
-    specs = ((buffer, buffer_spec(buffer)) for buffer in buffers)
-    return [(categories.get(buffer, _ACTIVATIONS), spec.nbytes * _rows(buffer, spec)) for buffer, spec in specs if spec]
+class Change(NamedTuple):
+    """The bytes that an op takes and then gives back, each with its category."""
+
+    op: Op
+    made: list[tuple[int, int]]
+    freed: list[tuple[int, int]]
 
 
-def memory_profile(block: Block, keep_series: bool = False) -> MemoryProfile:
-    """For a dense program. It counts no workspace inside an op, and no allocator's slack."""
-    execution = Execution(block)
+def _changes(computing: Computing, parts: Sequence[list[Instruction]], kinds: dict[Buffer, int]) -> list[list[Change]]:
+    """For the jobs of one micro-batch. Memory is freed with the last of its views."""
+    views, names = computing.views, Counter[Buffer]()
+
+    def counted(buffers: Sequence[Buffer], step: int) -> list[tuple[int, int]]:
+        found: list[tuple[int, int]] = []
+        for owner in map(views.owner, buffers):
+            spec = owner and buffer_spec(owner)
+            if owner and spec and owner not in computing.execution.variables and owner not in computing.unstored:
+                names[owner] += step
+                if names[owner] == (step > 0):
+                    found.append((kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec)))
+        return found
+
+    return [[Change(op, counted(makes, 1), counted(frees, -1)) for op, makes, frees in part] for part in parts]
+
+
+def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, list[Change]]]]:
+    """What the variables hold, and what each job of a step does."""
+    execution = computing.execution
     categories, held = _categories(execution), [0] * len(CATEGORIES)
+    for buffer, category in list(categories.items()):
+        categories.setdefault(computing.views.owner(buffer) or buffer, category)
     for value in execution.variables:
         held[categories[value]] += spec_of(value).nbytes
+    step, sequences = list(execution.step()), dict[int, list[list[Instruction]]]()
+    for job, instructions in step:
+        sequences.setdefault(job.micro_batch, []).append(instructions)
+    changes: dict[int, list[Change]] = {}
+    for parts in sequences.values():
+        if id(parts[0]) not in changes:
+            changes.update(zip(map(id, parts), _changes(computing, parts, categories)))
+    return held, [(job, changes[id(instructions)]) for job, instructions in step]
+
+
+def memory_profile(block: Block, keep_series: bool = False, computing: Computing | None = None) -> MemoryProfile:
+    """For a dense program. It counts no workspace inside an op, and no allocator's slack."""
+    held, jobs = memory_changes(computing or Computing(Execution(block)))
     peak, most, series = Moment(None, None, tuple(held)), held.copy(), []
     highest = sum(held)
-    changes: dict[int, list[tuple[Op, list[tuple[int, int]], list[tuple[int, int]]]]] = {}
-    for job, instructions in execution.step():
-        if id(instructions) not in changes:
-            changes[id(instructions)] = [
-                (i.op, _bytes(i.makes, categories), _bytes(i.frees, categories)) for i in instructions
-            ]
-        for op, made, freed in changes[id(instructions)]:
+    for job, changes in jobs:
+        for op, made, freed in changes:
             for category, size in made:
                 held[category] += size
                 if held[category] > most[category]:
                     most[category] = held[category]
-            if sum(held) > highest:
+            if made and sum(held) > highest:
                 peak, highest = Moment(job, op, tuple(held)), sum(held)
-            if keep_series:
+            if keep_series and made:
                 series.append(tuple(held))
             for category, size in freed:
                 held[category] -= size
-    return MemoryProfile(peak, tuple(most), series)
+    return MemoryProfile(peak, tuple(most), series or [tuple(held)])

@@ -1,25 +1,52 @@
-"""Estimates how long a dense program's step takes. Computing and communicating never overlap."""
+"""Plays a dense program's step through time. A collective runs beside the computing from its start to its wait."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op
+from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.operation import Op, producer
+from ...dialects.pir import WaitOp
 from ...dialects.pir.module import inside, ranks_of
-from ..execution.communication import Event, events_of, payload, received_bytes, rings_of
+from ..execution.communication import Event, events_of, received_bytes, rings_of
 from ..execution.matching import Meetings
 from ..execution.order import Execution
 from ..execution.rendezvous import Process, run_together
-from ..execution.timeline import Span
+from ..execution.timeline import Job, Span
 from .cluster import Cluster
+from .computing import Computing
+
+_NOTHING = Spec((), "bool")
+
+
+class Action(NamedTuple):
+    """Seconds of computing, and then a blocking `call`, a `start`, a `wait`, a `send` or nothing."""
+
+    computing: float
+    kind: str = ""
+    # For a wait, the op that it waits for.
+    op: Any = None
+    seconds: float = 0.0
+    # Collectives queue for the links inside a node, or for the network.
+    leaves_node: bool = False
+    # The programs that take part.
+    members: tuple[int, ...] = ()
+
+
+class Trace(NamedTuple):
+    jobs: Sequence[Job]
+    parts: Mapping[str, Sequence[Action]]
 
 
 class Timing(NamedTuple):
     spans: list[Span]
     compute: float
+    # What computing does not hide.
     communication: float
+    # Both together for each job's name, over all its runs.
+    busy: Counter[str]
 
     @property
     def end(self) -> float:
@@ -37,45 +64,77 @@ def communication_seconds(op: Op, program: Op, cluster: Cluster) -> float:
     return max(sum(cluster.seconds(kind, e.spec.nbytes, e.members) for e in one_way) for one_way in directions)
 
 
-def time_step(programs: Sequence[Op], cluster: Cluster) -> list[Timing]:
-    """Each class of ranks is played as one, so the cost does not grow with the ranks."""
-    meetings = Meetings(programs)
+def _communication(op: Op, program: Op, cluster: Cluster, meetings: Meetings) -> Action:
+    kind = "send" if op.definition.communicates == "send" else "start" if op.flag("async_op") else "call"
+    rank, rings = ranks_of(program)[0], rings_of(program)
+    ranks = op.attr("group") or sorted({member for event in events_of(op, rank, rings) for member in event.members})
+    members = tuple(index for index in meetings.among(op, program) if index >= 0)
+    return Action(0.0, kind, op, communication_seconds(op, program, cluster), cluster.nodes_of(ranks) > 1, members)
 
-    def stretches(ops: Sequence[Op], program: Op) -> list[tuple[float, float, Event | None, float]]:
-        """Seconds of computing and of communicating within the class, each up to a meeting with other classes."""
-        found, computing, communicating = [], 0.0, 0.0
+
+def computing_of(program: Op) -> Computing:
+    return Computing(Execution(inside(program)), program.flag("compiled"))
+
+
+def trace_of(program: Op, computing: Computing, cluster: Cluster, meetings: Meetings) -> Trace:
+    """For whichever of the program's first and last rank computes more."""
+    ends = dict.fromkeys((ranks_of(program)[0], ranks_of(program)[-1]))
+    seconds = max((computing.seconds(cluster, rank) for rank in ends), key=lambda found: sum(found.values()))
+    parts: dict[str, list[Action]] = {}
+    for name, ops in computing.execution.parts.items():
+        parts[name], pending = [], 0.0
         for op in ops:
-            if not op.definition.communicates:
-                computing += op.definition.flops(call_of(op)) / cluster.flops
-                continue
-            seconds = communication_seconds(op, program, cluster)
-            members = tuple(index for index in meetings.among(op, program) if index >= 0)
-            if len(members) < 2:
-                communicating += seconds
+            pending += seconds.get(op, 0.0)
+            if op.definition.communicates:
+                parts[name].append(_communication(op, program, cluster, meetings)._replace(computing=pending))
+            elif isinstance(op, WaitOp):
+                parts[name].append(Action(pending, "wait", producer(op.operand_values[0])))
             else:
-                spec: Any = op.attr("src") or payload(op).with_shape(())
-                found.append((computing, communicating, Event(op, "all_reduce", members, spec), seconds))
-                computing = communicating = 0.0
-        return [*found, (computing, communicating, None, 0.0)]
+                continue
+            pending = 0.0
+        parts[name].append(Action(pending))
+    return Trace(computing.execution.jobs, parts)
 
-    def play(program: Op) -> Process:
-        execution = Execution(inside(program))
-        parts = {name: stretches(ops, program) for name, ops in execution.parts.items()}
-        clock, spans, totals = 0.0, [], [0.0, 0.0]
-        for job in execution.jobs:
-            start = None
-            for computing, communicating, meeting, seconds in parts[job.name]:
-                start = clock if start is None and (computing or communicating) else start
-                clock += computing + communicating
-                if meeting is not None:
-                    met, seconds = yield meeting, (clock, seconds)
-                    start, clock = met if start is None else start, met + seconds
-                totals = [totals[0] + computing, totals[1] + communicating + seconds]
-            spans.append(Span(job, clock if start is None else start, clock))
-        return Timing(spans, *totals)
 
+def _play(trace: Trace, contention: float) -> Process:
+    clock = compute = communication = 0.0
+    spans, busy, free, ends = list[Span](), Counter[str](), [0.0, 0.0], dict[object, float]()
+    for job in trace.jobs:
+        start, before = None, compute + communication
+        for computing, kind, op, seconds, leaves_node, members in trace.parts[job.name]:
+            start = clock if start is None and computing else start
+            clock, compute = clock + computing, compute + computing
+            if kind == "send":
+                # It returns at once, unless the peer has yet to take the tensor before.
+                clock = max(clock, ends.get(members, 0.0))
+            met = clock
+            if len(members) > 1:
+                met, seconds = yield Event(op, "all_reduce", members, _NOTHING), (clock, seconds)
+            if kind == "send":
+                ends[members] = met + seconds
+            elif kind == "start":
+                ends[op] = free[leaves_node] = max(met, free[leaves_node]) + seconds
+                clock, communication = clock + contention * seconds, communication + contention * seconds
+            elif kind == "wait":
+                exposed = max(ends.get(op, 0.0) - clock, 0.0)
+                clock, communication = clock + exposed, communication + exposed
+            elif kind == "call":
+                start, clock = met if start is None else start, max(met, free[leaves_node]) + seconds
+                communication += clock - met
+        spans.append(Span(job, clock if start is None else start, clock))
+        busy[job.name] += compute + communication - before
+    return Timing(spans, compute, communication, busy)
+
+
+def play_traces(traces: Sequence[Trace], cluster: Cluster) -> list[Timing]:
     def meet(_: Event, data: Sequence[tuple[float, float]]) -> list[tuple[float, ...]]:
         return [tuple(map(max, zip(*data)))] * len(data)
 
-    timings = run_together({index: play(program) for index, program in enumerate(programs)}, meet)
-    return [timings[index] for index in range(len(programs))]
+    timings = run_together({index: _play(trace, cluster.rates.contention) for index, trace in enumerate(traces)}, meet)
+    return [timings[index] for index in range(len(traces))]
+
+
+def time_step(programs: Sequence[Op], cluster: Cluster, computings: Sequence[Computing] = ()) -> list[Timing]:
+    """Each class of ranks is played as one, so the cost does not grow with the ranks."""
+    meetings, pairs = Meetings(programs), zip(programs, computings or map(computing_of, programs))
+    return play_traces([trace_of(*pair, cluster, meetings) for pair in pairs], cluster)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError
 from ..dist.tensors import Kind, Spec
 from .rule import Rule
@@ -88,12 +89,20 @@ class Call:
             raise NotConstant(name)
         raise AttributeError(f"{self.definition.name} has no '{name}'")
 
+    def with_arguments(self, **changed: Any) -> Call:
+        return _changed(self, *changed.items())
+
     @cached_property
     def sharding_rule(self) -> Rule:
         try:
             return self.definition.rule(self)
         except NotConstant:
             return Rule()
+
+
+@bounded_cache
+def _changed(call: Call, *items: tuple[str, Any]) -> Call:
+    return Call(call.definition, {**call.arguments, **dict(items)}, call.results)
 
 
 class OpSchema:

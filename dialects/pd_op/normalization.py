@@ -14,6 +14,7 @@ from ..opdef.emit import Emitter
 from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.terms import Term
 from .reshaping import product
 from .shapes import axis_of, same_shape
 
@@ -138,3 +139,33 @@ class LayerNorm(OpDef):
     def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # As in Paddle, no gradient flows back through the statistics.
         return {} if v.out_grad is None else super().backward(c, b, v, needed)
+
+
+def batch_normalized(
+    x: Term, scale: Term | None, bias: Term | None, axis: int, epsilon: float, given: tuple[Term, Term] | None = None
+) -> tuple[Term, Term, Term]:
+    """Batch norm, and the mean and variance of each channel: those `given`, or else the batch's own.
+
+    As in a fused kernel, backward keeps just one tensor of the input's size and type. The statistics are wide.
+    """
+    # The squares could overflow in float16.
+    x = x.to("float32") if x.dtype == "float16" else x
+    axes, dtype = [dim for dim in range(x.ndim) if dim != axis], wide(x.dtype)
+
+    def average(term: Term) -> Term:
+        return term.mean(axes) if x.dtype == dtype else term.sum(axes, dtype=dtype) / (x.spec.size // x.shape[axis])
+
+    mean = given[0].to(dtype) if given else average(x)
+    centre = mean.to(x.dtype)
+    centred = x - centre.along(axis, x.ndim)
+    variance = given[1].to(dtype) if given else average(centred.square())
+    # What rounding has left of the mean.
+    rest = None if x.dtype == dtype else (mean - centre.to(dtype)).detached()
+    variance = variance - rest.square() if rest and not given else variance
+    factor = (variance + epsilon).rsqrt()
+    factor = factor * scale.to(dtype) if scale else factor
+    shift = bias and bias.to(dtype)
+    if rest:
+        shift = shift - rest * factor if shift else -(rest * factor)
+    y = centred * factor.to(x.dtype).along(axis, x.ndim)
+    return y + shift.to(x.dtype).along(axis, x.ndim) if shift else y, mean, variance

@@ -9,6 +9,7 @@ from ...core.diagnostics import require
 from ...dialects.dist.tensors import wide
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import attention
+from ...dialects.pd_op.normalization import batch_normalized
 from .table import Out, converts
 
 _NONE, _MEAN = 0, 1
@@ -67,34 +68,18 @@ def group_norm(
     return [x.raw("group_norm", [x, scale, bias], [o.spec], epsilon=epsilon, groups=groups, data_format="NCHW")]
 
 
-def _normalized(x: Term, scale: Term | None, bias: Term | None, mean: Term, variance: Term, epsilon: float) -> Term:
-    def by_channel(vector: Term) -> Term:
-        return vector.to(x.dtype).along(1, x.ndim)
-
-    y = (x - by_channel(mean)) * (by_channel(variance) + epsilon).rsqrt()
-    y = y * by_channel(scale) if scale else y
-    return y + by_channel(bias) if bias else y
-
-
-def _moments(x: Term) -> tuple[Term, Term]:
-    axes = [0, *range(2, x.ndim)]
-    mean = x.mean(axes)
-    return mean, (x - mean.along(1, x.ndim)).square().mean(axes)
-
-
 @converts("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(
     o: Out, x: Term, scale: Term | None, bias: Term | None, mean: Term, variance: Term, _: float, epsilon: float
 ) -> list[Term]:
-    return [_normalized(x.to(wide(x.dtype)), scale, bias, mean, variance, epsilon)]
+    return [batch_normalized(x, scale, bias, 1, epsilon, (mean, variance))[0]]
 
 
 @converts("_native_batch_norm_legit.no_stats")
 def unkept_batch_norm(
     o: Out, x: Term, scale: Term | None, bias: Term | None, _trains: bool, _: float, epsilon: float
 ) -> list[Term]:
-    x = x.to(wide(x.dtype))
-    return [_normalized(x, scale, bias, *_moments(x), epsilon)]
+    return [batch_normalized(x, scale, bias, 1, epsilon)[0]]
 
 
 @converts("_native_batch_norm_legit_functional")
@@ -110,12 +95,11 @@ def batch_norm(
     epsilon: float,
 ) -> list[Term | None]:
     require(trains, "it updates its statistics without training")
-    x, count = x.to(wide(x.dtype)), x.spec.size // x.shape[1]
-    mean, variance = _moments(x)
+    (y, mean, variance), count = batch_normalized(x, scale, bias, 1, epsilon), x.spec.size // x.shape[1]
     # The running variance is the unbiased one.
     pairs = ((old_mean, mean), (old_variance, variance * (count / max(count - 1, 1))))
-    running = [old.to(x.dtype) * (1 - momentum) + new.detached() * momentum for old, new in pairs]
-    return [_normalized(x, scale, bias, mean, variance, epsilon), None, None, *running]
+    running = [old.to(new.dtype) * (1 - momentum) + new.detached() * momentum for old, new in pairs]
+    return [y, None, None, *running]
 
 
 @converts("scaled_dot_product_attention")

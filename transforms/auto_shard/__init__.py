@@ -75,7 +75,7 @@ def _plan_for(module: ModuleOp, problem: Problem, solution: Solution, mesh: Mesh
 class _Search:
     def __init__(self, module: ModuleOp, options: "AutoShard") -> None:
         self.module, self.cluster = module, Cluster.load(options.cluster)
-        self.limit = self.cluster.memory if options.memory is None else parse_bytes(options.memory)
+        self.limit = self.cluster.usable_memory if options.memory is None else parse_bytes(options.memory)
         self.deadline = time.monotonic() + options.time_limit
         ops, meshes = settle_meshes(module.body.block)
         self.at, self.meshes = (
@@ -185,8 +185,10 @@ class AutoShard(Pass):
 
     mesh: str | None = option(None, "the axes and their sizes, as in dp:2,mp:4 (default: the program's)")
     devices: int | None = option(None, "search over meshes of this many devices, with one or two axes")
-    memory: int | str | None = option(None, "the limit for each device (default: the cluster's)")
-    cluster: str | Cluster | None = option(None, "a100 (the default), h100, or a TOML file")
+    memory: int | str | None = option(
+        None, "the limit for each device (default: the cluster's, less the runtime's reserve)"
+    )
+    cluster: str | Cluster | None = option(None, "a100 (the default), h100, h100-hbm2e, h200, or a TOML file")
     optimizer: str = option("adamw", "what a forward program will be trained with, or none")
     time_limit: float = option(60.0, "seconds for the solver")
     write_plan: str | Path | None = option(None, "also write the result as a plan for --shard")

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from xdsl.ir import SSAValue
 
 from ...analysis.cost.cluster import Cluster
+from ...analysis.cost.kernels import op_seconds
+from ...analysis.execution.views import is_view
 from ...analysis.sharding.strategies import choices_behind, space_of
 from ...analysis.slots import operand_slots, result_slots
 from ...analysis.training import readers_of
@@ -104,9 +106,10 @@ class _Statement:
             rows = [choices_behind(space, given) or rows[0]]
         operands, results, active = operand_slots(op), result_slots(op), self.model.active
         passes = 1 + sum(value in active for value in operands)
+        whole = 0.0 if is_view(op) else op_seconds(space.call, self.cluster)
         options, costs = [(row, space.annotation(row, mesh)) for row in rows], []
         for row, annotation in options:
-            seconds = passes * op.definition.flops(space.call) * share_of_work(space, row, mesh) / self.cluster.flops
+            seconds = passes * whole * share_of_work(space, row, mesh)
             if exchanged := space.exchange_bytes(row, annotation):
                 group = Group(
                     mesh, tuple(axis for axis, choice in enumerate(row) if choice.factor in space.rule.exchanged)
@@ -132,7 +135,9 @@ class _Statement:
         if not is_variable(maker):
             return Node(options, [Cost(activations=size if value in self.kept else 0) for size in tiles])
         factor, is_trained = self.model.state_bytes(value) / max(spec.itemsize, 1), value in self.model.active
-        update = 12 / max(spec.itemsize, 1) / self.cluster.flops if is_trained else 0
+        # The update reads and writes all of a weight's state.
+        seconds = max(2 * factor / self.cluster.rates.memory_bandwidth, 12 / max(spec.itemsize, 1) / self.cluster.flops)
+        update = seconds if is_trained else 0
         return Node(
             options, [Cost(update * size, state=factor * size, gradients=size if is_trained else 0) for size in tiles]
         )

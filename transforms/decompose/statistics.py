@@ -9,6 +9,7 @@ from ...core.diagnostics import require
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import producer
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op.normalization import batch_normalized
 from .table import decomposition
 
 
@@ -73,7 +74,7 @@ def _affine(x: Term, scale: Term | None, bias: Term | None, axis: int) -> Term:
     return x + bias.along(axis, x.ndim) if bias else x
 
 
-@decomposition("batch_norm", "batch_norm_", "sync_batch_norm_", widens=True)
+@decomposition("batch_norm", "batch_norm_", "sync_batch_norm_")
 def batch_norm(
     x: Term,
     running_mean: Term,
@@ -90,13 +91,13 @@ def batch_norm(
 ) -> list[Term]:
     axis = 1 if data_format.startswith("NC") else x.ndim - 1
     if use_global_stats or (is_test and not trainable_statistics):
-        mean, variance = running_mean.along(axis, x.ndim), running_variance.along(axis, x.ndim)
+        y = batch_normalized(x, scale, bias, axis, epsilon, (running_mean, running_variance))[0]
     else:
-        mean, variance = _moments(x, [dim for dim in range(x.ndim) if dim != axis])
+        y, mean, variance = batch_normalized(x, scale, bias, axis, epsilon)
         for running, batch in ((running_mean, mean), (running_variance, variance)):
             require(producer(running.value).definition.declares, "its statistics are not float32 variables")
-            (running * momentum + batch.detached().view(-1) * (1 - momentum)).assign_out_(running)
-    return [_affine((x - mean) * (variance + epsilon).rsqrt(), scale, bias, axis), running_mean, running_variance]
+            (running * momentum + batch.detached().to(running.dtype) * (1 - momentum)).assign_out_(running)
+    return [y, running_mean, running_variance]
 
 
 @decomposition("group_norm", widens=True)

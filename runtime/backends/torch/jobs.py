@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from xdsl.ir import Block, OpResult, SSAValue
 
 from ....analysis.execution.storage import Buffer, buffer_spec
+from ....analysis.execution.views import is_view, short_name
 from ....core.diagnostics import PirError, require
 from ....dialects.dist.tiles import Offset
 from ....dialects.opdef.buffers import is_overwritten
@@ -25,7 +26,7 @@ from .buffers import Buffers
 from .communication import spelt_communication
 from .library import functions
 from .literals import Code, comment, identifier, literal
-from .spellings import SPELLINGS, is_view, short_name
+from .spellings import SPELLINGS
 from .tables import Tables
 
 _LOCAL = re.compile(r'"(?:[^"\\]|\\.)*"|\'(?:[^\'\\]|\\.)*\'|(?<![\w.])([a-z]\w*_\d+)\b')

@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from ....analysis.execution.views import short_name
 from ....core.diagnostics import PirError, require
 from ....dialects.opdef.buffers import is_overwritten
-from ....dialects.opdef.operation import Op, is_list, producer, users_of
+from ....dialects.opdef.operation import is_list, producer, users_of
 from ....dialects.opdef.schema import NotConstant
 from ....dialects.pd_op import FlashAttnGradOp, FlashAttnOp
 from ....dialects.pd_op.attention import first_position, reach
@@ -27,12 +28,6 @@ Spelt = str | tuple[str | None, ...]
 Function = TypeVar("Function", bound=Callable[[Arguments], Spelt])
 
 # The results of these may be their operands' memory, in which the second kind repeats elements.
-_VIEWS = {
-    *("reshape", "flatten", "squeeze", "unsqueeze", "transpose", "slice", "split", "split_with_num", "assign"),
-    *("reshape_grad", "flatten_grad", "squeeze_grad", "unsqueeze_grad", "transpose_grad", "assign_grad", "expand_grad"),
-    *("concat_grad", "stack_grad", "add_grad", "subtract_grad", "memcpy"),
-}
-_REPEATING = {"expand", "sum_grad", "mean_grad", "full", "full_like", "full_with_tensor"}
 _LISTED = "torch.tensor({values}, dtype={dtype}, device=rank.device)"
 
 SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
@@ -118,20 +113,6 @@ _METHODS = (
     *("square", "sqrt", "rsqrt", "reciprocal", "abs", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
     *("sigmoid", "floor", "ceil", "atan"),
 )
-
-
-def short_name(op: Op) -> str:
-    """That of its pure form. An op of a user's own dialect keeps its whole name, and so has no spelling."""
-    definition = op.definition.pure_form or op.definition
-    return definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
-
-
-def is_view(op: Op) -> bool:
-    return not op.definition.inplace and (short_name(op) in _VIEWS or repeats_elements(op))
-
-
-def repeats_elements(op: Op) -> bool:
-    return short_name(op) in _REPEATING
 
 
 def spells(*names: str) -> Callable[[Function], Function]:

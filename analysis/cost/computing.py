@@ -1,0 +1,103 @@
+"""The time that each op of a dense program computes for, given its neighbours: views are free, and chains may fuse."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from ...dialects.dist.tiles import Offset, resolved
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op
+from ...dialects.opdef.schema import Call
+from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
+from ..execution.order import Execution
+from ..execution.storage import Buffer, buffer_spec
+from ..execution.views import Views, is_elementwise, is_view
+from .cluster import Cluster
+from .kernels import Kernel, op_seconds
+
+
+def is_priced(op: Op) -> bool:
+    """How often a region runs is not known."""
+    return op.definition.is_known and not op.regions
+
+
+def _runs(op: Op) -> bool:
+    definition = op.definition
+    is_named = definition.declares or definition.publishes
+    return not (is_named or definition.views or definition.communicates or isinstance(op, FullIntArrayOp))
+
+
+def _fuses(op: Op) -> bool:
+    """A compiler writes its own kernels for all but products."""
+    definition = op.definition.forward or op.definition
+    is_product = definition.precision == "low" and "embedding" not in definition.name
+    is_barrier = definition.communicates or definition.is_optimizer or definition.views
+    return is_priced(op) and not is_product and not is_barrier
+
+
+def _size(buffer: Buffer | None) -> int:
+    spec = buffer and buffer_spec(buffer)
+    return abs(spec.nbytes) if spec else 0
+
+
+def call_on(op: Op, rank: int) -> Call:
+    """Under a causal mask, the work of attention depends on where the rank's queries lie."""
+    call = call_of(op)
+    if isinstance(op, FlashAttnOp | FlashAttnGradOp) and isinstance(call.query_offset, Offset):
+        return call.with_arguments(query_offset=resolved(call.query_offset, rank))
+    return call
+
+
+class Computing:
+    def __init__(self, execution: Execution, is_compiled: bool = False) -> None:
+        self.execution, self.views = execution, Views(execution.ops, execution.storage)
+        # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
+        self.chains: list[list[Op]] = []
+        self.unstored: set[Buffer] = set()
+        if is_compiled:
+            self._fuse()
+
+    def _fuse(self) -> None:
+        views, parts = self.views, self.execution.parts
+        self.chains = [list(run) for ops in parts.values() for fuses, run in itertools.groupby(ops, _fuses) if fuses]
+        chain_of = {op: index for index, chain in enumerate(self.chains) for op in chain if _runs(op)}
+        job_of = {op: name for name, ops in parts.items() for op in ops}
+        readers: dict[Buffer | None, list[Op]] = {}
+        for op in (op for op in job_of if not self._is_free(op) or not _runs(op)):
+            for buffer in views.read_by(op):
+                readers.setdefault(views.owner(buffer), []).append(op)
+        for op in chain_of:
+            for result in (b for b in views.made_by(op) if b not in views.owners and b not in views.written):
+                chains = {chain_of.get(r) if job_of[r] == job_of[op] else None for r in readers.get(result, ())}
+                large = {views.owner(b) for b in views.read_by(op) if 8 * _size(views.owner(b)) > _size(result)}
+                if chains <= {chain_of[op]}:
+                    self.unstored.add(result)
+                elif None not in chains and len(large) == 1 and is_elementwise(op) and large.isdisjoint(views.written):
+                    # Each reader works it out again, from the one tensor behind it.
+                    views.owners[result] = large.pop()
+                    self.unstored.discard(views.owners[result])
+        for view, owner in views.owners.items():
+            while owner in views.owners:
+                owner = views.owners[view] = views.owners[owner]
+
+    def _is_free(self, op: Op) -> bool:
+        return not _runs(op) or (is_view(op) and all(b in self.views.owners for b in self.views.made_by(op)))
+
+    def _traffic(self, chain: Iterable[Op]) -> int:
+        views, ops = self.views, [op for op in chain if not self._is_free(op)]
+        touched = {views.owner(b) for op in ops for b in (*views.read_by(op), *views.made_by(op))} - self.unstored
+        return sum(_size(buffer) * (2 if buffer in views.written else 1) for buffer in touched)
+
+    def seconds(self, cluster: Cluster, rank: int) -> dict[Op, float]:
+        """A chain's time stands at its last op."""
+        ops = (op for ops in self.execution.parts.values() for op in ops if not self._is_free(op))
+        found = {op: op_seconds(call_on(op, rank), cluster, self._is_strided(op)) for op in ops}
+        for chain in self.chains:
+            apart = sum(found.pop(op, 0.0) for op in chain)
+            arithmetic = sum(op.definition.flops(call_of(op)) for op in chain)
+            found[chain[-1]] = min(apart, Kernel(self._traffic(chain), 0, arithmetic).seconds(cluster))
+        return found
+
+    def _is_strided(self, op: Op) -> bool:
+        return is_view(op) or (is_elementwise(op) and self.views.is_strided(op))

@@ -1,0 +1,132 @@
+"""Which results are views in a framework with strided tensors, and so take neither time nor memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.caching import bounded_cache
+from ...dialects.dist.tiles import Shape
+from ...dialects.opdef.operation import Op, kind_of
+from ...dialects.pd_op.elementwise import Elementwise
+from .order import read_values
+from .storage import Buffer, Storage, buffer_spec
+
+_REGROUPING = {name + end for name in ("reshape", "flatten", "squeeze", "unsqueeze") for end in ("", "_grad")}
+_CUTTING = {"slice", "split", "split_with_num", "concat_grad", "stack_grad"}
+_TRANSPOSING = {"transpose", "transpose_grad"}
+# Their results are the incoming gradient, unless that has to be summed or negated.
+_PASSING = {"assign", "assign_grad", "memcpy", "expand_grad", "add_grad", "subtract_grad"}
+_REPEATING = {"expand", "sum_grad", "mean_grad", "full", "full_like", "full_with_tensor"}
+_VIEWS = _REGROUPING | _CUTTING | _TRANSPOSING | _PASSING | _REPEATING
+
+
+def short_name(op: Op) -> str:
+    definition = op.definition
+    return definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
+
+
+def is_view(op: Op) -> bool:
+    """Whether its results may share an operand's memory."""
+    return not op.definition.inplace and short_name(op) in _VIEWS
+
+
+def repeats_elements(op: Op) -> bool:
+    return short_name(op) in _REPEATING
+
+
+def is_elementwise(op: Op) -> bool:
+    return isinstance(op.definition.forward or op.definition.pure_form or op.definition, Elementwise)
+
+
+@bounded_cache
+def _dense(shape: Shape, like: Shape | None = None) -> Shape:
+    """Strides without gaps, in the order of `like`."""
+    order = sorted(range(len(shape)), key=lambda dim: -like[dim] if like else dim)
+    return tuple(math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
+
+
+@bounded_cache
+def _regrouped(shape: Shape, strides: Shape, to: Shape) -> Shape | None:
+    """None where a reshape has to copy."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in (pair for pair in zip(shape, strides) if pair[0] > 1):
+        runs.append((size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride))
+    found: list[int] = []
+    for size in reversed(to):
+        left, stride = runs.pop() if runs else (1, 1)
+        if size < 1 or left % size:
+            return None
+        found.append(stride)
+        runs += [(left // size, stride * size)] * (left > size)
+    return tuple(reversed(found))
+
+
+def _shape(buffer: Buffer) -> Shape:
+    spec = buffer_spec(buffer)
+    return spec.shape if spec else ()
+
+
+class Views:
+    def __init__(self, ops: Sequence[Op], storage: Storage) -> None:
+        self.storage = storage
+        # For each view, the buffer that owns its memory. A constant has none.
+        self.owners: dict[Buffer, Buffer | None] = {}
+        self._strides: dict[Buffer, Shape] = {}
+        self.written = {buffer for op in ops for buffer in storage.written_by(op)}
+        for op in ops:
+            if is_view(op):
+                self._note_views(op)
+            elif self._strides and is_elementwise(op):
+                self._keep_order(op)
+
+    def read_by(self, op: Op) -> list[Buffer]:
+        """Without settings, which stay on the host."""
+        settings = [op.operand_values[index] for index, _ in op.definition.settings if index < len(op.operand_values)]
+        tensors = [value for value in read_values(op) if kind_of(value) and value not in settings]
+        return [buffer for buffer in self.storage.flat(tensors) if buffer_spec(buffer)]
+
+    def made_by(self, op: Op) -> list[Buffer]:
+        return [buffer for buffer in self.storage.flat(op.results) if buffer_spec(buffer)]
+
+    def strides(self, buffer: Buffer) -> Shape:
+        return self._strides.get(buffer) or _dense(_shape(buffer))
+
+    def owner(self, buffer: Buffer) -> Buffer | None:
+        return self.owners.get(buffer, buffer)
+
+    def is_strided(self, op: Op) -> bool:
+        """Whether the op's tensors lie differently in memory, so that a kernel cannot take them as flat arrays."""
+        if not self._strides:
+            return False
+        tensors = (b for b in (*self.read_by(op), *self.made_by(op)) if math.prod(_shape(b)) > 1 and self.owner(b))
+        return len({tuple(s for n, s in zip(_shape(b), self.strides(b)) if n > 1) for b in tensors}) > 1
+
+    def _note_views(self, op: Op) -> None:
+        source = next(iter(self.read_by(op)), None)
+        for result in (result for result in self.made_by(op) if result not in self.written):
+            strides = self._strides_after(op, source, result)
+            if strides is not None:
+                self.owners[result] = source and self.owner(source)
+                if strides != _dense(_shape(result)):
+                    self._strides[result] = strides
+
+    def _strides_after(self, op: Op, source: Any, result: Buffer) -> Shape | None:
+        name, to = short_name(op), _shape(result)
+        if source is None or name in _REPEATING:
+            return (0,) * len(to)
+        shape, strides = _shape(source), self.strides(source)
+        if name in _TRANSPOSING:
+            perm = [axis % len(to) for axis in op.attr("perm")]
+            return tuple(strides[perm[dim] if name == "transpose" else perm.index(dim)] for dim in range(len(to)))
+        if name in _CUTTING:
+            return strides if len(shape) == len(to) else tuple(2 * stride for stride in _dense(to))
+        is_negated = name == "subtract_grad" and result is op.results[1]
+        return _regrouped(shape, strides, to) if name in _REGROUPING or (shape == to and not is_negated) else None
+
+    def _keep_order(self, op: Op) -> None:
+        for result in (result for result in self.made_by(op) if result not in self.written):
+            first = next((b for b in self.read_by(op) if _shape(b) == _shape(result) and all(self.strides(b))), None)
+            if first in self._strides:
+                self._strides[result] = _dense(_shape(result), self._strides[first])
