@@ -17,6 +17,7 @@ from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPl
 from ..formats.paddle.models import from_paddle
 from ..formats.torch.plans import plan_from_transformers
 from ..planning.report import Report, report
+from ..planning.search.plans import TrainingPlan, plan
 from ..runtime.backends.mpi_launch import mpi_command
 from ..runtime.dispatch import kernel
 from ..runtime.results import Result
@@ -112,6 +113,7 @@ __all__ = [
     "SplitStages",
     "Tensor",
     "TensorDistAttr",
+    "TrainingPlan",
     "UsageError",
     "W",
     "WritesInPlace",
@@ -132,6 +134,7 @@ __all__ = [
     "ops",
     "option",
     "parse",
+    "plan",
     "plan_from_transformers",
     "report",
     "rewrite",

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -30,18 +31,22 @@ def _data_axis(ops: list[Op], name: str | None) -> str:
     return name
 
 
-def _split_further(spec: Spec, axis_name: str) -> TensorDistAttr:
+def _split_further(spec: Spec, axis_names: Sequence[str]) -> TensorDistAttr:
     """A dimension that no other axis splits is preferred, then the smallest tile, then the first dimension."""
     dist = spec.placed
-    axis = dist.mesh.names.index(axis_name)
-    if dist.placements[axis] is not REPLICATE or dist.mesh.shape[axis] == 1 or spec.size == 1:
+    axes = [axis for axis in map(dist.mesh.names.index, axis_names) if dist.placements[axis] is REPLICATE]
+    axes = [axis for axis in axes if dist.mesh.shape[axis] > 1]
+    if not axes or spec.size == 1:
         return dist
+
+    def split(dim: int) -> TensorDistAttr:
+        return TensorDistAttr(dist.mesh, tuple(Shard(dim) if a in axes else p for a, p in enumerate(dist.placements)))
 
     def merit(dim: int) -> tuple[bool, int]:
         is_awkward = Shard(dim) in dist.placements or spec.shape[dim] == 1
-        return is_awkward, spec.with_dist(dist.with_axis(axis, Shard(dim))).largest_tile.size
+        return is_awkward, spec.with_dist(split(dim)).largest_tile.size
 
-    return dist.with_axis(axis, Shard(min(range(spec.ndim), key=merit)))
+    return split(min(range(spec.ndim), key=merit))
 
 
 def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: bool) -> None:
@@ -90,21 +95,18 @@ def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec) -> None:
             redirect(weight, gathered[key], lambda other, user=user: other is user)
 
 
-def _shard_state(update: Op, axis_name: str) -> TensorDistAttr:
+def _shard_state(update: Op, axis_names: Sequence[str]) -> TensorDistAttr:
     """Returns the placements in which the update now works."""
     param = update.operand_values[0]
     if not is_variable(producer(param)):
         raise PirError("the optimizer updates a copy of its weight", update, "run --zero before --partition")
     spec = spec_of(param)
     others = (value for value in written_values(update) if value is not param and spec_of(value))
-    states, axis = (
-        [value for value in others if spec_of(value).shape == spec.shape],
-        spec.placed.mesh.names.index(axis_name),
-    )
+    states = [value for value in others if spec_of(value).shape == spec.shape]
+    axes = [spec.placed.mesh.names.index(name) for name in axis_names]
     given = (spec_of(value).dist for value in states)
-    dist = next((d for d in given if d and d.placements[axis] is not REPLICATE), None) or _split_further(
-        spec, axis_name
-    )
+    split = (dist for dist in given if dist and all(dist.placements[axis] is not REPLICATE for axis in axes))
+    dist = next(split, None) or _split_further(spec, axis_names)
     for value in states:
         retype(value, spec_of(value).with_dist(dist))
     return dist
@@ -124,21 +126,21 @@ def _with_placed_inputs(block: Block) -> Editor:
 def shard_training_state(block: Block, stage: int, axis_name: str | None) -> None:
     optimizer_ops(body_ops(block), "zero")
     editor = _with_placed_inputs(block)
-    axis = _data_axis(editor.ops, axis_name)
+    axes = [_data_axis(editor.ops, name) for name in (axis_name.split(",") if axis_name else [None])]
     for op in (op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing):
         if op.definition.is_known and not op.definition.is_reshard:
             forget(op, editor.meshes[op])
     shards: dict[SSAValue, TensorDistAttr] = {}
     scattered: set[SSAValue] = set()
     for update in optimizer_ops(editor.ops, "zero"):
-        dist = shards[update.operand_values[0]] = _shard_state(update, axis)
+        dist = shards[update.operand_values[0]] = _shard_state(update, axes)
         # The copies of a tied weight share one gradient.
         if (raw := gradient_chain(update)[-1]) not in scattered:
             scattered.add(raw)
             scatter_gradient(editor, update, dist, at_once=stage > 1)
     for weight in (op.results[0] for op in editor.ops if is_weight(op) and stage == 3):
         spec = spec_of(weight)
-        dist = shards.get(weight) or _split_further(spec, axis)
+        dist = shards.get(weight) or _split_further(spec, axes)
         if dist is not spec.dist and not any(
             user.definition.inplace and user.role != "optimize" for user in readers_of(weight)
         ):
@@ -158,7 +160,9 @@ class Zero(Pass):
     name = "zero"
 
     stage: int = option(1, "1, 2 or 3")
-    axis: str | None = option(None, "the mesh axis (default: dp, or else the one that splits the batch)")
+    axis: str | None = option(
+        None, "the mesh axis, or several as in dp,cp (default: dp, or else the one that splits the batch)"
+    )
 
     def __post_init__(self) -> None:
         self.check(self.stage in (1, 2, 3), "stage is 1, 2 or 3")

@@ -147,6 +147,19 @@ def _by_the_slope(c: Call) -> list[Kernel]:
     return [Kernel(2 * c.x.nbytes), Kernel(3 * c.x.nbytes)]
 
 
+@_prices("swiglu", "swiglu_grad")
+def _gated(c: Call) -> list[Kernel]:
+    half = c.x.nbytes if c.y else c.x.nbytes / 2
+    return [Kernel(2 * half), *[Kernel(3 * half)] * (3 if c.definition.forward else 1)]
+
+
+@_prices("fused_rotary_position_embedding", "fused_rotary_position_embedding_grad")
+def _rotation(c: Call) -> list[Kernel]:
+    """A product with the cosines, and one with the sines for each half."""
+    halves = [Kernel(1.5 * spec.nbytes, spec.size / 2) for spec in _made(c)]
+    return [*(Kernel(2 * spec.nbytes, spec.size) for spec in _made(c)), *halves, *halves]
+
+
 @_prices("add_n")
 def _sums(c: Call) -> list[Kernel]:
     return [Kernel(3 * _bytes(_made(c)))] * (len(_read(c)) - 1)

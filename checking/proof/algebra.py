@@ -136,8 +136,8 @@ def _slice(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
     for axis in sorted(axis % c.input.ndim for axis in c.decrease_axis):
         shape.insert(axis, 1)
     box = starts and ends and each(_box, (inputs[0].shape, tuple(shape), c.axes, c.decrease_axis), starts, ends)
-    if starts and ends and not box:
-        raise PirError("on some rank, this slice has not the size of its result", op)
+    if not box and ((starts and ends) or not any(symbol.shape for symbol in results[0].tiles)):
+        raise PirError("this slice may not have the size of its result on every rank", op)
     if box:
         _take_box(ranks, results[0], Move(inputs[0], box, to=tuple(shape)))
 

@@ -186,7 +186,7 @@ class Relations:
             [self.get(buffers[side.at]) for side in form.inputs],
             [results[side.at] for side in form.results],
         )
-        if all(held.is_empty for held in own):
+        if all(held.is_empty for held in own) and form.name != "pd_op.slice":
             return inputs
         if "first_expert" in op.definition.attrs and inputs[1].routed:
             run_at_experts(self.source, form, inputs, self.by_rank(call_of(op).first_expert), own)

@@ -6,11 +6,11 @@ receiving job starts. Every rank follows that one order, so no blocking send can
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...analysis.execution.order import job_of, merged_jobs
-from ...analysis.execution.timeline import UPDATE_JOBS, Job, Part, check_coverage, play
+from ...analysis.execution.timeline import UPDATE_JOBS, Job, Part, Span, check_coverage, play
 from ...analysis.sharding.meshes import stated_mesh, tensor_inputs
 from ...analysis.slots import result_slots
 from ...core.diagnostics import PirError
@@ -76,6 +76,19 @@ def _unique(name: str, taken: set[Part], stage: int) -> str:
     return chosen
 
 
+def with_transfers(
+    spans: Sequence[Sequence[Span]], channels: Mapping[tuple[Part, Part], tuple[str, str]]
+) -> list[list[Job]]:
+    """Each stage's jobs. For a sending and a receiving part, `channels` names the two jobs of their transfer."""
+    events = [[(span.start, 1, 0, span.job) for span in stage] for stage in spans]
+    for number, ((sender, receiver), names) in enumerate(channels.items()):
+        # At one instant, gradients go first, so that a micro-batch leaves a stage before the next arrives.
+        for span in (span for span in spans[receiver[0]] if span.job.name == receiver[1]):
+            for (stage, _), name in zip((sender, receiver), names):
+                events[stage].append((span.start, 0, -number, Job(name, span.job.micro_batch)))
+    return [[event[-1] for event in sorted(stage)] for stage in events]
+
+
 def place_transfers(ops: Sequence[Op], schedule: Op) -> Placement:
     """Gives each crossing op its receiving job. The ops must be partitioned and in normal form."""
     stages, micro_batches = schedule.attr("stages", ()), schedule.attr("micro_batches")
@@ -88,23 +101,19 @@ def place_transfers(ops: Sequence[Op], schedule: Op) -> Placement:
         spans = play(orders, found.needs, lambda stage, name: 1)
     except PirError as error:
         raise error.located(schedule) from None
-    events = [[(span.start, 1, 0, span.job) for span in stage] for stage in spans]
     channels: dict[tuple[Part, Part], tuple[str, str]] = {}
     taken: set[Part] = set()
     sending_job: dict[Op, str] = {}
     for op, sender in found.crossings.items():
         receiver = found.parts[op]
         if (sender, receiver) not in channels:
-            names = (
+            channels[sender, receiver] = (
                 _unique(f"send_{sender[1]}", taken, sender[0]),
                 _unique(f"recv_{receiver[1]}", taken, receiver[0]),
             )
-            channels[sender, receiver] = names
-            # At one instant, gradients go first, so that a micro-batch leaves a stage before the next arrives.
-            for span in (span for span in spans[receiver[0]] if span.job.name == receiver[1]):
-                for (stage, _), name in zip((sender, receiver), names):
-                    events[stage].append((span.start, 0, -len(channels), Job(name, span.job.micro_batch)))
         sending_job[op], receiving = channels[sender, receiver]
         op.set_attr("job", receiving)
     update = merged_jobs(micro_batches)[-1]
-    return Placement({m: [*(event[-1] for event in sorted(e)), update] for m, e in zip(stages, events)}, sending_job)
+    return Placement(
+        {mesh: [*jobs, update] for mesh, jobs in zip(stages, with_transfers(spans, channels))}, sending_job
+    )

@@ -31,10 +31,12 @@ class Recompute(Pass):
     )
     segments: str | None = option(None, "mark the layers whose struct_name matches these globs, in place of any marks")
     budget: int | str | None = option(None, "recompute only enough for the busiest rank's peak to fit, as in 40GB")
+    selective: bool = option(False, "keep the results of products with weights, and of fused attention")
 
     def __post_init__(self) -> None:
         if self.budget is not None:
             parse_bytes(self.budget)
+        self.check(self.budget is None or not self.selective, "a budget decides by itself what to keep")
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -47,7 +49,7 @@ class Recompute(Pass):
         if self.budget is not None:
             segments = within_budget(module, editor, spans, patterns, parse_bytes(self.budget))
         elif spans:
-            segments = segments_in(editor, spans, patterns)
+            segments = segments_in(editor, spans, patterns, self.selective)
         else:
             hint = "mark ops with fwd_recompute_id, or give segments=GLOB or budget=BYTES"
             raise PirError("the program has no segment to recompute", editor.ops[0], hint)

@@ -22,7 +22,7 @@ from ...dialects.pir.module import (
     has_effect,
 )
 from ..editing.editor import Editor, redirect
-from .segments import Pattern, Spans, refine
+from .segments import Pattern, Spans, is_costly, refine
 
 # Paddle's `seed` op draws from a generator of this name, which every rank must seed alike.
 GENERATOR = "recompute"
@@ -46,7 +46,7 @@ def _can_clone(op: Op, editor: Editor, written: set[SSAValue]) -> bool:
     return not draws_afresh and not is_seed and written.isdisjoint((*tensor_inputs(op), *result_slots(op)))
 
 
-def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern]) -> list[Segment]:
+def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern], selective: bool = False) -> list[Segment]:
     """A span over several stages gives a segment on each."""
     written = {value for op in editor.ops if op.role != "optimize" for value in written_values(op)}
     found: list[Segment] = []
@@ -64,7 +64,7 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern]) -> li
             chunk = chunk_of(op) if chunk_of(op) >= 0 else chunk
             if not op.definition.is_known and op.role == "forward":
                 unknown.setdefault(op.name, op)
-            if _can_clone(op, editor, written):
+            if _can_clone(op, editor, written) and not (selective and is_costly(op)):
                 groups.setdefault((editor.meshes.get(op), chunk), []).append(editor.position[op])
         found += [Segment(number, tuple(positions), mesh) for (mesh, _), positions in groups.items()]
     for name, op in unknown.items():

@@ -8,10 +8,14 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
+from xdsl.ir import SSAValue
+
 from ...analysis.layers import repeated_layers, scopes_of
 from ...core.diagnostics import PirError, Position, nearest
 from ...core.reading import read_text
-from ...dialects.opdef.operation import Op, users_of
+from ...dialects.opdef.operation import Op, producer, users_of
+from ...dialects.pd_op import CastOp, MatmulOp, ReshapeOp, TransposeOp
+from ...dialects.pir.module import is_weight
 
 # The first and last position of each segment, by its id.
 Spans = dict[int, tuple[int, int]]
@@ -94,6 +98,19 @@ def _chains(op: Op, names: Sequence[str]) -> Iterator[list[Op]]:
         through = user.definition.is_plumbing and user.definition.short_name != names[1]
         for following in [u for result in user.results for u in users_of(result)] if through else [user]:
             yield from ([op, *rest] for rest in _chains(following, names[1:]))
+
+
+def is_costly(op: Op) -> bool:
+    """A product with a weight, fused attention, or the reshard that reduces one's result."""
+    if op.definition.is_reshard or isinstance(op, ReshapeOp):
+        return is_costly(producer(op.operand_values[0]))
+
+    def is_of_weight(value: SSAValue) -> bool:
+        maker = producer(value)
+        is_copy = maker.definition.is_reshard or isinstance(maker, CastOp | ReshapeOp | TransposeOp)
+        return is_of_weight(maker.operand_values[0]) if is_copy else is_weight(maker)
+
+    return op.definition.precision == "low" and (not isinstance(op, MatmulOp) or any(map(is_of_weight, (op.x, op.y))))
 
 
 def refine(segment: list[Op], patterns: Sequence[Pattern]) -> list[Op]:

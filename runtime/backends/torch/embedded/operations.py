@@ -405,6 +405,10 @@ def attend(
     (first, left, right), queries, keys = band, q.shape[1], k.shape[1]
     if not q.numel() or not keys:
         return q.new_zeros(*q.shape[:3], v.shape[3]) + (q.sum() + k.sum() + v.sum()) * 0
+    if mask is None and left == 0 <= first and right == math.inf and first + queries <= keys:
+        # Read backwards, this is a causal mask, for which the kernels are fast.
+        band = keys - first - queries, math.inf, 0
+        return attend(q.flip(1), k[:, first:].flip(1), v[:, first:].flip(1), None, band, scale, dropout).flip(1)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     is_causal = mask is None and right == 0 <= first and left == math.inf and first + queries <= keys
     mask = mask if mask is None or mask.dtype == torch.bool else mask.to(q.dtype)

@@ -1,0 +1,70 @@
+"""The runs that were measured on real GPUs, each of which can be estimated for any constants."""
+
+import csv
+import json
+import sys
+from dataclasses import dataclass
+
+from common import SHARED
+
+from pir_opt import api
+from pir_opt.formats.decoder_config import decoder_config
+from pir_opt.planning.search.from_config import Decoder
+from pir_opt.planning.search.layout import Layout, fixed_keys
+from pir_opt.planning.search.stages import pipeline_price
+
+
+@dataclass
+class Run:
+    name: str
+    source: str
+    device: str
+    seconds: float
+    peak_bytes: int | None
+    # From a cluster to the seconds and the peak bytes.
+    estimate: object
+
+
+def published_rows():
+    with open(SHARED / "published_runs.csv") as file:
+        return [
+            {key: int(text) if text.isdecimal() else text for key, text in row.items()} for row in csv.DictReader(file)
+        ]
+
+
+def config_of(row):
+    """A model without gates is a GPT-2, with the dropout that its config has by default."""
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    config = dict(zip(names, (row[key] for key in ("layers", "hidden", "ffn", "heads", "kv_heads"))))
+    config |= {"vocab_size": row["vocab"], "tie_word_embeddings": bool(row["tied"])}
+    return config | {"model_type": "llama" if row["gated"] else "gpt2", "max_position_embeddings": row["seq"]}
+
+
+def layout_of(row):
+    return {key: row[key] for key in Layout._fields if key in row}
+
+
+def published_runs():
+    for row in published_rows():
+        model = Decoder(decoder_config(config_of(row)), row["seq"], api.Cluster.load(row["gpu"]), row["global_batch"])
+        layout = Layout(**fixed_keys(layout_of(row)))
+        sample, runs, count = model.sample(layout), model.runs(layout), layout.micro_batches(row["global_batch"])
+
+        def estimate(cluster, sample=sample, settings=(runs, layout, count)):
+            return pipeline_price(sample.costs(cluster), *settings, cluster)[:2]
+
+        yield Run(row["id"], row["source"].partition(":")[0], row["gpu"], float(row["step_seconds"]), None, estimate)
+
+
+def h200_runs():
+    sys.path.insert(0, str(SHARED / "h200"))
+    from measure_steps import build
+
+    for case in json.loads((SHARED / "h200" / "steps.json").read_text()):
+        step = api.lower(api.transform(api.from_torch(*build(case, "meta"))[0], api.Backward()))
+
+        def estimate(cluster, step=step, compiled=case.get("compiled", False)):
+            report = api.report(step, cluster, compiled=compiled)
+            return report.step_seconds, report.peak_bytes
+
+        yield Run(case["name"], "h200/steps.json", "h200", case["seconds"], case["peak_bytes"], estimate)

@@ -1,0 +1,167 @@
+"""Reads the `config.json` of a decoder from Hugging Face `transformers`."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from ..core.diagnostics import PirError, Position, require
+from ..core.reading import read_text
+
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
+# Each type's values for `_SIZES`, and its other defaults.
+_DEFAULTS: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
+    "llama": ((32, 4096, 32, 11008, 32000), {"max_position_embeddings": 2048}),
+    "mistral": (
+        (32, 4096, 32, 14336, 32000),
+        {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
+    ),
+    "mixtral": (
+        (32, 4096, 32, 14336, 32000),
+        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+        | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    ),
+    "qwen2": ((32, 4096, 32, 22016, 151936), {"num_key_value_heads": 32, "max_position_embeddings": 32768}),
+    "qwen3": (
+        (32, 4096, 32, 22016, 151936),
+        {"num_key_value_heads": 32, "max_position_embeddings": 32768, "head_dim": 128},
+    ),
+    "gpt2": (
+        (12, 768, 12, None, 50257),
+        {"max_position_embeddings": 1024, "rms_norm_eps": 1e-5, "hidden_act": "gelu_new", "tie_word_embeddings": True}
+        | {"attention_dropout": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1},
+    ),
+}
+_GPT2_NAMES = {
+    **dict(zip(("n_layer", "n_embd", "n_head", "n_inner"), _SIZES)),
+    "n_positions": "max_position_embeddings",
+    "layer_norm_epsilon": "rms_norm_eps",
+    "activation_function": "hidden_act",
+    "attn_pdrop": "attention_dropout",
+}
+_ACTIVATIONS = {name: name for name in ("silu", "relu", "gelu")} | {"swish": "silu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+# They change the numbers, but not what a step costs.
+_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "output_router_logits", "router_jitter_noise")
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    kind: str
+    layers: int
+    width: int
+    heads: int
+    ffn: int
+    vocab: int
+    kv_heads: int
+    head_width: int
+    positions: int
+    is_tied: bool
+    activation: str
+    epsilon: float
+    deviation: float
+    # The projections that have a bias, by the first word of their names.
+    biased: frozenset[str]
+    # The angle for each position, of each pair of a head's elements. Without any, positions have a table of weights.
+    speeds: tuple[float, ...]
+    window: int | None
+    experts: int
+    experts_per_token: int
+    # Of the embedding, of attention, and of each branch.
+    dropouts: tuple[float, ...]
+    # The settings that a program built from this would leave out.
+    left_out: tuple[str, ...]
+
+
+def _speeds(rope: Mapping[str, Any], width: int) -> tuple[float, ...] | None:
+    kind, factor = rope.get("rope_type", rope.get("type", "default")), rope.get("factor", 1)
+    speeds = [rope["rope_theta"] ** (-pair / width) for pair in range(0, width, 2)]
+    if kind == "llama3":
+        low, high, length = rope["low_freq_factor"], rope["high_freq_factor"], rope["original_max_position_embeddings"]
+        kept = (min(max((length * speed / math.tau - low) / (high - low), 0), 1) for speed in speeds)
+        return tuple(speed * (share + (1 - share) / factor) for speed, share in zip(speeds, kept))
+    return {"default": tuple(speeds), "linear": tuple(speed / factor for speed in speeds)}.get(kind)
+
+
+def _config(given: Mapping[str, Any]) -> DecoderConfig:
+    kind = given.get("model_type")
+    if not isinstance(kind, str) or kind not in _DEFAULTS:
+        hint = f"the types are {', '.join(_DEFAULTS)}; import any other model with api.from_torch"
+        raise PirError(f"a decoder of model_type {kind!r} cannot be built from its config", hint=hint)
+    values = dict(zip(_SIZES, _DEFAULTS[kind][0])) | _DEFAULTS[kind][1]
+    values |= {_GPT2_NAMES.get(key, key) if kind == "gpt2" else key: value for key, value in given.items()}
+
+    def count(key: str, default: int | None = None) -> int:
+        value = default if values.get(key) is None else values[key]
+        require(type(value) is int and 0 < value < 1 << 31, f"{key} should be a positive integer, not {value!r}")
+        return value or 0
+
+    def fraction(key: str, default: float = 0.0) -> float:
+        value = values.get(key, default)
+        require(isinstance(value, int | float) and 0 <= value < 1, f"{key} should lie from 0 up to 1, not {value!r}")
+        return float(value)
+
+    layers, width, heads = map(count, _SIZES[:3])
+    kv_heads, head_width = count("num_key_value_heads", heads), count("head_dim", width // heads)
+    require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} heads of keys")
+    require(kind == "gpt2" or head_width % 2 == 0, f"a head's width of {head_width} is odd, so it cannot be rotated")
+    activation = str(values.get("hidden_act", "silu"))
+    require(activation in _ACTIVATIONS, f"the activation '{activation}' is not one of {', '.join(_ACTIVATIONS)}")
+    rope = {"rope_theta": values.get("rope_theta", 1e4)}
+    rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
+    speeds = () if kind == "gpt2" else _speeds(rope, head_width)
+    left_out = [key for key in _UNSUPPORTED if values.get(key)] + ["rope_scaling"] * (speeds is None)
+    left_out += ["scale_attn_weights"] * (values.get("scale_attn_weights") is False)
+    is_windowed = kind.startswith("mi") or (kind.startswith("qwen") and values.get("use_sliding_window"))
+    if is_windowed and kind.startswith("qwen") and (full := values.get("max_window_layers", 28)):
+        is_windowed, left_out = False, left_out + ["use_sliding_window"] * (full < layers)
+    biased = "q k v " * (kind in ("gpt2", "qwen2")) + "q k v o " * bool(values.get("attention_bias"))
+    biased += "o gate up down" * (kind == "gpt2") + "gate up down" * bool(values.get("mlp_bias"))
+    experts, chosen = map(count, ("num_local_experts", "num_experts_per_tok")) if kind == "mixtral" else (0, 0)
+    require(chosen <= experts, f"a token cannot take {chosen} of {experts} experts")
+    return DecoderConfig(
+        kind,
+        layers,
+        width,
+        heads,
+        count("intermediate_size", 4 * width),
+        count("vocab_size"),
+        kv_heads,
+        head_width,
+        count("max_position_embeddings"),
+        bool(values.get("tie_word_embeddings")),
+        _ACTIVATIONS[activation],
+        fraction("rms_norm_eps", 1e-6),
+        fraction("initializer_range", 0.02),
+        frozenset(biased.split()),
+        _speeds({"rope_theta": rope["rope_theta"]}, head_width) or () if speeds is None else speeds,
+        count("sliding_window") if is_windowed and values.get("sliding_window") else None,
+        experts,
+        chosen,
+        tuple(map(fraction, ("embd_pdrop", "attention_dropout", "resid_pdrop"))),
+        tuple(left_out),
+    )
+
+
+def decoder_config(given: Mapping[str, Any], name: str = "the config") -> DecoderConfig:
+    try:
+        return _config(given)
+    except PirError as error:
+        raise error.located(Position(name)) from None
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise PirError(f"the settings of its rotary embedding are malformed: {error}", Position(name)) from None
+
+
+def read_decoder_config(path: str | PathLike[str]) -> DecoderConfig | None:
+    """None if the file is something else, such as a program in Paddle's JSON."""
+    name, text = read_text(path)
+    if not text.lstrip().startswith("{") or '"base_code"' in text or '"' not in text.lstrip()[1:].lstrip()[:1]:
+        return None
+    try:
+        return decoder_config(json.loads(text), name)
+    except json.JSONDecodeError as error:
+        raise PirError(f"malformed JSON: {error.msg}", Position(name, error.lineno, error.colno)) from None

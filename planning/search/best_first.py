@@ -1,0 +1,55 @@
+"""Lowers the most promising layouts, and lets each real price correct the rough ones of its neighbours."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from ...core.diagnostics import PirError
+from .layout import Layout
+from .model import Model
+from .stages import Price
+
+# How far a rough price may be off, once corrected, in time and in memory.
+_TIME_MARGIN, _MEMORY_MARGIN = 1.04, 1.03
+_SHORTLIST = 3000
+
+
+def _scaled(rough: Price, anchor: Price, real: Price) -> Price:
+    seconds = rough.step_seconds * real.step_seconds / anchor.step_seconds
+    return Price(seconds, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
+
+
+def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout, Price]:
+    """The layouts that were priced. If none fits, they include the one that comes nearest."""
+    limit, rough = model.cluster.usable_memory, {layout: model.rough_price(layout) for layout in layouts}
+    # Those that may fit, by time, and some of the smallest in case none of them does.
+    possible = sorted((one for one in layouts if rough[one].peak_bytes < 1.3 * limit), key=rough.__getitem__)
+    safe = [one for one in possible if rough[one].peak_bytes < 0.8 * limit]
+    smallest = sorted(layouts, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
+    guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
+    distances, priced = dict.fromkeys(guesses, len(Layout._fields)), dict[Layout, Price]()
+    spent, failures = 0.0, list[PirError]()
+    while guesses:
+        fitting = sorted(price.step_seconds for price in priced.values() if price.peak_bytes <= limit)
+        # Late in the search, a plan that fits matters more than one that just might.
+        bound = limit * (_MEMORY_MARGIN if len(fitting) >= top or spent < model.budget / 2 else 0.97)
+        layout = min(guesses, key=lambda one: (max(guesses[one].peak_bytes, bound), guesses[one].step_seconds))
+        guess = guesses.pop(layout)
+        is_hopeless = guess.peak_bytes > limit * _MEMORY_MARGIN and (fitting or len(priced) > 1)
+        is_enough = len(fitting) >= top and (spent >= model.budget or guess.step_seconds > fitting[0] * _TIME_MARGIN)
+        if is_hopeless or is_enough or spent >= 2 * max(model.budget, top):
+            break
+        spent += model.cost_of_pricing(layout)
+        try:
+            priced[layout] = model.price(layout)
+        except PirError as error:
+            failures.append(error)
+            continue
+        for other in guesses:
+            distance = sum(map(operator.ne, other, layout))
+            if distance <= distances[other]:
+                distances[other], guesses[other] = distance, _scaled(rough[other], rough[layout], priced[layout])
+    if not priced:
+        raise failures[0]
+    return priced

@@ -1,0 +1,95 @@
+"""The layouts that a model, a batch and a count of devices allow."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...core.diagnostics import PirError
+from ...dialects.pir.verify import MAX_MICRO_BATCHES
+from .layout import RECOMPUTE, Layout
+from .model import Model
+
+# Beyond this, context parallelism is tried only while each rank keeps a long sequence.
+_USUAL_CP, _LONG = 8, 2048
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _chunk_counts(layers: int, stages: int) -> list[int]:
+    """Those that leave the chunks nearly even."""
+    if stages == 1:
+        return [1]
+    return sorted(
+        {1, *(n for run in range(1, layers + 1) if (n := round(layers / stages / run)) and n * stages <= layers + 2)}
+    )
+
+
+def _objection(model: Model, layout: Layout, devices: int) -> str | None:
+    if layout.stage_size * layout.pp != devices:
+        return f"dp * tp * pp * cp is not {devices}"
+    if layout.dp % layout.ep:
+        return "ep does not divide dp"
+    if model.global_batch % (layout.dp * layout.micro_batch):
+        return f"dp times micro-batch does not divide the global batch of {model.global_batch}"
+    if layout.micro_batches(model.global_batch) > MAX_MICRO_BATCHES:
+        return f"a step would have more than {MAX_MICRO_BATCHES} micro-batches"
+    if layout.pp * layout.vpp > model.layers + 2 or layout.pp > model.layers:
+        return f"{model.layers} layers are too few for so many stages and chunks"
+    return "vpp needs a pipeline" if layout.vpp > layout.pp == 1 else model.objection(layout)
+
+
+def _shapes(model: Model, devices: int, fixed: Mapping[str, Any]) -> Iterator[Layout]:
+    def options(key: str, values: Any) -> list[int]:
+        return [fixed[key]] if key in fixed else list(values)
+
+    for tp, pp in itertools.product(*(options(key, _divisors(devices)) for key in ("tp", "pp"))):
+        rest = max(devices // (tp * pp), 1)
+        is_usual = ("dp" in fixed or n <= _USUAL_CP or n * _LONG <= (model.seq or 0) for n in _divisors(rest))
+        for cp in options("cp", itertools.compress(_divisors(rest), is_usual)):
+            dp = fixed.get("dp", max(rest // cp, 1))
+            for ep, micro_batch, vpp in itertools.product(
+                options("ep", _divisors(dp)),
+                options("micro_batch", _divisors(max(model.global_batch // dp, 1))),
+                options("vpp", _chunk_counts(model.layers, pp)),
+            ):
+                yield Layout(
+                    **{
+                        "dp": dp,
+                        "tp": tp,
+                        "pp": pp,
+                        "cp": cp,
+                        "ep": ep,
+                        "vpp": vpp,
+                        "micro_batch": micro_batch,
+                        **fixed,
+                    }
+                )
+
+
+def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Layout]:
+    """Raises an error with the reasons if there is none."""
+    found, reasons = list[Layout](), Counter[str]()
+    for shape in _shapes(model, devices, fixed):
+        if reason := _objection(model, shape, devices):
+            reasons[reason] += 1
+            continue
+        choices = {
+            "sp": range(1 + (shape.tp > 1)),
+            "zero": range(4 if shape.dp * shape.cp > 1 else 1),
+            "recompute": RECOMPUTE,
+        }
+        free = {key: values for key, values in choices.items() if key not in fixed}
+        layouts = (shape._replace(**dict(zip(free, row))) for row in itertools.product(*free.values()))
+        found += [layout for layout in layouts if not model.objection(layout)]
+    if not found:
+        # The count of devices is the reason for most, so it is the least telling one.
+        telling = sorted(reasons, key=lambda reason: (reason.startswith("dp * "), -reasons[reason]))
+        raise PirError(f"there is no such layout for {devices} devices: {'; or '.join(telling[:3])}")
+    return found

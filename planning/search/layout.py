@@ -1,0 +1,70 @@
+"""One way to lay a training job out, and the passes that produce it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...core.diagnostics import UsageError, nearest
+from ...dialects.dist.mesh import Mesh
+
+RECOMPUTE = ("none", "selective", "full")
+_CHOICES = {"sp": (0, 1), "zero": (0, 1, 2, 3), "recompute": RECOMPUTE, "fused_attention": (0, 1), "compiled": (0, 1)}
+
+
+class Layout(NamedTuple):
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    vpp: int = 1
+    micro_batch: int = 1
+    sp: int = 0
+    zero: int = 0
+    recompute: str = "none"
+    fused_attention: int = 1
+    compiled: int = 0
+
+    def to_dict(self) -> dict[str, int | str]:
+        return {key.replace("_", "-"): value for key, value in self._asdict().items()}
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.to_dict().items())
+
+    @property
+    def stage_size(self) -> int:
+        return self.dp * self.cp * self.tp
+
+    @property
+    def mesh(self) -> Mesh:
+        """The first stage's. The axes that talk most are the innermost, and `ep` is a part of data parallelism."""
+        sizes = {"dp": self.dp // self.ep, "ep": self.ep, "cp": self.cp, "tp": self.tp}
+        return Mesh.of({axis: size for axis, size in sizes.items() if size > 1 or axis == "dp"})
+
+    @property
+    def schedule(self) -> str:
+        return "interleaved" if self.vpp > 1 else "1f1b"
+
+    def micro_batches(self, global_batch: int) -> int:
+        return global_batch // (self.dp * self.micro_batch)
+
+
+def fixed_keys(given: str | Mapping[str, Any] | Layout | None) -> dict[str, Any]:
+    """Of a text such as `tp=8 zero=1`, by the names of `Layout`'s fields."""
+    if isinstance(given, str):
+        pairs = [word.partition("=")[::2] for word in given.replace(",", " ").split()]
+    else:
+        pairs = list((given.to_dict() if isinstance(given, Layout) else given or {}).items())
+    fixed: dict[str, Any] = {}
+    for key, text in pairs:
+        name, text = key.lower().replace("-", "_"), str(text).lower()
+        if name not in Layout._fields:
+            raise UsageError(f"a layout has no key '{key}'", hint=nearest(key, Layout().to_dict()))
+        value = int(text) if text.isdecimal() and len(text) < 10 else {"true": 1, "false": 0}.get(text, text)
+        if value not in _CHOICES.get(name, ()) and (name in _CHOICES or not isinstance(value, int) or value < 1):
+            wanted = f"one of {', '.join(map(str, _CHOICES[name]))}" if name in _CHOICES else "a positive integer"
+            raise UsageError(f"in a layout, {key} is {wanted}, not '{text}'")
+        if fixed.setdefault(name, value) != value:
+            raise UsageError(f"the layout gives {key} twice")
+    return fixed

@@ -1,0 +1,142 @@
+"""The best layouts for a model and a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...analysis.cost.cluster import Cluster
+from ...core.diagnostics import PirError, UsageError
+from ...core.units import with_prefix
+from ...dialects.dist.mesh import MAX_RANKS
+from ...formats.decoder_config import DecoderConfig, decoder_config, read_decoder_config
+from ...formats.detect import read_program
+from ..table import aligned
+from .best_first import best_first
+from .candidates import candidates
+from .from_config import Decoder
+from .from_program import Program
+from .layout import Layout, fixed_keys
+from .model import Model
+from .stages import Price
+from .training import lowered
+
+_FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu")
+
+
+@dataclass
+class TrainingPlan:
+    """A layout with its estimates, for the fullest and slowest rank."""
+
+    layout: dict[str, int | str]
+    step_seconds: float
+    peak_bytes: int
+    fits: bool
+    tokens_per_second: float
+    mfu: float
+    _model: Model = field(repr=False)
+
+    @property
+    def flags(self) -> str:
+        """The argument of `--layout` that gives this plan."""
+        return " ".join(f"{key}={value}" for key, value in self.layout.items())
+
+    @cached_property
+    def source(self) -> ModuleOp:
+        """The training step before it is lowered, for `check`."""
+        self._model.verify_writable()
+        return self._model.step(Layout(**fixed_keys(self.layout)))
+
+    @cached_property
+    def lowered(self) -> ModuleOp:
+        layout = Layout(**fixed_keys(self.layout))
+        return lowered(self.source, layout, layout.micro_batches(self._model.global_batch))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"layout": self.layout} | {name: getattr(self, name) for name in _FIGURES}
+
+
+def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
+    cluster, (seconds, peak, flops) = model.cluster, price
+    tokens, mfu = model.global_batch * (model.seq or 1), flops / seconds / cluster.flops / layout.stage_size / layout.pp
+    return TrainingPlan(layout.to_dict(), seconds, peak, peak <= cluster.usable_memory, tokens / seconds, mfu, model)
+
+
+def _enough_devices(model: Model, devices: int, fixed: Mapping[str, Any]) -> int | None:
+    """The first doubling at which the smallest layout fits."""
+    fixed, limit = {key: value for key, value in fixed.items() if key != "dp"}, model.cluster.usable_memory
+    while (devices := 2 * devices) <= MAX_RANKS:
+        try:
+            layout = min(candidates(model, devices, fixed), key=lambda one: model.rough_price(one).peak_bytes)
+        except PirError:
+            return None
+        if model.rough_price(layout).peak_bytes < 1.15 * limit and model.price(layout).peak_bytes <= limit:
+            return devices
+    return None
+
+
+def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fixed: Mapping[str, Any]) -> PirError:
+    layout, limit = min(priced, key=lambda one: priced[one].peak_bytes), model.cluster.usable_memory
+    needed, more, usable = (
+        with_prefix(n, "B") for n in (priced[layout].peak_bytes, priced[layout].peak_bytes - limit, limit)
+    )
+    enough = _enough_devices(model, devices, fixed)
+    return PirError(
+        f"nothing fits on {devices} devices: the smallest layout needs {needed} on each, which is {more} more than "
+        f"the {usable} that a program can use\n  that layout is {layout}",
+        hint=f"{enough} devices would do" if enough else "more devices would not help with this batch and these keys",
+    )
+
+
+def _model(given: Any, seq: int | None, cluster: Cluster, global_batch: int) -> Model:
+    if isinstance(given, str | PathLike):
+        given = read_decoder_config(given) or read_program(given, None)
+    if isinstance(given, ModuleOp):
+        return Program(given, seq, cluster, global_batch)
+    return Decoder(given if isinstance(given, DecoderConfig) else decoder_config(given), seq, cluster, global_batch)
+
+
+def plan(
+    model: ModuleOp | Mapping[str, Any] | str | PathLike[str],
+    devices: int,
+    global_batch: int,
+    *,
+    seq: int | None = None,
+    cluster: Cluster | str | PathLike[str] | None = None,
+    layout: str | Mapping[str, Any] | None = None,
+    top: int = 5,
+) -> list[TrainingPlan]:
+    """The fastest layouts that fit, best first. `model` is a forward program or a decoder's config, or a file with one.
+
+    `layout` fixes some keys. If that leaves just one layout, it is priced even if it does not fit.
+    """
+    if min(devices, global_batch, top, 1 if seq is None else seq) < 1 or max(devices, global_batch) > MAX_RANKS << 10:
+        raise UsageError("the devices, the global batch, the sequence and the count of plans must be positive")
+    if devices > MAX_RANKS:
+        raise UsageError(f"there can be at most {MAX_RANKS} devices")
+    fixed, subject = fixed_keys(layout), _model(model, seq, Cluster.load(cluster), global_batch)
+    layouts = candidates(subject, devices, fixed)
+    if len(layouts) == 1 and fixed:
+        return [_plan(subject, layouts[0], subject.price(layouts[0]))]
+    priced = best_first(subject, layouts, top)
+    plans = [_plan(subject, one, priced[one]) for one in sorted(priced, key=priced.__getitem__)]
+    if not any(one.fits for one in plans):
+        raise _nothing_fits(subject, priced, devices, fixed)
+    return [one for one in plans if one.fits][:top]
+
+
+def plan_table(plans: list[TrainingPlan]) -> str:
+    rows = [["", "step", "memory", "tokens/s", "MFU"]]
+    for number, one in enumerate(plans, 1):
+        memory = with_prefix(one.peak_bytes, "B") + ("" if one.fits else " (does not fit)")
+        rate = with_prefix(one.tokens_per_second, "").strip()
+        rows.append([str(number), with_prefix(one.step_seconds, "s"), memory, rate, f"{one.mfu:.1%}"])
+    flags = ["flags", *(f'--layout "{one.flags}"' for one in plans)]
+    return "\n".join(
+        [*(f"{line}  {text}" for line, text in zip(aligned(rows, ""), flags)), "All figures are estimates."]
+    )

@@ -1,0 +1,86 @@
+"""Reads the costs of a decoder's parts off a lowered program that has the layout's mesh, but only a few layers."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...analysis.cost.cluster import Cluster
+from ...analysis.cost.computing import Computing
+from ...analysis.cost.memory import memory_changes
+from ...analysis.cost.timing import Timing, Trace, computing_of, play_traces, trace_of
+from ...analysis.execution.communication import payload
+from ...analysis.execution.matching import Meetings
+from ...dialects.opdef.operation import Op
+from ...dialects.pir.module import programs_of, ranks_of
+from ...formats.decoder_config import DecoderConfig
+from ...transforms.framework.driver import transform
+from ..report import model_flops
+from .decoder import decoder
+from .layout import Layout
+from .stages import Cost, Costs
+from .training import TRAINING, lowered
+
+_PHASES = ("forward", "backward", "optimize")
+
+
+def _memory(computing: Computing) -> tuple[float, ...]:
+    """For the last micro-batch, which the update follows."""
+    state, jobs = memory_changes(computing)
+    held, phase, starts, peaks = 0, 0, [0, 0, 0], [0, 0, 0]
+    for op, made, freed in (c for job, own in jobs if job.micro_batch == jobs[-1][0].micro_batch for c in own):
+        while phase < _PHASES.index(op.role):
+            phase += 1
+            starts[phase] = held
+        held += sum(size for _, size in made)
+        peaks[phase] = max(peaks[phase], held - starts[phase])
+        held -= sum(size for _, size in freed)
+    return sum(state), *starts[1:], *peaks
+
+
+def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, ...]:
+    # The pipeline has its own account of the activations' transfers. A tied weight's gradient may take another.
+    tied = sum(seconds for name, seconds in timing.busy.items() if name.startswith("recv_backward_"))
+    forward, backward = timing.busy["forward"] + timing.busy["main"], timing.busy["backward"] + tied
+    after = 0.0
+    for action in trace.parts.get("optimizer", ()):
+        is_norm = len(action.members) > 1 and action.op.attr("group") is None
+        after = 0.0 if is_norm else after + action.computing + action.seconds
+    after = min(after, timing.busy["optimizer"])
+    return forward / micro_batches, backward / micro_batches, timing.busy["optimizer"] - after, after
+
+
+class Sample:
+    """It can be priced for any cluster."""
+
+    def __init__(self, config: DecoderConfig, layout: Layout, seq: int, micro_batches: int) -> None:
+        self.stage_size, self.micro_batches = layout.stage_size, min(micro_batches, 2)
+        self.is_staged = layout.pp > 1
+        layout = layout._replace(pp=4 if self.is_staged else 1, vpp=1)
+
+        def lowered_with(*runs: int) -> ModuleOp:
+            return lowered(transform(decoder(config, layout, seq, runs), *TRAINING), layout, self.micro_batches)
+
+        modules = [lowered_with(1, 1, 2, 1)] if self.is_staged else [lowered_with(2), lowered_with(3)]
+        self.programs = [{program: computing_of(program) for program in programs_of(module)} for module in modules]
+
+    def _stage_costs(self, programs: dict[Op, Computing], cluster: Cluster) -> list[Cost]:
+        """Where uneven shards give a stage several programs, each figure is the largest."""
+        meetings, stages = Meetings(list(programs)), dict[int, list[Cost]]()
+        traces = [trace_of(*pair, cluster, meetings) for pair in programs.items()]
+        for (program, computing), trace, timing in zip(programs.items(), traces, play_traces(traces, cluster)):
+            flops = model_flops(program, computing.execution) / self.micro_batches / len(ranks_of(program))
+            cost = Cost(*_seconds(trace, timing, self.micro_batches), flops * self.stage_size, *_memory(computing))
+            stages.setdefault(ranks_of(program)[0] // self.stage_size, []).append(cost)
+        return [Cost(*map(max, zip(*own))) for _, own in sorted(stages.items())]
+
+    def costs(self, cluster: Cluster) -> Costs:
+        found = [cost for programs in self.programs for cost in self._stage_costs(programs, cluster)]
+        if not self.is_staged:
+            layer = found[1].plus(found[0], -1)
+            return Costs(found[0].plus(layer, -2), layer, Cost(), Cost())
+        first, one, two, last = found
+        layer, ops = two.plus(one, -1), (op for own in self.programs[0].values() for op in own.execution.ops)
+        boundary = max(
+            payload(op).nbytes for op in ops if op.definition.communicates == "send" and op.role == "forward"
+        )
+        return Costs(one.plus(layer, -1), layer, first.plus(one, -1), last.plus(one, -1), boundary)

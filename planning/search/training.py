@@ -1,0 +1,40 @@
+"""From a placed forward program to the step that the ranks run."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects.pir.module import body_ops, programs_of
+from ...transforms.backward import Backward
+from ...transforms.framework.base import Pass
+from ...transforms.framework.driver import transform
+from ...transforms.gradient_merge import GradientMerge
+from ...transforms.optimize_collectives import OptimizeCollectives
+from ...transforms.optimizer import Optimizer
+from ...transforms.overlap import Overlap
+from ...transforms.pipeline import Pipeline
+from ...transforms.recompute import Recompute
+from ...transforms.zero import Zero
+from .layout import Layout
+
+TRAINING = (Backward(), Optimizer(kind="adamw", clip=1.0))
+
+
+def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
+    passes: list[Pass] = []
+    if any("fwd_recompute_id" in op.attributes for op in body_ops(step.body.block)):
+        passes.append(Recompute(selective=layout.recompute == "selective"))
+    if layout.zero:
+        passes.append(Zero(stage=layout.zero, axis=",".join(axis for axis in layout.mesh.names if axis != "tp")))
+    if layout.pp > 1:
+        passes.append(Pipeline(schedule=layout.schedule, micro_batches=micro_batches))
+    elif micro_batches > 1:
+        passes.append(GradientMerge(steps=micro_batches))
+    return [*passes, OptimizeCollectives(), Overlap()]
+
+
+def lowered(step: ModuleOp, layout: Layout, micro_batches: int) -> ModuleOp:
+    module = transform(step, *lowering(step, layout, micro_batches))
+    for program in programs_of(module) if layout.compiled else ():
+        program.set_attr("compiled", True)
+    return module
