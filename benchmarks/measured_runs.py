@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+import warnings
 from dataclasses import dataclass
 
 from common import SHARED
@@ -23,6 +24,7 @@ class Run:
     peak_bytes: int | None
     # From a cluster to the seconds and the peak bytes.
     estimate: object
+    remark: str = ""
 
 
 def published_rows():
@@ -40,20 +42,35 @@ def config_of(row):
     return config | {"model_type": "llama" if row["gated"] else "gpt2", "max_position_embeddings": row["seq"]}
 
 
-def layout_of(row):
-    return {key: row[key] for key in Layout._fields if key in row}
+def plans_for(row, keys):
+    settings = {"seq": row["seq"], "cluster": row["gpu"], "layout": {key: row[key] for key in keys if key in row}}
+    with warnings.catch_warnings(action="ignore", category=api.PirWarning):
+        return api.plan(config_of(row), row["devices"], row["global_batch"], **settings)
+
+
+def published_plan(row):
+    return plans_for(row, Layout._fields)[0]
 
 
 def published_runs():
     for row in published_rows():
         model = Decoder(decoder_config(config_of(row)), row["seq"], api.Cluster.load(row["gpu"]), row["global_batch"])
-        layout = Layout(**fixed_keys(layout_of(row)))
+        plan = published_plan(row)
+        layout = Layout(**fixed_keys(plan.layout))
         sample, runs, count = model.sample(layout), model.runs(layout), layout.micro_batches(row["global_batch"])
 
         def estimate(cluster, sample=sample, settings=(runs, layout, count)):
             return pipeline_price(sample.costs(cluster), *settings, cluster)[:2]
 
-        yield Run(row["id"], row["source"].partition(":")[0], row["gpu"], float(row["step_seconds"]), None, estimate)
+        yield Run(
+            row["id"],
+            row["source"].partition(":")[0],
+            row["gpu"],
+            float(row["step_seconds"]),
+            None,
+            estimate,
+            ", with accumulate=bf16" * (layout.accumulate == "bf16"),
+        )
 
 
 def h200_runs():
@@ -63,8 +80,8 @@ def h200_runs():
     for case in json.loads((SHARED / "h200" / "steps.json").read_text()):
         step = api.lower(api.transform(api.from_torch(*build(case, "meta"))[0], api.Backward()))
 
-        def estimate(cluster, step=step, compiled=case.get("compiled", False)):
-            report = api.report(step, cluster, compiled=compiled)
+        def estimate(cluster, step=step, case=case):
+            report = api.report(step, cluster, compiled=case.get("compiled", False))
             return report.step_seconds, report.peak_bytes
 
         yield Run(case["name"], "h200/steps.json", "h200", case["seconds"], case["peak_bytes"], estimate)

@@ -104,14 +104,15 @@ class _Weighting:
 
 
 def _accumulate(
-    editor: Editor, gradient: SSAValue, name: str, weighting: _Weighting | None, stays_partial: bool
+    editor: Editor, gradient: SSAValue, name: str, weighting: _Weighting | None, options: "GradientMerge"
 ) -> SSAValue:
     """An unplaced buffer is partial wherever the gradient is."""
     maker, spec = maker_of(gradient), spec_of(gradient)
     annotation = dist_attr_of(maker)
     if annotation is not None and annotation.is_complete and not maker.definition.is_reshard:
         retype(gradient, spec.with_dist(annotation.results[list(result_slots(maker)).index(gradient)]))
-    dtype, dist = wide(spec.dtype), None if stays_partial else spec_of(gradient).dist
+    dtype = wide(spec.dtype) if options.wide else spec.dtype
+    dist = None if options.sync_after_accumulate else spec_of(gradient).dist
     total = editor.variable(name, Spec(spec.shape, dtype, dist and dist.reduced), editor.meshes.get(maker), 0.0, maker)
     b = editor.after(maker, bwd_recompute_id=None)
     addend = b.as_dtype(gradient, dtype, master_grad_cast=True)
@@ -160,7 +161,7 @@ def merge_gradients(block: Block, options: "GradientMerge", needed_by: str = "gr
         editor.at_end(weighting.maker, **as_update).fill_(weighting.total, 0.0)
     merged: dict[SSAValue, SSAValue] = {}
     for gradient, name in names.items() if steps > 1 or weighting else ():
-        total, maker = _accumulate(editor, gradient, name, weighting, options.sync_after_accumulate), maker_of(gradient)
+        total, maker = _accumulate(editor, gradient, name, weighting, options), maker_of(gradient)
         b, merged[gradient] = editor.before(update[0], maker, **as_update), total
         if needs_copies or avg:
             dtype = spec_of(total).dtype
@@ -194,6 +195,7 @@ class GradientMerge(Pass):
     sync_after_accumulate: bool = option(
         True, "reduce across ranks once for each update; false reduces after every micro-batch"
     )
+    wide: bool = option(True, "accumulate in float32; false keeps 16-bit gradients so, which rounds at each addition")
 
     def __post_init__(self) -> None:
         self.check(0 < self.steps <= MAX_MICRO_BATCHES, f"steps lies from 1 to {MAX_MICRO_BATCHES}")

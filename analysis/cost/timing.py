@@ -22,7 +22,7 @@ _NOTHING = Spec((), "bool")
 
 
 class Action(NamedTuple):
-    """Seconds of computing, and then a blocking `call`, a `start`, a `wait`, a `send` or nothing."""
+    """Seconds of computing, and then a blocking `call`, a `start`, a `wait`, a `send`, a started `recv` or nothing."""
 
     computing: float
     kind: str = ""
@@ -45,7 +45,7 @@ class Timing(NamedTuple):
     compute: float
     # What computing does not hide.
     communication: float
-    # Both together for each job's name, over all its runs.
+    # Both together for each job's name, over all its runs, without what it waits for from other stages.
     busy: Counter[str]
 
     @property
@@ -65,7 +65,9 @@ def communication_seconds(op: Op, program: Op, cluster: Cluster) -> float:
 
 
 def _communication(op: Op, program: Op, cluster: Cluster, meetings: Meetings) -> Action:
-    kind = "send" if op.definition.communicates == "send" else "start" if op.flag("async_op") else "call"
+    kind = op.definition.communicates
+    if kind != "send":
+        kind = "call" if not op.flag("async_op") else "recv" if kind == "recv" else "start"
     rank, rings = ranks_of(program)[0], rings_of(program)
     ranks = op.attr("group") or sorted({member for event in events_of(op, rank, rings) for member in event.members})
     members = tuple(index for index in meetings.among(op, program) if index >= 0)
@@ -98,7 +100,9 @@ def trace_of(program: Op, computing: Computing, cluster: Cluster, meetings: Meet
 
 def _play(trace: Trace, contention: float) -> Process:
     clock = compute = communication = 0.0
-    spans, busy, free, ends = list[Span](), Counter[str](), [0.0, 0.0], dict[object, float]()
+    spans, busy, free = list[Span](), Counter[str](), [0.0, 0.0]
+    # When what is under way will be done, and when a peer sends what a receive is open for.
+    ends, sent = dict[object, float](), dict[object, float]()
     for job in trace.jobs:
         start, before = None, compute + communication
         for computing, kind, op, seconds, leaves_node, members in trace.parts[job.name]:
@@ -112,12 +116,18 @@ def _play(trace: Trace, contention: float) -> Process:
                 met, seconds = yield Event(op, "all_reduce", members, _NOTHING), (clock, seconds)
             if kind == "send":
                 ends[members] = met + seconds
+            elif kind == "recv":
+                ends[op, job.micro_batch], sent[op, job.micro_batch] = met + seconds, met
             elif kind == "start":
-                ends[op] = free[leaves_node] = max(met, free[leaves_node]) + seconds
+                ends[op, job.micro_batch] = free[leaves_node] = max(met, free[leaves_node]) + seconds
                 clock, communication = clock + contention * seconds, communication + contention * seconds
             elif kind == "wait":
-                exposed = max(ends.get(op, 0.0) - clock, 0.0)
+                is_receive = (op, job.micro_batch) in sent
+                # Until the peer sends, the rank is idle.
+                clock = max(clock, sent.pop((op, job.micro_batch), 0.0))
+                exposed = max(ends.pop((op, job.micro_batch), 0.0) - clock, 0.0)
                 clock, communication = clock + exposed, communication + exposed
+                before += exposed * is_receive
             elif kind == "call":
                 start, clock = met if start is None else start, max(met, free[leaves_node]) + seconds
                 communication += clock - met

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.caching import bounded_cache
+from ...dialects.dist.tensors import LOW
 from ...dialects.dist.tiles import Shape
-from ...dialects.opdef.operation import Op, kind_of
+from ...dialects.opdef.operation import Op, kind_of, spec_of, users_of
+from ...dialects.pd_op import AddInplaceOp, CastOp
 from ...dialects.pd_op.elementwise import Elementwise
 from .order import read_values
 from .storage import Buffer, Storage, buffer_spec
@@ -29,7 +31,20 @@ def short_name(op: Op) -> str:
 
 def is_view(op: Op) -> bool:
     """Whether its results may share an operand's memory."""
-    return not op.definition.inplace and short_name(op) in _VIEWS
+    return not op.definition.inplace and (short_name(op) in _VIEWS or is_widened_by_reader(op))
+
+
+def is_widened_by_reader(op: Op) -> bool:
+    """An accumulator takes a 16-bit gradient as it is, so the cast between them need not run."""
+    if not isinstance(op, CastOp) or spec_of(op.x).dtype not in LOW or spec_of(op.out).dtype != "float32":
+        return False
+    reader, *others = users_of(op.out) or [None]
+    return (
+        isinstance(reader, AddInplaceOp)
+        and not others
+        and spec_of(reader.x).dtype == "float32"
+        and reader.x is not op.out
+    )
 
 
 def repeats_elements(op: Op) -> bool:

@@ -146,7 +146,10 @@ class Program(Structure):
 
 
 class Schedule(Structure):
-    """Says that a step has `micro_batches` micro-batches and one update. `order` lists each of `stages`' jobs."""
+    """Says that a step has `micro_batches` micro-batches and one update. `order` lists each of `stages`' jobs.
+
+    With `sends_early`, a transfer is placed where its tensor is ready, instead of where it is needed.
+    """
 
     name = "pir.schedule"
 
@@ -172,7 +175,7 @@ class Exchange(OpDef):
 
 
 class Wait(OpDef):
-    """Waits for a collective that has `async_op`, and so has only been started. Nothing else may read its result.
+    """Waits for a collective or a receive with `async_op`, which has only started. Nothing else may read its result.
 
     `source` is what the collective is still reading, which must stay as it is until here.
     """

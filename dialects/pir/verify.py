@@ -129,13 +129,17 @@ def _verify_overlap(op: Op) -> None:
     if isinstance(op, WaitOp):
         require(producer(op.x) and producer(op.x).flag("async_op"), "pir.wait needs a collective that has async_op")
     elif op.flag("async_op"):
-        can_start = op.definition.communicates not in (None, "send", "recv", "exchange") and not op.definition.inplace
+        can_start = op.definition.communicates not in (None, "send", "exchange") and not op.definition.inplace
         require(can_start, f"{op.name} cannot have async_op")
         wait, *others = users_of(op.results[0]) or [None]
-        if not isinstance(wait, WaitOp) or others or wait.attr("job") != op.attr("job") or wait.parent is not op.parent:
+        # A receive has no operand that another job could overwrite, so it may be waited for in a later one.
+        is_near = wait and wait.parent is op.parent and (wait.attr("job") == op.attr("job") or not op.operand_values)
+        if not isinstance(wait, WaitOp) or others or not is_near:
             raise PirError(f"{op.name} is only started, so just one pir.wait in its job may read its result")
         # An all-reduce works on a copy.
-        writers = [] if op.definition.communicates == "all_reduce" else buffer_uses(op.operand_values[0]).writers
+        writers = (
+            [] if op.definition.communicates in ("all_reduce", "recv") else buffer_uses(op.operand_values[0]).writers
+        )
         between = op.next_op
         while writers and between is not None and between is not wait:
             if between in writers:

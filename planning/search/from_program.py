@@ -47,17 +47,20 @@ def _weight_behind(value: SSAValue) -> Op | None:
     return maker if is_weight(maker) else None
 
 
+def _is_worth_splitting(shape: Sequence[int]) -> bool:
+    """Not the few columns that a router or a classifier has."""
+    return len(shape) == 2 and (min(shape) >= 256 or 32 * min(shape) > max(shape))
+
+
 def _styles(ops: Sequence[Op]) -> dict[Op, str]:
     """Megatron's plan: a product that reads the result of a `colwise` one is `rowwise`, and so is a vocabulary."""
     styles, split = dict[Op, str](), set[SSAValue]()
     for op in ops:
         is_split = not split.isdisjoint(op.operand_values)
         weight = producer(op.operand_values[1]) if isinstance(op, MatmulOp | EmbeddingOp) else None
-        if weight and is_weight(weight) and layout_of(weight).ndim == 2:
-            # A few columns, as a router has, are not worth splitting.
-            if min(layout_of(weight).shape) * 64 >= max(layout_of(weight).shape) or layout_of(weight).size > 1 << 22:
-                styles[op] = "rowwise" if is_split or isinstance(op, EmbeddingOp) else "colwise"
-                is_split = styles[op] == "colwise"
+        if weight and is_weight(weight) and _is_worth_splitting(layout_of(weight).shape):
+            styles[op] = "rowwise" if is_split or isinstance(op, EmbeddingOp) else "colwise"
+            is_split = styles[op] == "colwise"
         if is_split and not isinstance(op, ExpertFfnOp):
             split.update(op.results)
     return styles

@@ -9,7 +9,14 @@ from ...core.diagnostics import UsageError, nearest
 from ...dialects.dist.mesh import Mesh
 
 RECOMPUTE = ("none", "selective", "full")
-_CHOICES = {"sp": (0, 1), "zero": (0, 1, 2, 3), "recompute": RECOMPUTE, "fused_attention": (0, 1), "compiled": (0, 1)}
+_CHOICES: dict[str, tuple[int | str, ...]] = {
+    "sp": (0, 1),
+    "zero": (0, 1, 2, 3),
+    "recompute": RECOMPUTE,
+    "fused_attention": (0, 1),
+    "compiled": (0, 1),
+}
+_CHOICES["accumulate"] = ("f32", "bf16")
 
 
 class Layout(NamedTuple):
@@ -25,9 +32,11 @@ class Layout(NamedTuple):
     recompute: str = "none"
     fused_attention: int = 1
     compiled: int = 0
+    accumulate: str = "f32"
 
     def to_dict(self) -> dict[str, int | str]:
-        return {key.replace("_", "-"): value for key, value in self._asdict().items()}
+        """`accumulate` is left out unless it is the unusual one."""
+        return {key.replace("_", "-"): value for key, value in self._asdict().items() if value != "f32"}
 
     def __str__(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.to_dict().items())
@@ -60,7 +69,7 @@ def fixed_keys(given: str | Mapping[str, Any] | Layout | None) -> dict[str, Any]
     for key, text in pairs:
         name, text = key.lower().replace("-", "_"), str(text).lower()
         if name not in Layout._fields:
-            raise UsageError(f"a layout has no key '{key}'", hint=nearest(key, Layout().to_dict()))
+            raise UsageError(f"a layout has no key '{key}'", hint=nearest(key, Layout(accumulate="bf16").to_dict()))
         value = int(text) if text.isdecimal() and len(text) < 10 else {"true": 1, "false": 0}.get(text, text)
         if value not in _CHOICES.get(name, ()) and (name in _CHOICES or not isinstance(value, int) or value < 1):
             wanted = f"one of {', '.join(map(str, _CHOICES[name]))}" if name in _CHOICES else "a positive integer"

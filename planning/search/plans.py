@@ -11,7 +11,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import PirError, UsageError
+from ...core.diagnostics import PirError, UsageError, warn
 from ...core.units import with_prefix
 from ...dialects.dist.mesh import MAX_RANKS
 from ...formats.decoder_config import DecoderConfig, decoder_config, read_decoder_config
@@ -65,6 +65,16 @@ def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
     cluster, (seconds, peak, flops) = model.cluster, price
     tokens, mfu = model.global_batch * (model.seq or 1), flops / seconds / cluster.flops / layout.stage_size / layout.pp
     return TrainingPlan(layout.to_dict(), seconds, peak, peak <= cluster.usable_memory, tokens / seconds, mfu, model)
+
+
+def _given(model: Model, layout: Layout, is_final: bool) -> TrainingPlan:
+    wide, narrow = _plan(model, layout, model.price(layout)), layout._replace(accumulate="bf16")
+    could_help = layout.zero < 2 and layout.micro_batches(model.global_batch) > 1
+    if wide.fits or is_final or not could_help or not (found := _plan(model, narrow, model.price(narrow))).fits:
+        return wide
+    hint = f"with accumulate=f32 it needs {with_prefix(wide.peak_bytes, 'B')}"
+    warn("this layout fits only if gradients accumulate in bf16, so it has accumulate=bf16", hint=hint)
+    return found
 
 
 def _enough_devices(model: Model, devices: int, fixed: Mapping[str, Any]) -> int | None:
@@ -122,7 +132,7 @@ def plan(
     fixed, subject = fixed_keys(layout), _model(model, seq, Cluster.load(cluster), global_batch)
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed:
-        return [_plan(subject, layouts[0], subject.price(layouts[0]))]
+        return [_given(subject, layouts[0], "accumulate" in fixed)]
     priced = best_first(subject, layouts, top)
     plans = [_plan(subject, one, priced[one]) for one in sorted(priced, key=priced.__getitem__)]
     if not any(one.fits for one in plans):

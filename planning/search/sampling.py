@@ -34,19 +34,28 @@ def _memory(computing: Computing) -> tuple[float, ...]:
         held += sum(size for _, size in made)
         peaks[phase] = max(peaks[phase], held - starts[phase])
         held -= sum(size for _, size in freed)
-    return sum(state), *starts[1:], *peaks
+    _, kept, left = starts
+    return sum(state), kept, left, peaks[2], peaks[0] - kept, peaks[1] - max(left - kept, 0)
 
 
 def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, ...]:
-    # The pipeline has its own account of the activations' transfers. A tied weight's gradient may take another.
-    tied = sum(seconds for name, seconds in timing.busy.items() if name.startswith("recv_backward_"))
-    forward, backward = timing.busy["forward"] + timing.busy["main"], timing.busy["backward"] + tied
+    forward, backward = timing.busy["forward"] + timing.busy["main"], timing.busy["backward"]
     after = 0.0
     for action in trace.parts.get("optimizer", ()):
         is_norm = len(action.members) > 1 and action.op.attr("group") is None
         after = 0.0 if is_norm else after + action.computing + action.seconds
     after = min(after, timing.busy["optimizer"])
     return forward / micro_batches, backward / micro_batches, timing.busy["optimizer"] - after, after
+
+
+def _layer(fewer: Cost, more: Cost) -> Cost:
+    return more.plus(fewer, -1)._replace(forward_scratch=0, backward_scratch=0)
+
+
+def _end(own: Cost, one: Cost, two: Cost) -> Cost:
+    """What the embedding or the head adds to a chunk of one layer."""
+    forward, backward = (max(mine - theirs, 0) for mine, theirs in zip(own[-2:], two[-2:]))
+    return own.plus(one, -1)._replace(forward_scratch=forward, backward_scratch=backward)
 
 
 class Sample:
@@ -76,11 +85,10 @@ class Sample:
     def costs(self, cluster: Cluster) -> Costs:
         found = [cost for programs in self.programs for cost in self._stage_costs(programs, cluster)]
         if not self.is_staged:
-            layer = found[1].plus(found[0], -1)
-            return Costs(found[0].plus(layer, -2), layer, Cost(), Cost())
+            layer = _layer(*found)
+            return Costs(found[1].plus(layer, -3), layer, Cost(), Cost())
         first, one, two, last = found
-        layer, ops = two.plus(one, -1), (op for own in self.programs[0].values() for op in own.execution.ops)
-        boundary = max(
-            payload(op).nbytes for op in ops if op.definition.communicates == "send" and op.role == "forward"
-        )
-        return Costs(one.plus(layer, -1), layer, first.plus(one, -1), last.plus(one, -1), boundary)
+        layer, ops = _layer(one, two), (op for own in self.programs[0].values() for op in own.execution.ops)
+        sends = (op for op in ops if op.definition.communicates == "send" and op.role == "forward")
+        boundary = max((payload(op).nbytes for op in sends), default=0)
+        return Costs(two.plus(layer, -2), layer, _end(first, one, two), _end(last, one, two), boundary)

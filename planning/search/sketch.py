@@ -17,14 +17,14 @@ from ...dialects.pd_op import FlashAttnOp
 from ...dialects.pir import ExpertFfnOp
 from ...dialects.pir.module import inside, is_weight, programs_of
 from ...transforms.dist_to_dense import lower
-from ...transforms.recompute.segments import is_costly
+from ...transforms.recompute.segments import selectively_kept
 from .layout import Layout
 from .stages import Price
 
 # The share of the elementwise work and of the kept bytes that tensor parallelism leaves whole, without `sp`.
 _UNSPLIT = 0.35
 # Bytes of memory traffic for each weight: to accumulate its gradient, and to clip and update it.
-_ACCUMULATING, _UPDATING = 18, 56
+_ACCUMULATING, _UPDATING = 12, 56
 
 
 def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[[Op], str]) -> dict[str, Counter[str]]:
@@ -32,6 +32,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
     computing = Computing(Execution(inside(programs_of(lower(step))[0])), compiled)
     views, seconds, found = computing.views, computing.seconds(cluster, 0), dict[str, Counter[str]]()
     read = {views.owner(b) for op in computing.execution.ops if op.role == "backward" for b in views.read_by(op)}
+    kept = selectively_kept([op for op in computing.execution.ops if op.role == "forward"])
     for op in (op for op in computing.execution.ops if not op.definition.is_plumbing):
         tally: Counter[str] = found.setdefault(part_of(op), Counter())
         if op in seconds:
@@ -40,7 +41,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
             tally.update(
                 {
                     f"{op.role} launches": cluster.rates.launch,
-                    "cheap": seconds[op] * (op.role == "forward" and not is_costly(op)),
+                    "cheap": seconds[op] * (op.role == "forward" and op not in kept),
                 }
             )
         if is_weight(op):
@@ -48,7 +49,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
         elif op.role == "forward" and op.operand_values:
             sizes = {b: spec.nbytes for b in views.made_by(op) if b not in views.owners and (spec := buffer_spec(b))}
             tally["none"] += sum(size for buffer, size in sizes.items() if buffer in read)
-            tally["selective"] += sum(sizes.values()) * is_costly(op)
+            tally["selective"] += sum(sizes.values()) * (op in kept)
         if isinstance(op, FlashAttnOp):
             tally["keys"] += spec_of(op.k).nbytes + spec_of(op.v).nbytes
         if isinstance(op, ExpertFfnOp):
@@ -92,7 +93,7 @@ class Sketch:
         routes = self.cluster.seconds("all_to_all", tally["routed"] * rows * (1 - 1 / plan.ep), experts)
         forward += 2 * activations + keys + 2 * routes
         backward += (2 + plan.sp * (recompute != "full")) * activations + keys + 3 * routes
-        backward += {"none": 0, "selective": tally["cheap"] * loose + keys, "full": 0.85 * forward}[recompute]
+        backward += {"none": 0, "selective": tally["cheap"] * share + keys, "full": 0.85 * forward}[recompute]
         replicas = plan.dp * plan.cp
         weights = (tally["weights"] - tally["experts"] * (1 - 1 / plan.ep)) / plan.tp
         shard = tally["weights"] / plan.tp / replicas
@@ -111,7 +112,11 @@ class Sketch:
         kept += tally["keys"] * share * (plan.cp - 1) * (recompute == "none")
         working = tally["none"] * loose * (1 if is_layer else 2) + 8 * weights
         return _Part(
-            seconds, update, 2 * held + 12 * state + (4 if is_merged or plan.zero > 1 else 2) * gradients, kept, working
+            seconds,
+            update,
+            2 * held + 12 * state + (4 if (is_merged and plan.accumulate == "f32") or plan.zero > 1 else 2) * gradients,
+            kept,
+            working,
         )
 
     def parts(self, layout: Layout, is_merged: bool) -> list[_Part]:
@@ -135,8 +140,8 @@ class Sketch:
         busy[-1] += head.seconds
         size = self.boundary * layout.micro_batch / layout.cp / layout.tp
         hop = self.cluster.seconds("send", size, (0, layout.stage_size * stages // 2)) if stages > 1 else 0
-        busy = [seconds + 2 * chunks * hop for seconds in busy]
-        filled = micro_batches * max(busy) + (sum(busy) - max(busy)) / chunks
+        busy = [seconds + 2 * hop * (chunks == 1) for seconds in busy]
+        filled = micro_batches * max(busy) + (sum(busy) - max(busy)) / chunks + 2 * stages * hop
         seconds = (
             max(filled, sum(busy)) + max(counts) * layer.update + (embedding.update + head.update) / min(stages, 2)
         )

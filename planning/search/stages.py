@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.timing import Action, Trace, play_traces
 from ...analysis.execution.timeline import Job, Part, play
-from ...core.caching import bounded_cache
+from ...core.caching import bounded_cache, without_collection
 from ...transforms.pipeline.schedules import SCHEDULES
 from ...transforms.prune_ranks.transfers import with_transfers
 from .layout import Layout
@@ -36,10 +36,10 @@ class Cost(NamedTuple):
     state: float = 0.0
     kept: float = 0.0
     left: float = 0.0
-    # The most that each phase adds to what is held at its start.
-    forward_peak: float = 0.0
-    backward_peak: float = 0.0
+    # What the update takes on top. The two passes take some too, but no more for more layers.
     update_peak: float = 0.0
+    forward_scratch: float = 0.0
+    backward_scratch: float = 0.0
 
     def plus(self, other: Cost, times: float = 1) -> Cost:
         return Cost(*(own + times * added for own, added in zip(self, other)))
@@ -77,7 +77,7 @@ def balanced(layers: int, stages: int, chunks: int, embedding: float, head: floa
     return tuple(runs)
 
 
-def transfer(cluster: Cluster, layout: Layout, size: float, first: int, second: int) -> Action:
+def _transfer(cluster: Cluster, layout: Layout, size: float, first: int, second: int) -> Action:
     ranks = first * layout.stage_size, second * layout.stage_size
     members = tuple(sorted((first, second)))
     return Action(0.0, "call", None, cluster.seconds("send", size, ranks), cluster.nodes_of(ranks) > 1, members)
@@ -92,19 +92,24 @@ def _jobs(layout: Layout, micro_batches: int) -> tuple[list[list[Job]], dict[tup
     path += [(place % stages, f"backward {place}") for place in reversed(range(count))]
     hops = list(itertools.pairwise(path))
     channels = {(a, b): (f"send {a[1]}", f"recv {b[1]}") for a, b in hops if a[0] != b[0]}
-    return with_transfers(play(orders, {b: {a} for a, b in hops}, lambda *_: 1), channels), channels
+    return with_transfers(play(orders, {b: {a} for a, b in hops}, lambda *_: 1), channels, is_early=True), channels
 
 
-def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost) -> float:
+def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: bool) -> float:
     held = peak = whole.state
     for kind, _, place in (job.name.partition(" ") for job in jobs):
         if kind in ("forward", "backward"):
             cost = chunks[int(place)]
-            highest, change = (cost.forward_peak, cost.kept) if kind == "forward" else (cost.backward_peak, -cost.kept)
-            peak, held = max(peak, held + highest), held + change
+            if kind == "forward":
+                held += cost.kept
+                peak = max(peak, held + cost.forward_scratch)
+            else:
+                peak = max(peak, held + max(cost.left - cost.kept, 0) + cost.backward_scratch)
+                held += cost.left * is_single - cost.kept
     return max(peak, whole.state + whole.left + whole.update_peak)
 
 
+@without_collection()
 def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batches: int, cluster: Cluster) -> Price:
     """It plays the schedule as `pir-report` does, with each job as one stretch of work."""
     chunks = [costs.of(run, place == 0, place == len(runs) - 1) for place, run in enumerate(runs)]
@@ -113,11 +118,12 @@ def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batc
     parts = {f"forward {place}": [Action(cost.forward)] for place, cost in enumerate(chunks)}
     parts |= {f"backward {place}": [Action(cost.backward)] for place, cost in enumerate(chunks)}
     for (sender, receiver), (sending, receiving) in channels.items():
-        action = transfer(cluster, layout, costs.boundary, sender[0], receiver[0])
-        parts |= {sending: [action._replace(kind="send")], receiving: [action]}
+        action = _transfer(cluster, layout, costs.boundary, sender[0], receiver[0])
+        parts |= {sending: [action._replace(kind="send")], receiving: [action._replace(kind="recv", op=receiving)]}
+        parts[receiver[1]].insert(0, Action(0.0, "wait", receiving))
     everyone = tuple(range(layout.pp))
     updates = ([Action(cost.reducing, "call", members=everyone), Action(cost.updating)] for cost in wholes)
     traces = [Trace([*jobs, Job("update", 0)], parts | {"update": own}) for jobs, own in zip(orders, updates)]
     seconds = max(timing.end for timing in play_traces(traces, cluster))
-    peak = max(_peak(jobs, chunks, whole) for jobs, whole in zip(orders, wholes))
+    peak = max(_peak(jobs, chunks, whole, micro_batches == 1) for jobs, whole in zip(orders, wholes))
     return Price(seconds, int(peak), micro_batches * sum(cost.flops for cost in chunks))

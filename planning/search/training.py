@@ -26,10 +26,10 @@ def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
         passes.append(Recompute(selective=layout.recompute == "selective"))
     if layout.zero:
         passes.append(Zero(stage=layout.zero, axis=",".join(axis for axis in layout.mesh.names if axis != "tp")))
+    if micro_batches > 1:
+        passes.append(GradientMerge(steps=micro_batches, wide=layout.accumulate == "f32"))
     if layout.pp > 1:
         passes.append(Pipeline(schedule=layout.schedule, micro_batches=micro_batches))
-    elif micro_batches > 1:
-        passes.append(GradientMerge(steps=micro_batches))
     return [*passes, OptimizeCollectives(), Overlap()]
 
 

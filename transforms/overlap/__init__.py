@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from ...core.units import parse_bytes
-from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, set_body
+from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, schedule_of, set_body
 from ..dist_to_dense import dist_to_dense
 from ..framework.base import Pass, option
 from ..lower_reshard import lower_reshards
@@ -18,7 +18,8 @@ class Overlap(Pass):
     """Lets collectives run while the rank computes. It lowers the program, so it comes last.
 
     A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
-    backward, and weights are gathered ahead of their use. In a program that is dense already, only the waits move.
+    backward, weights are gathered ahead of their use, and a pipeline's tensors travel as soon as they are ready. In a
+    program that is dense already, only the waits move.
     """
 
     name = "overlap"
@@ -36,6 +37,8 @@ class Overlap(Pass):
         block, is_whole = module.body.block, not programs_of(module)
         if is_whole:
             lower_reshards(module)
+        if is_whole and (schedule := schedule_of(block)) and schedule.attr("stages"):
+            schedule.set_attr("sends_early", True)
         sizes = (bytes_of_a_layer(body_ops(main)) for main in main_blocks(module))
         limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
         if is_whole and meshes_in(body_ops(block)):

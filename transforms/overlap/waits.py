@@ -9,6 +9,7 @@ from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.order import job_of
 from ...analysis.execution.storage import Buffer, Storage
+from ...analysis.training import users_of_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of
@@ -92,5 +93,22 @@ class _Sinker:
             self.b.ops += started.followers
 
 
+def _with_started_receives(ops: Sequence[Op]) -> list[Op]:
+    """A pipeline's receive is a job of its own. It is waited for in the job that needs its tensor."""
+    b, started = Emitter(), set[SSAValue]()
+    for op in ops:
+        for value in (value for value in inputs_of(op) if value in started):
+            started.discard(value)
+            reader = users_of_op(op)[0] if op.definition.is_plumbing else op
+            wait = b.like(reader).raw("pir.wait", [value], [spec_of(value)])
+            replace_uses(value, wait.results[0])
+            wait.set_operand(0, value)
+            producer(value).set_attr("async_op", True)
+        if op.definition.communicates == "recv" and job_of(op).startswith("recv_") and not op.flag("async_op"):
+            started.add(op.results[0])
+        b.ops.append(op)
+    return b.ops
+
+
 def put_off_waits(block: Block, limit: int) -> None:
-    set_body(block, _Sinker(body_ops(block), limit).b.ops)
+    set_body(block, _Sinker(_with_started_receives(body_ops(block)), limit).b.ops)

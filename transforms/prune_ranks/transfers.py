@@ -1,7 +1,8 @@
 """Places the sends and receives of a pipeline between its jobs.
 
 The schedule is played once with unit costs, which puts all jobs in one order. Each transfer goes where its
-receiving job starts. Every rank follows that one order, so no blocking send can deadlock.
+receiving job starts, or under --overlap where its sending job ends. Every rank follows that one order, so no
+blocking send can deadlock.
 """
 
 from __future__ import annotations
@@ -77,15 +78,16 @@ def _unique(name: str, taken: set[Part], stage: int) -> str:
 
 
 def with_transfers(
-    spans: Sequence[Sequence[Span]], channels: Mapping[tuple[Part, Part], tuple[str, str]]
+    spans: Sequence[Sequence[Span]], channels: Mapping[tuple[Part, Part], tuple[str, str]], is_early: bool
 ) -> list[list[Job]]:
     """Each stage's jobs. For a sending and a receiving part, `channels` names the two jobs of their transfer."""
     events = [[(span.start, 1, 0, span.job) for span in stage] for stage in spans]
     for number, ((sender, receiver), names) in enumerate(channels.items()):
         # At one instant, gradients go first, so that a micro-batch leaves a stage before the next arrives.
-        for span in (span for span in spans[receiver[0]] if span.job.name == receiver[1]):
-            for (stage, _), name in zip((sender, receiver), names):
-                events[stage].append((span.start, 0, -number, Job(name, span.job.micro_batch)))
+        stage, job = sender if is_early else receiver
+        for span in (span for span in spans[stage] if span.job.name == job):
+            for (side, _), name in zip((sender, receiver), names):
+                events[side].append((span.end if is_early else span.start, 0, -number, Job(name, span.job.micro_batch)))
     return [[event[-1] for event in sorted(stage)] for stage in events]
 
 
@@ -113,7 +115,5 @@ def place_transfers(ops: Sequence[Op], schedule: Op) -> Placement:
             )
         sending_job[op], receiving = channels[sender, receiver]
         op.set_attr("job", receiving)
-    update = merged_jobs(micro_batches)[-1]
-    return Placement(
-        {mesh: [*jobs, update] for mesh, jobs in zip(stages, with_transfers(spans, channels))}, sending_job
-    )
+    update, jobs = merged_jobs(micro_batches)[-1], with_transfers(spans, channels, schedule.flag("sends_early"))
+    return Placement({mesh: [*own, update] for mesh, own in zip(stages, jobs)}, sending_job)

@@ -31,7 +31,7 @@ class Recompute(Pass):
     )
     segments: str | None = option(None, "mark the layers whose struct_name matches these globs, in place of any marks")
     budget: int | str | None = option(None, "recompute only enough for the busiest rank's peak to fit, as in 40GB")
-    selective: bool = option(False, "keep the results of products with weights, and of fused attention")
+    selective: bool = option(False, "keep the results of fused attention and of most products with weights")
 
     def __post_init__(self) -> None:
         if self.budget is not None:

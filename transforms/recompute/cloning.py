@@ -22,7 +22,7 @@ from ...dialects.pir.module import (
     has_effect,
 )
 from ..editing.editor import Editor, redirect
-from .segments import Pattern, Spans, is_costly, refine
+from .segments import Pattern, Spans, refine, selectively_kept
 
 # Paddle's `seed` op draws from a generator of this name, which every rank must seed alike.
 GENERATOR = "recompute"
@@ -59,12 +59,12 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern], selec
             if not op.definition.is_plumbing and not members.isdisjoint(users_of_op(op))
         ]
         groups: dict[tuple[Mesh | None, int], list[int]] = {}
-        chunk = -1
+        chunk, kept = -1, selectively_kept(editor.ops[first : last + 1]) if selective else ()
         for op in refine(inner, patterns):
             chunk = chunk_of(op) if chunk_of(op) >= 0 else chunk
             if not op.definition.is_known and op.role == "forward":
                 unknown.setdefault(op.name, op)
-            if _can_clone(op, editor, written) and not (selective and is_costly(op)):
+            if _can_clone(op, editor, written) and op not in kept:
                 groups.setdefault((editor.meshes.get(op), chunk), []).append(editor.position[op])
         found += [Segment(number, tuple(positions), mesh) for (mesh, _), positions in groups.items()]
     for name, op in unknown.items():

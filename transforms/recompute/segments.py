@@ -14,7 +14,7 @@ from ...analysis.layers import repeated_layers, scopes_of
 from ...core.diagnostics import PirError, Position, nearest
 from ...core.reading import read_text
 from ...dialects.opdef.operation import Op, producer, users_of
-from ...dialects.pd_op import CastOp, MatmulOp, ReshapeOp, TransposeOp
+from ...dialects.pd_op import CastOp, FlashAttnOp, MatmulOp, ReshapeOp, TransposeOp
 from ...dialects.pir.module import is_weight
 
 # The first and last position of each segment, by its id.
@@ -102,7 +102,7 @@ def _chains(op: Op, names: Sequence[str]) -> Iterator[list[Op]]:
 
 def is_costly(op: Op) -> bool:
     """A product with a weight, fused attention, or the reshard that reduces one's result."""
-    if op.definition.is_reshard or isinstance(op, ReshapeOp):
+    if op.definition.is_reshard:
         return is_costly(producer(op.operand_values[0]))
 
     def is_of_weight(value: SSAValue) -> bool:
@@ -111,6 +111,17 @@ def is_costly(op: Op) -> bool:
         return is_of_weight(maker.operand_values[0]) if is_copy else is_weight(maker)
 
     return op.definition.precision == "low" and (not isinstance(op, MatmulOp) or any(map(is_of_weight, (op.x, op.y))))
+
+
+def selectively_kept(segment: Sequence[Op]) -> set[Op]:
+    """Fused attention leaves no scores to drop. Beside it, the second product of one input is redone instead."""
+    kept = {op for op in segment if is_costly(op)}
+    if any(isinstance(op, FlashAttnOp) for op in segment):
+        readers: dict[SSAValue, list[Op]] = {}
+        for op in (op for op in segment if op in kept and isinstance(op, MatmulOp)):
+            readers.setdefault(op.operand_values[0], []).append(op)
+        kept -= {op for products in readers.values() for op in products[1::2]}
+    return kept
 
 
 def refine(segment: list[Op], patterns: Sequence[Pattern]) -> list[Op]:

@@ -32,14 +32,16 @@ def _moves(op: Op, rank: int) -> list[tuple[int, Box | None, Box | None]]:
 
 def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
     op, ranks, rings = a.op, ranks_of(program), rings_of(program)
-    kind = op.definition.communicates
+    kind, wait = op.definition.communicates, ".wait()" * (not op.flag("async_op"))
     if kind == "exchange":
         x, result = kind_of(op.operand_values[0]) and a.context.name(op.operand_values[0]), spec_of(op.results[0])
         moves = tables.per_rank("MOVES", {rank: _moves(op, rank) for rank in ranks})
         return f"rank.exchange({x}, {literal(result and result.shape)}, {dtype_literal(op.attr('src').dtype)}, {moves})"
     if kind in ("send", "recv"):
         peer = tables.per_rank("PEERS", {rank: events_of(op, rank, rings)[0].members[kind == "send"] for rank in ranks})
-        return f"rank.send({a['x']}, {peer})" if kind == "send" else f"rank.receive({a['shape']}, {a['dtype']}, {peer})"
+        if kind == "send":
+            return f"rank.send({a['x']}, {peer})"
+        return f"rank.receive({a['shape']}, {a['dtype']}, {peer}){wait}"
     event, group = events_of(op, ranks[0], rings)[0], op.attr("group")
     named = tables.group(
         group or event.members, group.label if group else "ring", lambda: group.rings if group else [event.members]
@@ -50,4 +52,4 @@ def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
         call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' * a.may_overwrite('x')})"
     else:
         call = f"{kind}({a['x']}{', ' + a['root'] if kind == 'broadcast' else ''})"
-    return f"{named}.{call}" + ".wait()" * (not op.flag("async_op"))
+    return f"{named}.{call}{wait}"

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from ....analysis.execution.views import short_name
+from ....analysis.execution.views import is_widened_by_reader, short_name
 from ....core.diagnostics import PirError, require
 from ....dialects.opdef.buffers import is_overwritten
 from ....dialects.opdef.operation import is_list, producer, users_of
@@ -50,7 +50,6 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "less_equal": "{x} <= {y}",
     "greater_than": "{x} > {y}",
     "greater_equal": "{x} >= {y}",
-    "cast": "{x}.to({dtype}, copy=True)",
     "where": "torch.where({condition}, {x}, {y})",
     "relu": "torch.where({x} > 0, {x}, 0)",
     "silu": "F.silu({x})",
@@ -121,6 +120,11 @@ def spells(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+@spells("cast")
+def _cast(a: Arguments) -> Spelt:
+    return "{x}" if is_widened_by_reader(a.op) else "{x}.to({dtype}, copy=True)"
 
 
 @spells(*_METHODS)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import Group, as_bytes
+from .collectives import Group, Started, as_bytes
 
 
 class Layout(NamedTuple):
@@ -168,10 +168,9 @@ class Rank:
         data = as_bytes(x)
         self.sends[peer] = dist.isend(data, self.processes[peer]), data
 
-    def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Tensor:
+    def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Started:
         out = torch.empty(shape, dtype=dtype, device=self.device)
-        dist.recv(as_bytes(out), self.processes[peer])
-        return out
+        return Started(dist.irecv(as_bytes(out), self.processes[peer]), lambda: out)
 
     def finish_sends(self) -> None:
         while self.sends:
@@ -185,7 +184,7 @@ class Rank:
             if filled is None:
                 self.send(x[taken].clone(), peer)
             else:
-                out[filled] = self.receive(out[filled].shape, dtype, peer) if taken is None else x[taken]
+                out[filled] = self.receive(out[filled].shape, dtype, peer).wait() if taken is None else x[taken]
         return out
 
     def whole(self, layout: Layout, tiles: Tensor | None, count: int) -> Tensor:
