@@ -12,16 +12,17 @@ from measured_runs import h200_runs, published_runs
 
 from pir_opt import api
 
-FITTED = ("efficiency", "attention_efficiency", "contention")
-# From single kernels: the best product less a tenth for other shapes, attention at 8,192 tokens, and a guess.
+FITTED = ("efficiency", "attention_efficiency", "contention", "element_rate")
+# From single kernels: the best product less a tenth for other shapes, attention at 8,192 tokens, a guess, and the
+# H200's rate for indexed elements, by cores and clock. The H100 with HBM2e has 500 W where the others have 700.
 PRIORS = {
-    "a100": (0.9 * 271 / 312, 1.33 * 180 / 312, 0.1),
-    "h100": (0.9 * 795 / 989, 328 / 989, 0.1),
-    "h100-hbm2e": (0.9 * 770 / 989, 328 / 989, 0.1),
-    "h200": (0.9 * 790 / 989, 600 / 989, 0.1),
+    "a100": (0.9 * 271 / 312, 180 / 312, 0.2, 215e9),
+    "h100": (0.9 * 795 / 989, 328 / 989, 0.2, 370e9),
+    "h100-hbm2e": (0.9 * 795 / 989 * 5 / 7, 328 / 989 * 5 / 7, 0.2, 370e9),
+    "h200": (0.9 * 790 / 989, 600 / 989, 0.2, 370e9),
 }
-# How much a prior counts against one run. No rate may pass what the best single kernel reaches.
-WEIGHTS, HIGHEST = np.array([0.3, 0.15, 0.05]), 1 / 0.9
+# How much a prior counts against one run.
+WEIGHTS = np.array([0.4, 0.2, 0.07, 0.15])
 
 
 def with_constants(device, values):
@@ -41,8 +42,8 @@ def linearised(run):
 def fitted(device, lines):
     errors, slopes = [error for error, _ in lines], [row for _, row in lines]
     steps = np.linalg.lstsq(np.array([*slopes, *np.diag(WEIGHTS)]), -np.array([*errors, *0 * WEIGHTS]))[0]
-    values = PRIORS[device] * np.exp(steps)
-    return np.minimum(values, [PRIORS[device][0] * HIGHEST, 1, 1])
+    # No product is faster than the best single one.
+    return PRIORS[device] * np.exp(np.minimum(steps, [-np.log(0.9), np.inf, np.inf, np.inf]))
 
 
 def errors_of(label, ratios, target, worst=None):
@@ -63,9 +64,8 @@ if __name__ == "__main__":
 
     for device in PRIORS:
         preset = [getattr(api.Cluster.load(device).rates, name) for name in FITTED]
-        print(
-            f"{device}: the fit gives {fit(device).round(2).tolist()} for {', '.join(FITTED)}; the preset has {preset}"
-        )
+        for name, found, own in zip(FITTED, fit(device), preset):
+            print(f"{device} {name}: the fit gives {found:.3g}, and the preset has {own:.3g}")
     print(f"{'run':<28}{'time':>6}{'unseen':>8}{'memory':>8}")
     times, unseen, memory = {}, {}, {}
     for run in runs:

@@ -84,10 +84,10 @@ def _preset(name: str, flops: float, gib: float, nvlink: float, network: float, 
     return Cluster(name, flops, int(gib * 2**30), 8, *links, rates, reserve=0.04)
 
 
-_H200 = Rates(0.74, 0.6, 67 / 989, 4.3e12, 370e9, 4e-6, 64, 8, 0.1)
-_H100 = replace(_H200, efficiency=0.72, attention_efficiency=0.35, memory_bandwidth=2.95e12)
-_HBM2E = replace(_H100, efficiency=0.6, attention_efficiency=0.33, memory_bandwidth=2.2e12)
-_A100 = Rates(0.82, 0.55, 19.5 / 312, 1.65e12, 215e9, 4e-6, 64, 8, 0.1)
+_H200 = Rates(0.69, 0.57, 67 / 989, 4.3e12, 310e9, 4e-6, 64, 8, 0.2)
+_H100 = replace(_H200, efficiency=0.79, attention_efficiency=0.4, memory_bandwidth=2.95e12)
+_HBM2E = replace(_H100, efficiency=0.49, attention_efficiency=0.22, memory_bandwidth=2.2e12)
+_A100 = Rates(0.83, 0.33, 19.5 / 312, 1.65e12, 340e9, 4e-6, 64, 8, 0.48)
 # docs/cost.md names the sources. FLOP/s are the peaks for dense 16-bit products, and links count one direction.
 PRESETS = {
     "a100": _preset("a100", 312e12, 80, 235e9, 23.5e9, _A100),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -15,9 +16,16 @@ _TIME_MARGIN, _MEMORY_MARGIN = 1.04, 1.03
 _SHORTLIST = 3000
 
 
-def _scaled(rough: Price, anchor: Price, real: Price) -> Price:
-    seconds = rough.step_seconds * real.step_seconds / anchor.step_seconds
-    return Price(seconds, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
+def _distance(first: Layout, second: Layout) -> float:
+    """Layouts that differ only in their chunks share a sample."""
+    return sum(map(operator.ne, first, second)) - 0.7 * (first.vpp != second.vpp)
+
+
+def _corrected(rough: Price, anchor: Price, real: Price, distance: float) -> Price:
+    """Bad news about the time counts less from afar, so that other kinds of layout still get their turn."""
+    slower = real.step_seconds / anchor.step_seconds
+    factor = min(slower, slower ** (0.6 ** max(distance - 0.5, 0)))
+    return Price(rough.step_seconds * factor, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
 
 
 def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout, Price]:
@@ -28,7 +36,7 @@ def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout
     safe = [one for one in possible if rough[one].peak_bytes < 0.8 * limit]
     smallest = sorted(layouts, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
     guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
-    distances, priced = dict.fromkeys(guesses, len(Layout._fields)), dict[Layout, Price]()
+    distances, priced = dict.fromkeys(guesses, math.inf), dict[Layout, Price]()
     spent, failures = 0.0, list[PirError]()
     while guesses:
         fitting = sorted(price.step_seconds for price in priced.values() if price.peak_bytes <= limit)
@@ -47,9 +55,12 @@ def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout
             failures.append(error)
             continue
         for other in guesses:
-            distance = sum(map(operator.ne, other, layout))
+            distance = _distance(other, layout)
             if distance <= distances[other]:
-                distances[other], guesses[other] = distance, _scaled(rough[other], rough[layout], priced[layout])
+                distances[other], guesses[other] = (
+                    distance,
+                    _corrected(rough[other], rough[layout], priced[layout], distance),
+                )
     if not priced:
         raise failures[0]
     return priced

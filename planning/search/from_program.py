@@ -14,7 +14,7 @@ from ...core.diagnostics import PirError, UsageError, without_warnings
 from ...dialects.dist.placement import REPLICATE, Shard
 from ...dialects.dist.tensors import DYNAMIC
 from ...dialects.opdef.operation import Op, producer, spec_of
-from ...dialects.pd_op import CastOp, EmbeddingOp, FlashAttnOp, MatmulOp, ReshapeOp, TransposeOp
+from ...dialects.pd_op import CastOp, EmbeddingOp, MatmulOp, ReshapeOp, TransposeOp
 from ...dialects.pir import ExpertFfnOp
 from ...dialects.pir.module import body_ops, clone_module, is_variable, is_weight, layout_of, name_of, programs_of
 from ...transforms.backward import Backward
@@ -87,7 +87,7 @@ class Program(Model):
         self.has_layers, self.budget = bool(marked_spans(ops) or layer_spans(ops)), max(_OPS_IN_A_SEARCH // len(ops), 3)
         self.budget = min(self.budget, 40)
         self.experts = {spec_of(op.up).shape[0] for op in ops if isinstance(op, ExpertFfnOp)}
-        self.attends = any(isinstance(op, FlashAttnOp) for op in ops)
+        self.has_sequence = any(spec_of(op.results[0]).shape[1:-1] == (self.seq,) for op in _styles(ops))
 
     def _forward(self, batch: int, fused_attention: int) -> ModuleOp:
         module = clone_module(self.module)
@@ -108,10 +108,10 @@ class Program(Model):
             return f"dp times micro-batch is not the program's batch of {self.batch}"
         if layout.tp > 1 and not self.styles:
             return "the program has no product with a weight for tp to split"
-        if layout.cp > 1 and (not self.attends or not self.seq or self.seq % layout.cp):
-            return "cp needs attention over a sequence that it divides"
-        if layout.sp and layout.tp > 1 and not self.attends:
-            return "sp needs attention over a sequence"
+        if layout.cp > 1 and (not self.has_sequence or (self.seq or 1) % layout.cp):
+            return "cp needs a sequence that it divides"
+        if layout.sp and layout.tp > 1 and not self.has_sequence:
+            return "sp needs a sequence"
         if layout.ep > 1 and (not self.experts or any(count % layout.ep for count in self.experts)):
             return "ep does not divide the experts"
         if layout.recompute != "none" and not self.has_layers:
@@ -160,7 +160,7 @@ class Program(Model):
         whole = tallies(step, self.cluster, bool(compiled), lambda op: op.role.replace("backward", "forward"))[
             "forward"
         ]
-        is_shared = {"weights", "experts", "forward launches", "backward launches"}
+        is_shared = {"weights", "tensors", "experts", "forward launches", "backward launches"}
         layer = Counter({key: n / self.layers / (1 if key in is_shared else batch) for key, n in whole.items()})
         widths = [spec_of(op.results[0]).size for op, style in _styles(ops).items() if style == "rowwise"]
         return Sketch(self.cluster, 2 * max(widths, default=0) / batch, layer, Counter(), Counter())

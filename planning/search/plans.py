@@ -11,7 +11,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import PirError, UsageError, warn
+from ...core.diagnostics import PirError, UsageError, counted, warn
 from ...core.units import with_prefix
 from ...dialects.dist.mesh import MAX_RANKS
 from ...formats.decoder_config import DecoderConfig, decoder_config, read_decoder_config
@@ -97,8 +97,8 @@ def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fi
     )
     enough = _enough_devices(model, devices, fixed)
     return PirError(
-        f"nothing fits on {devices} devices: the smallest layout needs {needed} on each, which is {more} more than "
-        f"the {usable} that a program can use\n  that layout is {layout}",
+        f"nothing fits on {counted(devices, 'device')}: the smallest layout needs {needed} on each, "
+        f"which is {more} more than the {usable} that a program can use\n  that layout is {layout}",
         hint=f"{enough} devices would do" if enough else "more devices would not help with this batch and these keys",
     )
 

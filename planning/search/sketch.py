@@ -45,7 +45,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
                 }
             )
         if is_weight(op):
-            tally["weights"] += spec_of(op.results[0]).size
+            tally.update(weights=spec_of(op.results[0]).size, tensors=1)
         elif op.role == "forward" and op.operand_values:
             sizes = {b: spec.nbytes for b in views.made_by(op) if b not in views.owners and (spec := buffer_spec(b))}
             tally["none"] += sum(size for buffer, size in sizes.items() if buffer in read)
@@ -65,6 +65,8 @@ class _Part(NamedTuple):
     kept: float
     # What it holds while it runs, on top of what it keeps.
     working: float
+    # The seconds of its communication that nothing hides at the ends of a chunk.
+    edges: float
 
 
 class Sketch:
@@ -92,13 +94,16 @@ class Sketch:
         experts = range(0, plan.ep * plan.cp * plan.tp, plan.cp * plan.tp)
         routes = self.cluster.seconds("all_to_all", tally["routed"] * rows * (1 - 1 / plan.ep), experts)
         forward += 2 * activations + keys + 2 * routes
-        backward += (2 + plan.sp * (recompute != "full")) * activations + keys + 3 * routes
+        # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
+        exposed = plan.sp * (1 + (recompute == "selective"))
+        hidden = 2 - plan.sp + plan.sp * (recompute == "none")
+        backward += (exposed + max(rates.contention, 0.25) * hidden) * activations + keys + 3 * routes
         backward += {"none": 0, "selective": tally["cheap"] * share + keys, "full": 0.85 * forward}[recompute]
         replicas = plan.dp * plan.cp
         weights = (tally["weights"] - tally["experts"] * (1 - 1 / plan.ep)) / plan.tp
         shard = tally["weights"] / plan.tp / replicas
         state, gradients, held = (shard if plan.zero >= stage else weights for stage in (1, 2, 3))
-        gather = self._gather(2 * weights, replicas, plan.tp)
+        gather = tally["tensors"] * self._gather(2 * weights / (tally["tensors"] or 1), replicas, plan.tp)
         beside = (gather * (plan.zero == 3), gather * (plan.zero == 3) + 2 * gather * (plan.zero > 1))
         seconds = sum(max(own + rates.contention * other, other) for own, other in zip((forward, backward), beside))
         seconds += (is_merged * _ACCUMULATING * gradients + 6 * weights * (plan.zero > 1)) / rates.memory_bandwidth
@@ -117,6 +122,7 @@ class Sketch:
             2 * held + 12 * state + (4 if (is_merged and plan.accumulate == "f32") or plan.zero > 1 else 2) * gradients,
             kept,
             working,
+            sum(beside) / 2,
         )
 
     def parts(self, layout: Layout, is_merged: bool) -> list[_Part]:
@@ -135,7 +141,7 @@ class Sketch:
         layer, embedding, head = self.parts(layout, micro_batches > 1)
         stages, chunks = layout.pp, layout.vpp
         counts = [sum(runs[stage::stages]) for stage in range(stages)]
-        busy = [count * layer.seconds for count in counts]
+        busy = [count * layer.seconds + chunks * layer.edges for count in counts]
         busy[0] += embedding.seconds
         busy[-1] += head.seconds
         size = self.boundary * layout.micro_batch / layout.cp / layout.tp

@@ -18,8 +18,8 @@ class Overlap(Pass):
     """Lets collectives run while the rank computes. It lowers the program, so it comes last.
 
     A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
-    backward, weights are gathered ahead of their use, and a pipeline's tensors travel as soon as they are ready. In a
-    program that is dense already, only the waits move.
+    backward, an input's gradient while its weight's is computed. Weights are gathered ahead of their use, and a
+    pipeline's tensors travel as soon as they are ready. In a program that is dense already, only the waits move.
     """
 
     name = "overlap"
@@ -45,6 +45,8 @@ class Overlap(Pass):
             hoister = Hoister(body_ops(block))
             hoister.gather_ahead(limit)
             hoister.reduce_in_backward()
+            hoister.regather_ahead()
+            hoister.reduce_beside_weight_gradients()
             set_body(block, hoister.ordered())
         dist_to_dense(module)
         for main in main_blocks(module):

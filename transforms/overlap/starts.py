@@ -10,12 +10,14 @@ from xdsl.ir import SSAValue
 from ...analysis.execution.order import job_of
 from ...analysis.execution.storage import Accesses
 from ...analysis.layers import repeated_layers
+from ...analysis.sharding.meshes import stated_mesh
 from ...dialects import pir
-from ...dialects.dist import AllReduceOp, ReduceScatterOp
-from ...dialects.opdef.operation import Op, producer, spec_of, users_of
-from ...dialects.pd_op import CastOp
+from ...dialects.dist import AllGatherOp, AllReduceOp, ReduceScatterOp
+from ...dialects.opdef.operation import Op, is_list, producer, spec_of, users_of
+from ...dialects.pd_op import AddNOp, CastOp, MatmulGradOp, ReshapeGradOp, TransposeGradOp
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import is_weight
+from ..editing.splitting import split_off
 
 
 def _bytes(op: Op) -> int:
@@ -30,13 +32,14 @@ def _is_weight_gather(op: Op) -> bool:
 
 
 def bytes_of_a_layer(ops: Sequence[Op]) -> int:
-    """The most that one layer's weights take, as gathered and with float32 gradients."""
+    """The most that one repeated layer's weights take, or else one weight, as gathered and with float32 gradients."""
     layer_of, sizes = repeated_layers(ops), dict[object, dict[SSAValue, int]]()
     for op in (op for op in ops if op.role == "forward" and not op.definition.is_plumbing):
         for weight in (value for value in op.operand_values if producer(value) and is_weight(producer(value))):
             spec = spec_of(op.results[0] if op.definition.is_reshard else weight)
             sizes.setdefault(layer_of(op.attr("struct_name", "")) or weight, {})[weight] = 4 * spec.largest_tile.size
-    return max((sum(layer.values()) for layer in sizes.values()), default=0)
+    repeated = [layer for key, layer in sizes.items() if isinstance(key, tuple)]
+    return max((sum(layer.values()) for layer in repeated or sizes.values()), default=0)
 
 
 class Hoister:
@@ -71,6 +74,52 @@ class Hoister:
                 first = max(self.position[waiting[0]], self.position[producer(op.operand_values[0])])
                 if waiting[0] is not op and first < self.position[op]:
                     self.move([op], first + 1)
+
+    def regather_ahead(self) -> None:
+        """What backward gathers again, from a tensor that forward has kept, starts one product earlier."""
+        product = None
+        for op in self.ops:
+            if isinstance(op, MatmulGradOp):
+                product = op
+            elif (
+                product and isinstance(op, AllGatherOp) and "bwd_recompute_id" in op.attributes and op not in self.moved
+            ):
+                source = op.operand_values[0]
+                is_near = job_of(product) == job_of(op) and stated_mesh(product) is stated_mesh(op)
+                if is_near and producer(source).role == "forward" and not self.accesses.is_written(source):
+                    self.move([op], self.position[product])
+
+    def _leading_to(self, op: Op) -> tuple[list[Op], Op]:
+        """The sums and views that only prepare the op's operands, and the latest op before them."""
+        ops, makers = [op], list[Op]()
+        for value in op.operand_values:
+            maker = producer(value)
+            is_cheap = isinstance(maker, AddNOp | CombineOp | ReshapeGradOp | TransposeGradOp) or (
+                maker.definition.is_step and not maker.definition.moves_data
+            )
+            is_free = maker not in self.moved and not self.accesses.is_written(value) if not is_list(value) else True
+            own, latest = self._leading_to(maker) if is_cheap and is_free else ([], maker)
+            ops, makers = own + ops, [*makers, latest]
+        return ops, max(makers, key=self.position.__getitem__)
+
+    def reduce_beside_weight_gradients(self) -> None:
+        """A product's gradient becomes two ops, so that the input's is reduced while the weight's is computed."""
+        for op in self.ops:
+            if not isinstance(op, AllReduceOp | ReduceScatterOp) or op.role != "backward" or "bucket" in op.attributes:
+                continue
+            ops, product = self._leading_to(op)
+            if not isinstance(product, MatmulGradOp) or job_of(product) != job_of(op) or op in self.moved:
+                continue
+            read = [value for own in ops for value in own.operand_values if not is_list(value)]
+            is_plain = all(map(spec_of, product.results)) and not any(map(self.accesses.is_written, read))
+            if is_plain and product.results[1] not in read:
+                later = sorted(
+                    {own for own in ops if self.position[own] > self.position[product]}, key=self.position.__getitem__
+                )
+                self.moved.update(later)
+                twin = split_off(product, (False, True))
+                self.position[twin] = self.position[product]
+                self.due.setdefault(self.position[product] + 1, [])[:0] = [*later, twin]
 
     def chain(self, value: SSAValue) -> list[Op]:
         """The casts and steps of the update that lead to a value, or nothing if backward has made it."""

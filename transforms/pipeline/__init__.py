@@ -11,13 +11,10 @@ from ...analysis.training import content_inputs, readers_of, users_of_op
 from ...core.diagnostics import PirError, UsageError, nearest
 from ...dialects import pir
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import OpDistAttr
-from ...dialects.opdef.operation import Op, producer, replace_uses, retype, spec_of, users_of
+from ...dialects.opdef.operation import Op, producer, users_of
 from ...dialects.pir import CombineOp, ScheduleOp
 from ...dialects.pir.module import (
     body_ops,
-    clone_op,
-    dist_attr_of,
     holder,
     is_variable,
     name_of,
@@ -27,6 +24,7 @@ from ...dialects.pir.module import (
 )
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
 from ..editing.editor import Editor
+from ..editing.splitting import split_off
 from ..framework.base import Pass, option
 from ..gradient_merge import GradientMerge, merge_gradients
 from ..prune_ranks.transfers import dependencies
@@ -35,15 +33,6 @@ from .schedules import SCHEDULES, Work
 
 _KINDS = ("forward", "backward", "backward_w")
 _WEIGHTS = "backward_w"
-
-
-def _keep_results(op: Op, kept: Sequence[bool]) -> None:
-    for result, stays in zip(op.results, kept):
-        retype(result, spec_of(result) if stays else None)
-    given = dist_attr_of(op)
-    if given is not None and given.is_complete:
-        results = tuple(dist if stays else None for dist, stays in zip(given.results, kept))
-        op.set_attr("op_dist_attr", OpDistAttr(given.mesh, given.operands, results, given.chunk_id))
 
 
 def _split_weight_gradients(block: Block) -> None:
@@ -66,12 +55,8 @@ def _split_weight_gradients(block: Block) -> None:
         elif op.definition.forward is not None and not op.definition.has_lists:
             for_weights = [result.first_use is not None and is_late(readers_of(result)) for result in op.results]
             if any(for_weights):
-                twin = clone_op(op, {})
+                twin = split_off(op, for_weights)
                 editor.after(op).ops.append(twin)
-                for old, new in (pair for pair, moves in zip(zip(op.results, twin.results), for_weights) if moves):
-                    replace_uses(old, new)
-                _keep_results(twin, for_weights)
-                _keep_results(op, [not moves for moves in for_weights])
                 late.add(twin)
     for op in late:
         op.set_attr("job", _WEIGHTS)
