@@ -12,6 +12,7 @@ from llama import SIZES, llama
 from pir_opt import api
 from pir_opt.formats.decoder_config import decoder_config
 from pir_opt.planning.search.decoder import decoder
+from pir_opt.planning.search.from_config import Decoder
 from pir_opt.planning.search.layout import Layout, fixed_keys
 from pir_opt.planning.search.stages import balanced
 from pir_opt.planning.search.training import TRAINING, lowered
@@ -97,11 +98,10 @@ def test_the_best_plan_is_written_proved_and_priced_alike(tmp_path):
     ["tp=2 pp=2 vpp=2 sp=1 zero=1", "zero=3 recompute=selective micro-batch=4", "cp=2 pp=2 zero=2 recompute=full"],
 )
 def test_a_sample_of_few_layers_prices_the_whole(layout):
-    config = LLAMA_8B | {"num_hidden_layers": 9}
-    (plan,) = api.plan(config, 16, 64, seq=2048, cluster="h100", layout=WHOLE | fixed_keys(layout))
-    report = api.report(plan.lowered, "h100")
-    for name in ("step_seconds", "peak_bytes", "mfu", "tokens_per_second"):
-        assert getattr(plan, name) == pytest.approx(getattr(report, name), rel=0.03), name
+    model = Decoder(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, api.Cluster.load("h100"), 64)
+    layout = Layout(dp=4, **fixed_keys(layout))
+    whole = model.price_of(lowered(model.step(layout), layout, layout.micro_batches(64)))
+    assert model.price(layout) == pytest.approx(whole, rel=0.03)
 
 
 def test_context_parallelism_halves_the_work_of_causal_attention():

@@ -35,7 +35,7 @@ def _main(argv: Sequence[str] | None) -> None:
     is_config = path != "-" and read_decoder_config(path)
     model = path if is_config else load(path, given.startup, given.program)
     settings = {"seq": given.seq, "cluster": given.cluster, "layout": given.layout, "top": given.top}
-    plans = plan(model, given.devices, given.global_batch, **settings)
+    plans = plan(model, given.devices, given.global_batch, exact=bool(given.output), **settings)
     if given.write_source:
         save(plans[0].source, given.write_source)
     if given.output:

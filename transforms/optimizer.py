@@ -54,8 +54,8 @@ class _Update:
             self.widened[name] = b.as_dtype(raw, wide(spec_of(raw).dtype), master_grad_cast=True)
         return self.widened[name]
 
-    def clip_factor(self, names: Sequence[str], limit: float) -> SSAValue:
-        """Each stage sums its own squares, so that one number crosses."""
+    def clip_factors(self, names: Sequence[str], limit: float) -> dict[Mesh | None, SSAValue]:
+        """Each stage sums its own squares, so that one number crosses. All get the factor before any updates."""
         dtype = max(wide(spec_of(self.gradients[name]).dtype) for name in names)
         squares: dict[Mesh | None, list[tuple[SSAValue, Op]]] = {}
         for name in names:
@@ -67,16 +67,17 @@ class _Update:
         sums = [self.emitter(group[0][1]).add_n([square for square, _ in group]) for group in squares.values()]
         b = self.emitter(self.weights[names[0]][0])
         norm, bound = b.sqrt(b.add_n(sums) if len(sums) > 1 else sums[0]), b.constant(limit, dtype, (1,))
-        return b.reshape(b.divide(bound, b.maximum(norm, bound)), [])
+        factor = b.divide(bound, b.maximum(norm, bound))
+        return {mesh: self.emitter(group[0][1]).reshape(factor, []) for mesh, group in squares.items()}
 
     def run(self) -> None:
         names = list(reversed(self.gradients))
         clipped = [name for name in names if self.weights[name][0].flag("need_clip", True)]
-        factor = self.clip_factor(clipped, self.options.clip) if self.options.clip and clipped else None
+        factors = self.clip_factors(clipped, self.options.clip) if self.options.clip and clipped else {}
         for name in names:
             gradient = self.gradient(name)
-            if factor is not None and self.weights[name][0].flag("need_clip", True):
-                b = self.emitter(self.weights[name][0])
+            if factors and self.weights[name][0].flag("need_clip", True):
+                b, factor = self.emitter(self.weights[name][0]), factors[self.editor.meshes.get(self.weights[name][0])]
                 gradient = b.multiply(gradient, b.as_dtype(factor, spec_of(gradient).dtype))
             for weight in self.weights[name]:
                 self.update(weight, gradient)

@@ -21,7 +21,7 @@ from .stages import Costs, Price, pipeline_price
 from .training import TRAINING
 
 # Up to here, lowering the whole model costs little more than a sample of it.
-_FEW_LAYERS = 8
+_FEW_LAYERS = 6
 
 
 def _part_of(op: Op) -> str:
@@ -35,7 +35,7 @@ class Decoder(Model):
     def __init__(self, config: DecoderConfig, seq: int | None, cluster: Cluster, global_batch: int) -> None:
         super().__init__(cluster, global_batch)
         self.config, self.layers, self.length = config, config.layers, seq or config.positions
-        self.seq = self.length
+        self.seq, self.is_sampled = self.length, self.layers > _FEW_LAYERS
         self._costs: dict[object, Costs] = {}
 
     def objection(self, layout: Layout) -> str | None:
@@ -66,7 +66,7 @@ class Decoder(Model):
         return Sample(self.config, layout, self.length, layout.micro_batches(self.global_batch))
 
     def price(self, layout: Layout) -> Price:
-        if self.layers <= _FEW_LAYERS:
+        if not self.is_sampled:
             return super().price(layout)
         key, micro_batches = self._key(layout), layout.micro_batches(self.global_batch)
         if key not in self._costs:

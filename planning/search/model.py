@@ -25,6 +25,8 @@ class Model(ABC):
     seq: int | None
     # How many layouts can be lowered in the time that a search may take.
     budget: int
+    # Whether `price` lowers only a few of the layers.
+    is_sampled = False
 
     def __init__(self, cluster: Cluster, global_batch: int) -> None:
         self.cluster, self.global_batch = cluster, global_batch
@@ -53,7 +55,11 @@ class Model(ABC):
 
     def price(self, layout: Layout) -> Price:
         with without_warnings():
-            programs = programs_of(lowered(self.step(layout), layout, layout.micro_batches(self.global_batch)))
+            return self.price_of(lowered(self.step(layout), layout, layout.micro_batches(self.global_batch)))
+
+    def price_of(self, module: ModuleOp) -> Price:
+        """As `pir-report` has it."""
+        programs = programs_of(module)
         computings = {program: computing_of(program) for program in programs}
         return Price(
             max(timing.end for timing in time_step(programs, self.cluster, list(computings.values()))),

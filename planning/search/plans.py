@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -27,6 +26,8 @@ from .stages import Price
 from .training import lowered
 
 _FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu")
+# So many layers can be lowered in a few seconds. As far as that goes, the best plans are priced whole.
+_QUICK_TO_LOWER = 72
 
 
 @dataclass
@@ -40,22 +41,29 @@ class TrainingPlan:
     tokens_per_second: float
     mfu: float
     _model: Model = field(repr=False)
+    _programs: tuple[ModuleOp, ModuleOp] | None = field(default=None, repr=False)
 
     @property
     def flags(self) -> str:
         """The argument of `--layout` that gives this plan."""
         return " ".join(f"{key}={value}" for key, value in self.layout.items())
 
-    @cached_property
+    def _made(self) -> tuple[ModuleOp, ModuleOp]:
+        self._model.verify_writable()
+        if self._programs is None:
+            layout = Layout(**fixed_keys(self.layout))
+            step = self._model.step(layout)
+            self._programs = step, lowered(step, layout, layout.micro_batches(self._model.global_batch))
+        return self._programs
+
+    @property
     def source(self) -> ModuleOp:
         """The training step before it is lowered, for `check`."""
-        self._model.verify_writable()
-        return self._model.step(Layout(**fixed_keys(self.layout)))
+        return self._made()[0]
 
-    @cached_property
+    @property
     def lowered(self) -> ModuleOp:
-        layout = Layout(**fixed_keys(self.layout))
-        return lowered(self.source, layout, layout.micro_batches(self._model.global_batch))
+        return self._made()[1]
 
     def to_dict(self) -> dict[str, Any]:
         return {"layout": self.layout} | {name: getattr(self, name) for name in _FIGURES}
@@ -67,14 +75,23 @@ def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
     return TrainingPlan(layout.to_dict(), seconds, peak, peak <= cluster.usable_memory, tokens / seconds, mfu, model)
 
 
-def _given(model: Model, layout: Layout, is_final: bool) -> TrainingPlan:
-    wide, narrow = _plan(model, layout, model.price(layout)), layout._replace(accumulate="bf16")
-    could_help = layout.zero < 2 and layout.micro_batches(model.global_batch) > 1
-    if wide.fits or is_final or not could_help or not (found := _plan(model, narrow, model.price(narrow))).fits:
+def _exact(model: Model, layout: Layout) -> tuple[TrainingPlan, Price]:
+    step = model.step(layout)
+    module = lowered(step, layout, layout.micro_batches(model.global_batch))
+    price = model.price_of(module)
+    return replace(_plan(model, layout, price), _programs=(step, module)), price
+
+
+def _given(model: Model, layout: Layout, is_final: bool, exact: bool) -> TrainingPlan:
+    def priced(one: Layout) -> TrainingPlan:
+        return _exact(model, one)[0] if exact else _plan(model, one, model.price(one))
+
+    wide, could_help = priced(layout), layout.zero < 2 and layout.micro_batches(model.global_batch) > 1
+    if wide.fits or is_final or not could_help or not (narrow := priced(layout._replace(accumulate="bf16"))).fits:
         return wide
     hint = f"with accumulate=f32 it needs {with_prefix(wide.peak_bytes, 'B')}"
     warn("this layout fits only if gradients accumulate in bf16, so it has accumulate=bf16", hint=hint)
-    return found
+    return narrow
 
 
 def _enough_devices(model: Model, devices: int, fixed: Mapping[str, Any]) -> int | None:
@@ -103,6 +120,20 @@ def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fi
     )
 
 
+def _best(model: Model, layouts: list[Layout], fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
+    priced, made = best_first(model, layouts, top), dict[Layout, TrainingPlan]()
+    limit = model.cluster.usable_memory
+    while True:
+        fitting = sorted((one for one in priced if priced[one].peak_bytes <= limit), key=priced.__getitem__)
+        if not fitting:
+            raise _nothing_fits(model, priced, layouts[0].stage_size * layouts[0].pp, fixed)
+        one_more = next((one for one in fitting[:top] if one not in made), None)
+        is_quick = model.is_sampled and (len(made) + 1) * model.layers <= _QUICK_TO_LOWER
+        if one_more is None or not (is_quick or (exact and one_more is fitting[0])):
+            return [made.get(one) or _plan(model, one, priced[one]) for one in fitting[:top]]
+        made[one_more], priced[one_more] = _exact(model, one_more)
+
+
 def _model(given: Any, seq: int | None, cluster: Cluster, global_batch: int) -> Model:
     if isinstance(given, str | PathLike):
         given = read_decoder_config(given) or read_program(given, None)
@@ -120,10 +151,12 @@ def plan(
     cluster: Cluster | str | PathLike[str] | None = None,
     layout: str | Mapping[str, Any] | None = None,
     top: int = 5,
+    exact: bool = False,
 ) -> list[TrainingPlan]:
     """The fastest layouts that fit, best first. `model` is a forward program or a decoder's config, or a file with one.
 
-    `layout` fixes some keys. If that leaves just one layout, it is priced even if it does not fit.
+    `layout` fixes some keys. If that leaves just one layout, it is priced even if it does not fit. A deep
+    decoder is priced from a few of its layers; with `exact`, the best plan is lowered and priced whole.
     """
     if min(devices, global_batch, top, 1 if seq is None else seq) < 1 or max(devices, global_batch) > MAX_RANKS << 10:
         raise UsageError("the devices, the global batch, the sequence and the count of plans must be positive")
@@ -132,12 +165,8 @@ def plan(
     fixed, subject = fixed_keys(layout), _model(model, seq, Cluster.load(cluster), global_batch)
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed:
-        return [_given(subject, layouts[0], "accumulate" in fixed)]
-    priced = best_first(subject, layouts, top)
-    plans = [_plan(subject, one, priced[one]) for one in sorted(priced, key=priced.__getitem__)]
-    if not any(one.fits for one in plans):
-        raise _nothing_fits(subject, priced, devices, fixed)
-    return [one for one in plans if one.fits][:top]
+        return [_given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= _QUICK_TO_LOWER)]
+    return _best(subject, layouts, fixed, top, exact)
 
 
 def plan_table(plans: list[TrainingPlan]) -> str:

@@ -48,6 +48,15 @@ def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, .
     return forward / micro_batches, backward / micro_batches, timing.busy["optimizer"] - after, after
 
 
+def _lead(trace: Trace) -> float:
+    seconds = 0.0
+    for action in trace.parts.get("backward", ()):
+        seconds += action.computing + action.seconds * (action.kind == "call")
+        if action.kind == "wait" and action.op.definition.communicates == "recv":
+            return seconds
+    return 0.0
+
+
 def _layer(fewer: Cost, more: Cost) -> Cost:
     return more.plus(fewer, -1)._replace(forward_scratch=0, backward_scratch=0)
 
@@ -72,18 +81,19 @@ class Sample:
         modules = [lowered_with(1, 1, 2, 1)] if self.is_staged else [lowered_with(2), lowered_with(3)]
         self.programs = [{program: computing_of(program) for program in programs_of(module)} for module in modules]
 
-    def _stage_costs(self, programs: dict[Op, Computing], cluster: Cluster) -> list[Cost]:
+    def _stage_costs(self, programs: dict[Op, Computing], cluster: Cluster) -> list[tuple[Cost, float]]:
         """Where uneven shards give a stage several programs, each figure is the largest."""
-        meetings, stages = Meetings(list(programs)), dict[int, list[Cost]]()
+        meetings, stages = Meetings(list(programs)), dict[int, list[tuple[float, ...]]]()
         traces = [trace_of(*pair, cluster, meetings) for pair in programs.items()]
         for (program, computing), trace, timing in zip(programs.items(), traces, play_traces(traces, cluster)):
             flops = model_flops(program, computing.execution) / self.micro_batches / len(ranks_of(program))
             cost = Cost(*_seconds(trace, timing, self.micro_batches), flops * self.stage_size, *_memory(computing))
-            stages.setdefault(ranks_of(program)[0] // self.stage_size, []).append(cost)
-        return [Cost(*map(max, zip(*own))) for _, own in sorted(stages.items())]
+            stages.setdefault(ranks_of(program)[0] // self.stage_size, []).append((*cost, _lead(trace)))
+        largest = ([*map(max, zip(*own))] for _, own in sorted(stages.items()))
+        return [(Cost(*figures[:-1]), figures[-1]) for figures in largest]
 
     def costs(self, cluster: Cluster) -> Costs:
-        found = [cost for programs in self.programs for cost in self._stage_costs(programs, cluster)]
+        found, leads = zip(*(pair for programs in self.programs for pair in self._stage_costs(programs, cluster)))
         if not self.is_staged:
             layer = _layer(*found)
             return Costs(found[1].plus(layer, -3), layer, Cost(), Cost())
@@ -91,4 +101,4 @@ class Sample:
         layer, ops = _layer(one, two), (op for own in self.programs[0].values() for op in own.execution.ops)
         sends = (op for op in ops if op.definition.communicates == "send" and op.role == "forward")
         boundary = max((payload(op).nbytes for op in sends), default=0)
-        return Costs(two.plus(layer, -2), layer, _end(first, one, two), _end(last, one, two), boundary)
+        return Costs(two.plus(layer, -2), layer, _end(first, one, two), _end(last, one, two), boundary, leads[1])

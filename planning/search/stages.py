@@ -53,6 +53,8 @@ class Costs(NamedTuple):
     head: Cost
     # The bytes that a rank sends to the next stage.
     boundary: float = 0.0
+    # The seconds for which backward recomputes before it needs the next stage's gradient.
+    lead: float = 0.0
 
     def of(self, layers: int, is_first: bool, is_last: bool) -> Cost:
         return self.base.plus(self.layer, layers).plus(self.embedding, is_first).plus(self.head, is_last)
@@ -120,7 +122,9 @@ def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batc
     for (sender, receiver), (sending, receiving) in channels.items():
         action = _transfer(cluster, layout, costs.boundary, sender[0], receiver[0])
         parts |= {sending: [action._replace(kind="send")], receiving: [action._replace(kind="recv", op=receiving)]}
-        parts[receiver[1]].insert(0, Action(0.0, "wait", receiving))
+        kind, _, place = receiver[1].partition(" ")
+        (work,), lead = parts[receiver[1]], costs.lead * (kind == "backward" and runs[int(place)] > 0)
+        parts[receiver[1]] = [Action(lead, "wait", receiving), Action(work.computing - lead)]
     everyone = tuple(range(layout.pp))
     updates = ([Action(cost.reducing, "call", members=everyone), Action(cost.updating)] for cost in wholes)
     traces = [Trace([*jobs, Job("update", 0)], parts | {"update": own}) for jobs, own in zip(orders, updates)]
