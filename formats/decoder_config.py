@@ -92,7 +92,7 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
     if not isinstance(kind, str) or kind not in _DEFAULTS:
         hint = f"the types are {', '.join(_DEFAULTS)}; import any other model with api.from_torch"
         raise PirError(f"a decoder of model_type {kind!r} cannot be built from its config", hint=hint)
-    values = dict(zip(_SIZES, _DEFAULTS[kind][0])) | _DEFAULTS[kind][1]
+    values: dict[str, Any] = dict(zip(_SIZES, _DEFAULTS[kind][0])) | _DEFAULTS[kind][1]
     values |= {_GPT2_NAMES.get(key, key) if kind == "gpt2" else key: value for key, value in given.items()}
 
     def count(key: str, default: int | None = None) -> int:

@@ -68,8 +68,10 @@ def test_times_follow_the_cluster(tmp_path):
         '[device]\nflops = 1e6\nmemory = "1 kB"\n[node]\ndevices = 2\n[network]\nbandwidth = "1kB/s"\nlatency = 0.25\n'
     )
     report = api.report(b.build(), tmp_path / "slow.toml")
-    # An all-reduce of 20 kB over two network cards, in four hops.
-    assert report.step_seconds == pytest.approx(2 * 100 * 100 * 50 / 1e6 + 1.5 * 20_000 / 2000 + 4 * 0.25)
+    # A product of depth 100 at the A100's share for float32, and a ring all-reduce of 20 kB over two network cards.
+    assert report.compute_seconds == pytest.approx(2 * 100 * 50 * (100 + 64) / (1e6 * 19.5 / 312), rel=1e-4)
+    assert report.communication_seconds == pytest.approx(1.5 * 20_000 / 2000 + 4 * 0.25, rel=1e-4)
+    assert report.step_seconds == pytest.approx(report.compute_seconds + report.communication_seconds)
     assert "does not fit in 1 kB" in str(report) and "estimate" in str(report)
     assert api.report(b.build(), "H100").step_seconds < api.report(b.build()).step_seconds
 

@@ -19,6 +19,10 @@ from pir_opt import api
 from pir_opt.api import Mesh, Replicate, Shard
 from pir_opt.dialects.opdef.emit import Emitter
 from pir_opt.dialects.pir.module import new_module
+from pir_opt.formats.decoder_config import decoder_config
+from pir_opt.planning.search.decoder import decoder
+from pir_opt.planning.search.layout import Layout
+from pir_opt.planning.search.training import lowering
 from pir_opt.runtime.backends.torch.export import program_text
 
 __all__ = ["forked"]
@@ -58,13 +62,22 @@ TRAIN = "backward,optimizer{lr=0.01 epsilon=0.01 clip=0.1}"
         f"{TRAIN},recompute,zero{{stage=3}},gradient-merge{{steps=4}},overlap",
         f"{TRAIN},zero{{stage=2}},optimize-collectives,overlap{{memory=0}}",
         f"split-stages,{TRAIN},zero{{stage=1}},pipeline{{schedule=zero-bubble micro-batches=4}},overlap",
-        f"split-stages{{chunks=2}},{TRAIN},recompute,pipeline{{schedule=interleaved micro-batches=4}}",
+        f"split-stages{{chunks=2}},{TRAIN},recompute,pipeline{{schedule=interleaved micro-batches=4}},overlap",
         f"split-stages,{TRAIN},master-weights{{dtype=f16 loss-scale=1e7}},pipeline{{schedule=gpipe micro-batches=2}}",
     ],
 )
 def test_training_passes_on_uneven_shards_of_a_mesh_out_of_order(passes, forked):
     step = api.transform(model(mesh=Mesh.of({"dp": 3}, [2, 0, 1])), passes)
     assert_same_numbers(step, step, 8, 2e-2 if "f16" in passes else 2e-4, backend="torch")
+
+
+def test_a_planned_decoder_over_a_split_sequence(forked):
+    config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
+    config |= {"intermediate_size": 16, "vocab_size": 20, "initializer_range": 0.3}
+    layout = Layout(cp=2, tp=2, sp=1, zero=1)
+    step = api.transform(decoder(decoder_config(config), layout, 8, [1], "float32"), TRAIN)
+    ranks = api.transform(step, *lowering(step, layout, 2))
+    assert_same_numbers(ranks, ranks, 4, backend="torch")
 
 
 def test_a_llama_with_every_kind_of_parallelism(forked):

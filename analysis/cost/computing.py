@@ -78,7 +78,7 @@ class Computing:
                     views.owners[result] = large.pop()
                     self.unstored.discard(views.owners[result])
         for view, owner in views.owners.items():
-            while owner in views.owners:
+            while owner is not None and owner in views.owners:
                 owner = views.owners[view] = views.owners[owner]
 
     def _is_free(self, op: Op) -> bool:

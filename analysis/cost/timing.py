@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Timing(NamedTuple):
     # What computing does not hide.
     communication: float
     # Both together for each job's name, over all its runs, without what it waits for from other stages.
-    busy: Counter[str]
+    busy: defaultdict[str, float]
 
     @property
     def end(self) -> float:
@@ -100,7 +100,7 @@ def trace_of(program: Op, computing: Computing, cluster: Cluster, meetings: Meet
 
 def _play(trace: Trace, contention: float) -> Process:
     clock = compute = communication = 0.0
-    spans, busy, free = list[Span](), Counter[str](), [0.0, 0.0]
+    spans, busy, free = list[Span](), defaultdict[str, float](float), [0.0, 0.0]
     # When what is under way will be done, and when a peer sends what a receive is open for.
     ends, sent = dict[object, float](), dict[object, float]()
     for job in trace.jobs:

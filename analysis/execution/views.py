@@ -25,7 +25,8 @@ _VIEWS = _REGROUPING | _CUTTING | _TRANSPOSING | _PASSING | _REPEATING
 
 
 def short_name(op: Op) -> str:
-    definition = op.definition
+    """That of its pure form. An op of a user's own dialect keeps its whole name."""
+    definition = op.definition.pure_form or op.definition
     return definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
 
 
@@ -143,5 +144,5 @@ class Views:
     def _keep_order(self, op: Op) -> None:
         for result in (result for result in self.made_by(op) if result not in self.written):
             first = next((b for b in self.read_by(op) if _shape(b) == _shape(result) and all(self.strides(b))), None)
-            if first in self._strides:
+            if first is not None and first in self._strides:
                 self._strides[result] = _dense(_shape(result), self._strides[first])

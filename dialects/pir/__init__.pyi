@@ -178,7 +178,7 @@ class StartupOp(DefinedOp):
     ) -> None: ...
 
 class WaitOp(DefinedOp):
-    """Waits for a collective that has `async_op`, and so has only been started. Nothing else may read its result."""
+    """Waits for a collective or a receive with `async_op`, which has only started. Nothing else may read its result."""
 
     out: OpResult
     x: SSAValue

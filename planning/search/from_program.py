@@ -134,7 +134,7 @@ class Program(Model):
                 tensors[names[op.results[0]]] = placed(**rows, cp=Shard(1), tp=Shard(1))
         for op in (op for op in ops if isinstance(op, ExpertFfnOp)):
             for value, style in ((op.up, "colwise"), (op.down, "rowwise")):
-                if spec_of(value) and (weight := _weight_behind(value)):
+                if value and (weight := _weight_behind(value)):
                     tensors[name_of(weight)] = placed(
                         ep=Shard(0), tp=style if layout_of(weight).ndim == 3 else REPLICATE
                     )

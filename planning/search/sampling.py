@@ -23,7 +23,7 @@ from .training import TRAINING, lowered
 _PHASES = ("forward", "backward", "optimize")
 
 
-def _memory(computing: Computing) -> tuple[float, ...]:
+def _memory(computing: Computing) -> tuple[float, float, float, float, float, float]:
     """For the last micro-batch, which the update follows."""
     state, jobs = memory_changes(computing)
     held, phase, starts, peaks = 0, 0, [0, 0, 0], [0, 0, 0]
@@ -38,7 +38,7 @@ def _memory(computing: Computing) -> tuple[float, ...]:
     return sum(state), kept, left, peaks[2], peaks[0] - kept, peaks[1] - max(left - kept, 0)
 
 
-def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, ...]:
+def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, float, float, float]:
     forward, backward = timing.busy["forward"] + timing.busy["main"], timing.busy["backward"]
     after = 0.0
     for action in trace.parts.get("optimizer", ()):

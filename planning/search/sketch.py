@@ -12,7 +12,7 @@ from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.computing import Computing
 from ...analysis.execution.order import Execution
 from ...analysis.execution.storage import buffer_spec
-from ...dialects.opdef.operation import Op, producer, spec_of
+from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.pd_op import FlashAttnOp
 from ...dialects.pir import ExpertFfnOp
 from ...dialects.pir.module import inside, is_weight, programs_of
@@ -54,7 +54,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
             tally["keys"] += spec_of(op.k).nbytes + spec_of(op.v).nbytes
         if isinstance(op, ExpertFfnOp):
             tally["routed"] += spec_of(op.x).nbytes
-            tally["experts"] += sum(spec_of(w).size for w in (op.up, op.down) if spec_of(w) and producer(w))
+            tally["experts"] += sum(spec_of(weight).size for weight in (op.up, op.down) if weight)
     return found
 
 

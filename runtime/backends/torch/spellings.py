@@ -124,7 +124,7 @@ def spells(*names: str) -> Callable[[Function], Function]:
 
 @spells("cast")
 def _cast(a: Arguments) -> Spelt:
-    return "{x}" if is_widened_by_reader(a.op) else "{x}.to({dtype}, copy=True)"
+    return a["x"] if is_widened_by_reader(a.op) else f"{a['x']}.to({a['dtype']}, copy=True)"
 
 
 @spells(*_METHODS)

@@ -1,4 +1,5 @@
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=sgd --master-weights --gradient-merge=steps=4 --partition | filecheck %s
+// RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=sgd --master-weights --gradient-merge=wide=false | filecheck %s --check-prefix NARROW
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=sgd --gradient-merge="steps=4 sync-after-accumulate=false" --partition | filecheck %s --check-prefix EACH
 
 // CHECK:      pir.schedule() {avg = true, micro_batches = 4}
@@ -19,3 +20,7 @@
 // EACH:      pd_op.matmul_grad({{.*}}, %w0,
 // EACH-NEXT: dist.reshard({{.*}}op_role = "backward"
 // EACH:      pd_op.add_(%w0_GRAD_MERGE,
+
+
+
+// NARROW: %w1_GRAD_MERGE = pd_op.data(){{.*}} : tensor<32x4xbf16>
