@@ -104,10 +104,8 @@ def _set_by_startup(module: ModuleOp) -> set[str]:
 
 
 def _made_up_inputs(
-    source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool, special: bool
+    source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool, uses: Mapping[str, IndexUse]
 ) -> Inputs:
-    uses = index_uses([op for block in main_blocks(source) for op in body_ops(block)])
-    uses = uses if special else {name: IndexUse(use.limit) for name, use in uses.items()}
     initialised = _set_by_startup(source) & (
         _set_by_startup(lowered) | (declarations(source).keys() - declarations(lowered).keys())
     )
@@ -205,7 +203,8 @@ class _Comparison:
         uses = index_uses([op for block in main_blocks(self.source) for op in body_ops(block)])
         has_special = any(use.special for use in uses.values())
         for special, positive in itertools.product((True, False) if has_special else (False,), (False, True)):
-            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive, special)
+            chosen = uses if special else {name: IndexUse(use.limit) for name, use in uses.items()}
+            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive, chosen)
             try:
                 tries.append((inputs, simulate(self.source, inputs)))
             except PirError:

@@ -127,12 +127,8 @@ def _times(ranks: Holders, result: Held, held: Held, numbers: PerRank | None, in
 
 @_rule_for("slice")
 def _slice(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
-    c, shape, starts, ends = (
-        call_of(op),
-        list(results[0].shape),
-        _setting(ranks, op, "starts"),
-        _setting(ranks, op, "ends"),
-    )
+    c, shape = call_of(op), list(results[0].shape)
+    starts, ends = _setting(ranks, op, "starts"), _setting(ranks, op, "ends")
     for axis in sorted(axis % c.input.ndim for axis in c.decrease_axis):
         shape.insert(axis, 1)
     box = starts and ends and each(_box, (inputs[0].shape, tuple(shape), c.axes, c.decrease_axis), starts, ends)

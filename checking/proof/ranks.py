@@ -27,6 +27,19 @@ from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, p
 from .source import Source
 
 
+def _copy(held: Held, spec: Spec) -> Held:
+    """Only a constant changes its shape in a copy."""
+    if (held.shape, held.dtype) == (spec.shape, spec.dtype):
+        return held
+    packing = held.packing if held.shape == spec.shape else None
+    return replace(held, shape=spec.shape, dtype=spec.dtype, tiles=dict(held.tiles), packing=packing)
+
+
+def _whole_symbols(held: Held) -> list[Symbol]:
+    fitting = ((symbol, tiles) for symbol, tiles in held.tiles.items() if symbol.shape in (None, held.shape))
+    return [symbol for symbol, tiles in fitting if not any(tile.share for tile in tiles.items)]
+
+
 class Relations:
     """For the ranks that share a program."""
 
@@ -94,19 +107,7 @@ class Relations:
         if (number := fill_of(op)) is not None:
             self.put(buffers[0], self.filled(spec_of(op.results[0]), number))
         elif copied := copied_operand(op):
-            spec, held = spec_of(op.results[0]), self.of(copied)
-            self.put(
-                buffers[0],
-                held
-                if (held.shape, held.dtype) == (spec.shape, spec.dtype)
-                else replace(
-                    held,
-                    shape=spec.shape,
-                    dtype=spec.dtype,
-                    tiles=dict(held.tiles),
-                    packing=held.packing if held.shape == spec.shape else None,
-                ),
-            )
+            self.put(buffers[0], _copy(self.of(copied), spec_of(op.results[0])))
         else:
             results = {index: Held(spec.shape, spec.dtype) for index, spec in enumerate(specs) if spec}
             inputs = self._region(op, results) if op.regions else self._relate(op, results)
@@ -151,14 +152,7 @@ class Relations:
 
     def _region(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
         inputs = [self.of(value) for value in inputs_of(op) if kind_of(value)]
-        whole = [
-            [
-                s
-                for s, tiles in held.tiles.items()
-                if s.shape in (None, held.shape) and not any(t.share for t in tiles.items)
-            ]
-            for held in inputs
-        ]
+        whole = map(_whole_symbols, inputs)
         for key in ((region_key(op), *symbols) for symbols in itertools.islice(itertools.product(*whole), 64)):
             for index, symbol in self.source.symbols.get(key, {}).items():
                 results[index].tiles[symbol] = same_for(self.count, Tile((0,) * len(symbol.shape)))
@@ -175,24 +169,20 @@ class Relations:
             raise PirError(f"{op.name} is unknown, so the proof has no rule for it", op)
         if operand := regrouped_operand(op):
             held = self.of(operand)
-            results[0].tiles, results[0].numbers = (
-                {} if held.is_empty else regrouped(held, results[0].shape, self.count),
-                held.numbers,
-            )
+            results[0].tiles = {} if held.is_empty else regrouped(held, results[0].shape, self.count)
+            results[0].numbers = held.numbers
             note_moves(self, results[0], [Move(held)])
             return [held]
         form, buffers = form_of(op), self.storage.flat(op.operand_values)
-        inputs, own = (
-            [self.get(buffers[side.at]) for side in form.inputs],
-            [results[side.at] for side in form.results],
-        )
+        inputs = [self.get(buffers[side.at]) for side in form.inputs]
+        own = [results[side.at] for side in form.results]
         if all(held.is_empty for held in own) and form.name != "pd_op.slice":
             return inputs
         if "first_expert" in op.definition.attrs and inputs[1].routed:
             run_at_experts(self.source, form, inputs, self.by_rank(call_of(op).first_expert), own)
             return inputs
         if op.definition.is_optimizer and not self.source.scales_loss:
-            form, inputs = self._never_skipped(op, form, inputs)
+            form, inputs = self._never_skipped(form, inputs)
         if not call_of(op).arguments.get("first_expert"):
             for held, tiles in zip(own, matched(self.source, op, form, inputs, self._told(op), self.count)):
                 held.tiles = tiles
@@ -202,17 +192,13 @@ class Relations:
             rule(self, op, inputs, own)
         return inputs
 
-    def _never_skipped(self, op: Op, form: Form, inputs: list[Held]) -> tuple[Form, list[Held]]:
-        kept = [
-            i
-            for i, (side, held) in enumerate(zip(form.inputs, inputs))
-            if side.port != "skip_update" or not held.is_filled_with(0)
-        ]
-        return (
-            (form, inputs)
-            if len(kept) == len(inputs)
-            else (replace(form, inputs=tuple(form.inputs[i] for i in kept)), [inputs[i] for i in kept])
-        )
+    @staticmethod
+    def _never_skipped(form: Form, inputs: list[Held]) -> tuple[Form, list[Held]]:
+        """An update that is never skipped is one without that operand."""
+        kept = [side.port != "skip_update" or not held.is_filled_with(0) for side, held in zip(form.inputs, inputs)]
+        if all(kept):
+            return form, inputs
+        return replace(form, inputs=tuple(itertools.compress(form.inputs, kept))), [*itertools.compress(inputs, kept)]
 
     def _told(self, op: Op) -> Told:
         start, size = self.windows.get(op) or (counts_from(op), None)

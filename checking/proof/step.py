@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any
 
 from ...analysis.execution.communication import Event
 from ...analysis.execution.matching import Meetings
@@ -32,7 +32,7 @@ from .forms import form_of, kind_of_number
 from .matching import regrouped
 from .packing import unpack
 from .ranks import Relations
-from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
+from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
 from .schedules import verify_schedule
 from .shares import scaled
 from .source import Source
@@ -148,45 +148,42 @@ class Step:
         """One that the source lacks is a master, an accumulator, or part of loss scaling."""
         if name_of(op) in self.source.declarations:
             return self._input(op)
-        value, first = op.results[0], self.first_values.get(name_of(op))
-        spec, held = (
-            spec_of(value),
-            Held(
-                spec_of(value).shape,
-                spec_of(value).dtype,
-                loss=Loss(op, relations.ranks[0], lambda: "the source has no such variable"),
-            ),
-        )
-        writers = buffer_uses(value).writers
-        if first and first.numbers and writers and all(isinstance(w, UpdateLossScalingInplaceOp) for w in writers):
-            settings = [(job_of(cast(Op, w)) in UPDATE_JOBS, *form_of(cast(Op, w)).settings.items()) for w in writers]
-            self.findings.loss_scaling.add((name_of(op), first.numbers.items[0], *settings))
-            c = call_of(cast(Op, writers[0]))
-            is_scale = (
-                cast(Op, writers[0]).operand("prev_loss_scaling") is value
-                and min(*first.numbers.items, c.incr_ratio) > 0
-            )
-            is_last = len(writers) == 1 and (
-                cast(Op, writers[0]).role == "optimize" and (settings[0][0] or not self.source.merging)
-            )
+        value, spec, first = op.results[0], spec_of(op.results[0]), self.first_values.get(name_of(op))
+        loss = Loss(op, relations.ranks[0], lambda: "the source has no such variable")
+        unrelated, writers = Held(spec.shape, spec.dtype, loss=loss), buffer_uses(value).writers
+        if first is None:
+            return unrelated
+        updates = [writer for writer in writers if isinstance(writer, UpdateLossScalingInplaceOp)]
+        if first.numbers and updates and len(updates) == len(writers):
+            is_scale = self._is_loss_scale(op, first.numbers, updates)
             return (
-                replace(held, numbers=same_for(relations.count, LOSS_SCALE), loss=None)
-                if is_scale and is_last
-                else held
+                Held(spec.shape, spec.dtype, numbers=same_for(relations.count, LOSS_SCALE)) if is_scale else unrelated
             )
-        if first and first.is_filled_with(0):
+        if first.is_filled_with(0):
             self.invariants[value] = self.source.constant(0)
-            if self.source.merging:
-                self.addends[value] = None
-                return held
-            return relations.filled(spec, 0)
-        for symbol in (symbol for symbol in first.tiles if symbol in self.source.inputs.values()) if first else ():
-            self.invariants[value] = symbol
-            self.findings.claim(
-                f"the first value of '{name_of(op)}'", symbol, layout_of(op), Claim(op, self.program, cast(Held, first))
-            )
-            return self._given(op, symbol, layout_of(op), spec)
-        return held
+            if not self.source.merging:
+                return relations.filled(spec, 0)
+            self.addends[value] = None
+            return unrelated
+        weight = next((symbol for symbol in first.tiles if symbol in self.source.inputs.values()), None)
+        if weight is None:
+            return unrelated
+        self.invariants[value] = weight
+        self.findings.claim(
+            f"the first value of '{name_of(op)}'", weight, layout_of(op), Claim(op, self.program, first)
+        )
+        return self._given(op, weight, layout_of(op), spec)
+
+    def _is_loss_scale(self, variable: Op, first: PerRank, updates: Sequence[Op]) -> bool:
+        """It must be positive, and change only once a step, in the update. Also notes all that decides its value."""
+        settings = [(job_of(update) in UPDATE_JOBS, *form_of(update).settings.items()) for update in updates]
+        self.findings.loss_scaling.add((name_of(variable), first.items[0], *settings))
+        update, *others = updates
+        is_scale = update.operand("prev_loss_scaling") is variable.results[0]
+        is_once = (
+            not others and update.role == "optimize" and (job_of(update) in UPDATE_JOBS or not self.source.merging)
+        )
+        return is_scale and is_once and min(*first.items, call_of(update).incr_ratio) > 0
 
     def _accumulated(self, relations: Relations, buffer: Any, addend: Held | None) -> Held:
         spec = spec_of(buffer)
@@ -247,10 +244,8 @@ class Step:
 
     def _communicate(self, relations: Relations, op: Op) -> Process:
         operands = [relations.of(value) for value in op.operand_values if kind_of(value)]
-        arrival, members = (
-            Arrival(op, self.program, operands[0] if operands else None),
-            self.meetings.among(op, self.program),
-        )
+        arrival = Arrival(op, self.program, operands[0] if operands else None)
+        members = self.meetings.among(op, self.program)
         if -1 in members:
             raise PirError(f"{op.name} needs a rank that has no program", op)
         spec = spec_of(op.results[0]) if op.results else None

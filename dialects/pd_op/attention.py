@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from types import SimpleNamespace
 
+from ...core.caching import bounded_cache
 from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC, Spec, wide
 from ..dist.tiles import Offset
@@ -41,8 +42,12 @@ def reach(causal: bool, left: int, right: int) -> tuple[float, float]:
 def _visible_pairs(c: Call) -> int:
     """For the rank that has the most."""
     queries, keys, offset = abs(c.q.shape[1]), abs(c.k.shape[1]), c.query_offset
-    left, right = reach(c.causal, c.window_size_left, c.window_size_right)
     first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
+    return _pairs(first, queries, keys, *reach(c.causal, c.window_size_left, c.window_size_right))
+
+
+@bounded_cache
+def _pairs(first: int, queries: int, keys: int, left: float, right: float) -> int:
     seen = (min(place + right + 1, keys) - max(place - left, 0) for place in range(first, first + queries))
     return int(sum(max(count, 0) for count in seen))
 

@@ -13,11 +13,8 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import OpSchema
+from ...dialects.opdef.terms import Term
 from ..framework.patterns import DefinitionPattern
-
-
-def _expanded(b: Emitter, x: SSAValue, shape: Sequence[int]) -> SSAValue:
-    return x if spec_of(x).shape == tuple(shape) else b.expand(x, list(shape))
 
 
 def _summed(b: Emitter, gradient: SSAValue, like: Spec | None) -> SSAValue:
@@ -47,7 +44,7 @@ class ExpandForWhere(DefinitionPattern):
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         shape = spec_of(op.operand_values[3] if op.definition.forward else op.results[0]).shape
         b = Emitter().like(op)
-        operands = [_expanded(b, value, shape) for value in op.operand_values]
+        operands = [Term(b, value).broadcast(shape).value for value in op.operand_values]
         if b.ops and op.definition.forward:
             _gradient_of_expanded(op, operands, b, rewriter)
         elif b.ops:
@@ -63,7 +60,9 @@ class ExpandForMatmulGrad(RewritePattern):
         x, y, out = map(spec_of, op.operand_values)
         if min(x.ndim, y.ndim) > 2 and x.shape[:-2] != y.shape[:-2] and out.is_static:
             b = Emitter().like(op)
-            factors = [_expanded(b, v, out.shape[:-2] + spec_of(v).shape[-2:]) for v in op.operand_values[:2]]
+            factors = [
+                Term(b, v).broadcast(out.shape[:-2] + spec_of(v).shape[-2:]).value for v in op.operand_values[:2]
+            ]
             _gradient_of_expanded(op, [*factors, op.operand_values[2]], b, rewriter)
 
 
