@@ -34,6 +34,9 @@ if __name__ == "__main__":
         best = plans_for(row, ("fused_attention", "compiled"))[0]
         print(f"{row['id']}: {best.flags}")
         ratio("  against the published layout", best.step_seconds, published_plan(row).step_seconds, 1)
+        # Shallower ones are priced whole anyway, and deeper ones take minutes to lower.
+        if not 72 < row["layers"] <= 80:
+            continue
         report = api.report(best.lowered, row["gpu"])
         for name in ("step_seconds", "peak_bytes"):
             ratio(

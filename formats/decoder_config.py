@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -57,6 +58,8 @@ class DecoderConfig:
     heads: int
     ffn: int
     vocab: int
+    # The token whose embedding gets no gradient.
+    padding: int | None
     kv_heads: int
     head_width: int
     positions: int
@@ -113,14 +116,19 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
     require(activation in _ACTIVATIONS, f"the activation '{activation}' is not one of {', '.join(_ACTIVATIONS)}")
     rope = {"rope_theta": values.get("rope_theta", 1e4)}
     rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
+    require(isinstance(rope["rope_theta"], int | float), f"rope_theta should be a number, not {rope['rope_theta']!r}")
     speeds = () if kind == "gpt2" else _speeds(rope, head_width)
     left_out = [key for key in _UNSUPPORTED if values.get(key)] + ["rope_scaling"] * (speeds is None)
     left_out += ["scale_attn_weights"] * (values.get("scale_attn_weights") is False)
     is_windowed = kind.startswith("mi") or (kind.startswith("qwen") and values.get("use_sliding_window"))
     if is_windowed and kind.startswith("qwen") and (full := values.get("max_window_layers", 28)):
         is_windowed, left_out = False, left_out + ["use_sliding_window"] * (full < layers)
-    biased = "q k v " * (kind in ("gpt2", "qwen2")) + "q k v o " * bool(values.get("attention_bias"))
-    biased += "o gate up down" * (kind == "gpt2") + "gate up down" * bool(values.get("mlp_bias"))
+    biased = {"gpt2": "q k v o up down", "qwen2": "q k v"}.get(kind, "")
+    biased += "q k v o " * bool(kind in ("llama", "qwen3") and values.get("attention_bias"))
+    biased += "gate up down" * bool(kind == "llama" and values.get("mlp_bias"))
+    padding, vocab = None if kind == "gpt2" else values.get("pad_token_id"), count("vocab_size")
+    require(padding is None or (type(padding) is int and -vocab <= padding < vocab), "pad_token_id is no token's id")
+    left_out += ["partial_rotary_factor"] * (kind != "gpt2" and (values | rope).get("partial_rotary_factor", 1) != 1)
     experts, chosen = map(count, ("num_local_experts", "num_experts_per_tok")) if kind == "mixtral" else (0, 0)
     require(chosen <= experts, f"a token cannot take {chosen} of {experts} experts")
     return DecoderConfig(
@@ -129,7 +137,8 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
         width,
         heads,
         count("intermediate_size", 4 * width),
-        count("vocab_size"),
+        vocab,
+        None if padding is None else padding % vocab,
         kv_heads,
         head_width,
         count("max_position_embeddings"),
@@ -159,7 +168,7 @@ def decoder_config(given: Mapping[str, Any], name: str = "the config") -> Decode
 def read_decoder_config(path: str | PathLike[str]) -> DecoderConfig | None:
     """None if the file is something else, such as a program in Paddle's JSON."""
     name, text = read_text(path)
-    if not text.lstrip().startswith("{") or '"base_code"' in text or '"' not in text.lstrip()[1:].lstrip()[:1]:
+    if not re.match(r'\s*\{\s*["}]', text) or '"base_code"' in text:
         return None
     try:
         return decoder_config(json.loads(text), name)

@@ -12,6 +12,7 @@ from ..analysis.execution.communication import Event, Rings, events_of, rings_of
 from ..analysis.execution.order import Execution, Instruction, read_values
 from ..analysis.execution.storage import Buffer
 from ..analysis.execution.timeline import UPDATE_JOBS
+from ..analysis.execution.views import Views
 from ..analysis.sharding.exchange import transfers_to
 from ..core.diagnostics import PirError, refuse_ops
 from ..dialects import pir
@@ -25,6 +26,7 @@ from ..dialects.pir.cuts import cut_of
 from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
 from .dispatch import BoundKernel, kernel_for
 from .dtypes import Array, numpy_dtype
+from .held_bytes import HeldBytes
 from .inputs import Inputs
 from .tiling import gather, scatter
 
@@ -41,6 +43,7 @@ class Program:
     def __init__(self, block: Block, random_ids: dict[Op, int], inputs: Inputs) -> None:
         startup, holder = startup_of(block), block.parent_op()
         self.main, self.startup = Execution(block), startup and Execution(startup)
+        self.views = Views(self.main.ops, self.main.storage)
         self.rings: Rings = rings_of(holder) if isinstance(holder, Op) else {}
         ops = list(walk([*(self.startup.ops if self.startup else ()), *self.main.ops]))
         lacking = [op for op in ops if needs_kernel(op) and not kernel_for(op.definition)]
@@ -96,7 +99,7 @@ class Rank:
         self.state: Values = {}
         self.outputs: dict[Op, dict[int, Array]] = {}
         self.execution, self.step = program.main, 0
-        self.held_bytes = self.peak_bytes = self.peak_micro_batches = 0
+        self.held, self.peak_bytes, self.peak_micro_batches = HeldBytes({}), 0, 0
         self.on_result: Callable[[Op, Sequence[Any]], None] | None = None
         self.on_operands: OperandHook | None = None
         self.on_progress: Callable[[int], None] | None = None
@@ -108,7 +111,10 @@ class Rank:
         if self.program.startup:
             yield from self._run_startup(self.program.startup)
         self.execution = main = self.program.main
-        self.held_bytes = self.peak_bytes = sum(map(_size, self.state.values()))
+        self.held = HeldBytes(self.program.views.owners)
+        for cell, array in self.state.items():
+            self.held.put(id(self.state), cell, _size(array))
+        self.peak_bytes = self.held.total
         # A resumed run may begin in the middle of a step.
         for first in range(-self.inputs.progress.accumulated, self.inputs.micro_batches, main.micro_batches):
             live: dict[int, Values] = {}
@@ -127,7 +133,7 @@ class Rank:
             self._put(self.state, op.results[0], self.inputs.tile(array, layout_of(op), self.rank))
 
     def _put(self, table: Values, buffer: Buffer, array: Any) -> None:
-        self.held_bytes += _size(array) - _size(table.get(buffer))
+        self.held.put(id(table), buffer, _size(array))
         table[buffer] = array
 
     def _run_startup(self, startup: Execution) -> Running:
@@ -193,9 +199,10 @@ class Rank:
     def _run(self, instructions: Sequence[Instruction], values: Values) -> Running:
         for op, _, frees in instructions:
             yield from self._execute(op, values)
-            self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+            self.peak_bytes = max(self.peak_bytes, self.held.total)
             for buffer in frees:
-                self.held_bytes -= _size(values.pop(buffer, None))
+                values.pop(buffer, None)
+                self.held.drop(id(values), buffer)
 
     def _read(self, value: SSAValue, values: Values) -> Any:
         buffer = self.execution.storage.of(value)

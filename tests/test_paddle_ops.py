@@ -66,7 +66,9 @@ def run_in_paddle(folder, feeds):
 @pytest.mark.parametrize("case", CASES, ids=case_ids(CASES))
 def test_paddle_runs_the_export_to_the_same_numbers(case, tmp_path):
     b, feeds, operands, results = case.build()
-    values = [member for result in results if result for member in members(result)]
+    # Attention's other results serve only its own gradient.
+    shown = results[:1] if case.op == "flash_attn" else results
+    values = [member for result in shown if result for member in members(result)]
     if case.differentiate:
         gradients = build_backward(case, b, feeds, operands, results)[2]
         values += [member for name in case.differentiate for member in members(gradients[name])]

@@ -24,9 +24,12 @@ GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 16, "n_head": 4, "n_positi
 GPT2 |= {"initializer_range": 0.3, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 MODELS = {
     "llama": (TINY | {"rope_parameters": ROPE | {"original_max_position_embeddings": 16}}, "cp=2 tp=2 sp=1 zero=3"),
-    "mistral": (TINY | {"model_type": "mistral", "sliding_window": 3}, "cp=2 dp=2 recompute=selective"),
+    "mistral": (
+        TINY | {"model_type": "mistral", "sliding_window": 3, "attention_bias": True},
+        "cp=2 dp=2 recompute=selective",
+    ),
     "qwen2": (TINY | {"model_type": "qwen2", "tie_word_embeddings": True}, "pp=2 vpp=2 tp=2 zero=0"),
-    "qwen3": (TINY | {"model_type": "qwen3", "head_dim": 6}, "cp=2 fused-attention=0 zero=1"),
+    "qwen3": (TINY | {"model_type": "qwen3", "head_dim": 6, "pad_token_id": 3}, "cp=2 fused-attention=0 zero=1"),
     "mixtral": (TINY | {"model_type": "mixtral", "num_local_experts": 4}, "dp=2 ep=2 tp=2 sp=1 zero=1"),
     "gpt2": (GPT2, "dp=2 pp=2 zero=2 recompute=full"),
 }
@@ -101,7 +104,7 @@ def test_a_sample_of_few_layers_prices_the_whole(layout):
     model = Decoder(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, api.Cluster.load("h100"), 64)
     layout = Layout(dp=4, **fixed_keys(layout))
     whole = model.price_of(lowered(model.step(layout), layout, layout.micro_batches(64)))
-    assert model.price(layout) == pytest.approx(whole, rel=0.03)
+    assert list(model.price(layout)) == pytest.approx(list(whole), rel=0.03)
 
 
 def test_context_parallelism_halves_the_work_of_causal_attention():
@@ -121,16 +124,15 @@ def test_stages_count_the_embedding_and_the_head():
 def test_when_nothing_fits_it_says_what_would():
     with pytest.raises(api.PirError, match=r"nothing fits on 1 device.* more than") as error:
         api.plan(LLAMA_8B, 1, 4, seq=1024, layout="recompute=full")
-    assert error.value.hint == "4 devices would do"
+    assert error.value.hint == "2 devices would do"
     (plan,) = api.plan(LLAMA_8B, 1, 4, seq=1024, layout=WHOLE)
     assert not plan.fits and plan.peak_bytes > 16 * 8e9
 
 
 def test_a_layout_that_needs_16_bit_accumulators_says_so():
+    config, cluster = LLAMA_8B | {"num_hidden_layers": 2}, replace(api.Cluster.load("a100"), memory=17e9)
     with pytest.warns(api.PirWarning, match="accumulate in bf16"):
-        (plan,) = api.plan(
-            LLAMA_8B, 4, 8, seq=1024, layout=WHOLE | {"zero": 1}, cluster=replace(api.Cluster.load("a100"), memory=75e9)
-        )
+        (plan,) = api.plan(config, 4, 8, seq=128, layout=WHOLE | {"zero": 1}, cluster=cluster)
     assert plan.fits and "accumulate=bf16" in plan.flags
 
 
@@ -160,7 +162,7 @@ def test_the_table_has_the_flags_of_each_plan():
         ({}, ["--layout", "dp=3"], 1, "is not 4"),
         ({}, ["--layout", "zero=4"], 2, "zero is one of 0, 1, 2, 3"),
         ({}, ["--layout", "microbatch=1"], 2, "micro-batch"),
-        ({}, ["--top", "0"], 2, "must be positive"),
+        ({}, ["--top", "0"], 2, "top should lie from 1"),
     ],
 )
 def test_bad_input_is_explained(tmp_path, changes, flags, status, message):

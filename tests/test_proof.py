@@ -1,11 +1,12 @@
 """pir-check --prove: what it proves, what it never does, and the lemmas that it relies on."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from commands import pir
+from commands import ROOT, pir
 from corpus import case_named, need_shared, over_cases
 from llama import SIZES, llama
 from mutants import mutants, verdict
@@ -105,6 +106,63 @@ def test_a_wrong_first_value_is_not_proved():
     lowered = api.lower(source)
     ops_named(lowered, "gaussian")[-1].set_attr("std", 0.3)
     assert "the first value of" in refusal(source, lowered).message
+
+
+def tiny_step(dropout=0.0):
+    b = api.Builder({"dp": 2})
+    x, w = b.input("x", [8, 4], ["shard(0)"]), b.parameter("w", [4, 4], ["replicate"])
+    with b.layer("layer", recompute=True):
+        hidden = (b.dropout(x @ w, dropout) if dropout else b.tanh(x @ w)) @ w
+    b.output("loss", (hidden * hidden).mean())
+    return api.transform(b.build(), "backward,optimizer{kind=sgd}")
+
+
+GROUP, BACKWARD = "group = #dist.group<#mesh, [dp]>", 'job = "backward", op_role = "backward"'
+BY_RANK = "#dist.offset<#mesh, [dp], size = 128, plus = 16>"
+NAN = """%zero = pd_op.full() {value = 0.0} : tensor<4x4xf32>
+%nan = pd_op.divide(%zero, %zero) : tensor<4x4xf32>
+%odd = pd_op.add(\\2, %nan) : tensor<4x4xf32>"""
+UNLESS_NAN = """%log = pd_op.log(\\2) : tensor<4x4xf32>
+%fine = pd_op.isfinite(%log) : tensor<4x4xi1>
+%odd = pd_op.where(%fine, \\2, %log) : tensor<4x4xf32>"""
+
+
+@pytest.mark.parametrize(
+    ("passes", "pattern", "damage"),
+    [
+        (
+            "gradient-merge",
+            r"(pd_op.add_\(%w_GRAD_MERGE.*)",
+            f"\\1\n%more = pd_op.all_reduce_(%w_GRAD_MERGE) {{{GROUP}, {BACKWARD}, reduce_type = 0}} : tensor<4x4xf32>",
+        ),
+        ("master-weights{dtype=f16}", r"value = 1024.0", f"value = {BY_RANK}"),
+        ("master-weights{dtype=f16}", r"value = 0(} : tensor<1xi32>)", f"value = {BY_RANK}\\1"),
+        ("recompute", r"((%\d+) = pd_op.seed.*)", r"\1\n%next = pd_op.increment_(\2) {value = 1.0} : tensor<1xi32>"),
+        ("recompute", r"size = 8>, 0\]", "size = 8>]"),
+        ("propagate", r"(%\d+ = pd_op.tanh\()(%\d+)", NAN + r"\n\1%odd"),
+        ("propagate", r"(%\d+ = pd_op.tanh\()(%\d+)", UNLESS_NAN + r"\n\1%odd"),
+    ],
+    ids=["accumulator", "loss scale", "its counter", "seed", "random offset", "zero over zero", "isfinite"],
+)
+def test_subtle_damage_is_not_proved(passes, pattern, damage):
+    source = tiny_step(0.5 * (passes == "recompute"))
+    text = api.to_text(api.lower(api.transform(source, passes)))
+    assert api.check(source, api.parse(text), prove=True).proved
+    damaged, count = re.subn(pattern, damage, text, count=1)
+    assert count and "not proved" in refusal(source, api.parse(damaged)).message
+
+
+def test_an_average_of_integers_is_not_exact():
+    b = api.Builder({"dp": 2})
+    b.output("y", b.input("x", [8, 4], ["shard(0)"], "int64").sum(0))
+    twice = f"%mean = pd_op.all_reduce(\\2) {{{GROUP}, reduce_type = 4}} : tensor<4xi64>\n\\1%mean"
+    damaged, count = re.subn(r"(%\d+ = pd_op.all_reduce\()(%\d+)", twice, api.to_text(api.lower(b.build())))
+    assert count and "not proved" in refusal(b.build(), api.parse(damaged)).message
+
+
+def test_masters_of_weights_that_the_user_gives():
+    source = api.transform(api.load(ROOT / "examples" / "mlp.mlir"), "backward,optimizer")
+    assert api.check(source, api.lower(api.transform(source, "master-weights")), prove=True).proved
 
 
 def test_every_lemma_holds_on_numbers():

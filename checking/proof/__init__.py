@@ -6,7 +6,7 @@ It reads the two programs and the ops' rules, and nothing that the passes have n
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -60,12 +60,9 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
     for (what, symbol, layout), claims in findings.claims.items():
         verify_claims(what, symbol, layout, claims)
     changed = [name for name, symbol in numbered.final.items() if symbol is not numbered.inputs[name]]
-    for kind, name in {
-        *(("output", n) for n in numbered.outputs),
-        *(("variable", n) for n in changed),
-    } - findings.named:
+    wanted = {("output", name) for name in numbered.outputs} | {("variable", name) for name in changed}
+    for kind, name in sorted(wanted - findings.named):
         raise PirError(f"no rank has the {kind} '{name}'")
-    names = [entry[0] for entry in cast("set[Any]", findings.loss_scaling)]
-    require(len(names) == len(set(names)), "the ranks scale their losses differently")
+    require(len(findings.loss_scaling) < 2, "the program has loss scales that differ")
     proved = f"{counted(len(numbered.outputs), 'output')} and {counted(len(changed), 'updated variable')}"
     return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}"

@@ -20,6 +20,7 @@ from .forms import form_of
 from .matching import identity_of, some_addends
 from .packing import Move, content_after, rows_reduced, scaled_content, scaled_tiles, tiles_after, unpack
 from .relations import Held, PerRank, Tile, each, ensure, same_for
+from .rewriting import OVERFLOW_CHECK
 from .shares import nothing
 from .source import Source
 
@@ -261,7 +262,7 @@ def _cast(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held
 @_rule_for("isfinite")
 def _is_finite(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     """Nothing overflows in exact arithmetic. Where the source looks for overflows, the ranks must do so too."""
-    if not ranks.source.scales_loss and not results[0].tiles:
+    if op.flag(OVERFLOW_CHECK) and not ranks.source.scales_loss and not results[0].tiles:
         ranks.fill(results[0], 1)
 
 

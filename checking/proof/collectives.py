@@ -113,7 +113,8 @@ class Network:
         else:
             rings, event = self.rings(arrivals)
             kind, reduction = event.kind.replace("recv", "send"), event.reduction
-            if reduction in ("sum", "avg", "prod") and any(symbol.dtype == "bool" for symbol in symbols):
+            is_rounded = reduction == "avg" and not event.spec.is_float
+            if is_rounded or (reduction in ("sum", "avg", "prod") and any(one.dtype == "bool" for one in symbols)):
                 return [None] * len(arrivals)
             setting = reduction or (event.members.index(event.root) if event.root is not None else 0)
             identities = identities_in(symbols, reduction, event.spec.dtype) if reduction else frozenset[int]()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
@@ -33,6 +34,13 @@ def _copy(held: Held, spec: Spec) -> Held:
         return held
     packing = held.packing if held.shape == spec.shape else None
     return replace(held, shape=spec.shape, dtype=spec.dtype, tiles=dict(held.tiles), packing=packing)
+
+
+def _are_tame(form: Form, inputs: Sequence[Held]) -> bool:
+    """Whether an op that the source lacks cannot make a NaN of zeros."""
+    if not all(held.numbers and all(abs(n) < math.inf for n in held.numbers.items) for held in inputs):
+        return False
+    return not form.name.startswith("pd_op.divide") or all(cast(PerRank, inputs[1].numbers).items)
 
 
 def _whole_symbols(held: Held) -> list[Symbol]:
@@ -205,7 +213,10 @@ class Relations:
         counted_from, stream = None if start is None else self.by_rank(start), stream_of(op)
         if stream is None:
             return Told(counted_from, size)
-        offset = op.attr("rng_offset", (0,) * len(form_of(op).results[0].shape))
+        origin = (0,) * len(form_of(op).results[0].shape)
+        offset = op.attr("rng_offset", origin)
+        if not isinstance(offset, tuple) or len(offset) != len(origin):
+            raise PirError("rng_offset needs an entry for each dimension", op)
         return Told(counted_from, size, self.by_rank(offset), stream)
 
     def _fold(self, op: Op, form: Form, inputs: Sequence[Held], results: Sequence[Held]) -> None:
@@ -225,5 +236,5 @@ class Relations:
             if side.at not in form.whole_results and not (form.rule.reduce == "avg" and lacking):
                 if lacking - set(side.dims):
                     self.fill(held, identity_of(form.rule.reduce, held.dtype))
-                elif is_zero and not any(one.is_empty for one in inputs):
+                elif is_zero and not any(one.is_empty for one in inputs) and (held.tiles or _are_tame(form, inputs)):
                     self.fill(held, 0)

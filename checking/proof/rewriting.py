@@ -33,6 +33,9 @@ from .components import Mismatch
 from .forms import fill_of
 from .relations import ensure
 
+# Marks an `isfinite` that stands for the check of loss scaling.
+OVERFLOW_CHECK = "overflow_check"
+
 
 def _updating_the_master(b: Emitter, op: Op, is_used: bool) -> Sequence[SSAValue | None]:
     """The master is what is updated, and the weight is its copy."""
@@ -49,7 +52,7 @@ def _updating_the_master(b: Emitter, op: Op, is_used: bool) -> Sequence[SSAValue
 
 def _unscaled(b: Emitter, op: Op) -> Sequence[SSAValue | None]:
     members, scale = producer(op.operand_values[0]).operand_values, b.reshape(op.operand_values[1], [])
-    flags = [b.reshape(b.any(b.logical_not(b.isfinite(member))), [1]) for member in members]
+    flags = [b.reshape(b.any(b.logical_not(b.isfinite(member, **{OVERFLOW_CHECK: True}))), [1]) for member in members]
     for member in members:
         b.assign_out_(b.divide(member, b.as_dtype(scale, spec_of(member).dtype)), member)
     return [op.operand_values[0], b.add_n(flags) if flags else b.constant(0, "bool", (1,))]
@@ -140,9 +143,9 @@ def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
 def _seed_op(op: Op) -> Op | None:
     seed = op.operand("seed_tensor") if "seed_tensor" in op.definition.operand_index else None
     maker = seed and producer(seed)
-    while maker and maker.definition.is_reshard:
+    while maker and maker.definition.is_reshard and not is_overwritten(maker.results[0]):
         maker = producer(maker.operand_values[0])
-    return maker if isinstance(maker, SeedOp) and not maker.seed else None
+    return maker if isinstance(maker, SeedOp) and not maker.seed and not is_overwritten(maker.results[0]) else None
 
 
 def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
@@ -153,6 +156,7 @@ def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
     for block in all_blocks(module):
         ops: list[Op] = []
         for op in body_ops(block):
+            op.set_attr(OVERFLOW_CHECK, None)
             if op.definition.may_be_random and (seed := _seed_op(op)):
                 # A seed op yields the key that a random op of its number would use.
                 op.set_attr("rng_id", seed.attr("rng_id"))

@@ -90,8 +90,12 @@ class Source:
         self.initial: dict[str, Symbol] = {}
         self.outputs: dict[str, Symbol] = {}
         self.state: dict[Buffer, Symbol] = {}
-        self.read_by_startup = {name_of(op) for op in body_ops(startup_of(block)) if op.definition.declares}
         self._number_startup(body_ops(startup_of(block)))
+        # A variable that startup does not set comes from the user.
+        self.given_to_startup = {
+            name for name, op in self.declarations.items() if is_variable(op)
+        } - self.initial.keys()
+        self.given_to_startup |= {name_of(op) for op in body_ops(startup_of(block)) if op.definition.declares}
         ops = body_ops(block)
         self.scales_loss = any(isinstance(op, UpdateLossScalingInplaceOp) for op in ops)
         self.storage, is_scheduled = Storage(ops), merging or schedule_of(block)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from ...analysis.execution.communication import Event
 from ...analysis.execution.matching import Meetings
 from ...analysis.execution.order import Execution, job_of
@@ -21,6 +23,7 @@ from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kind_of, spec_of
+from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import AddInplaceOp, UpdateLossScalingInplaceOp
 from ...dialects.pir import AllToAllVOp
 from ...dialects.pir.module import body_ops, inside, is_variable, layout_of, name_of, ranks_of, startup_of
@@ -32,7 +35,7 @@ from .forms import form_of, kind_of_number
 from .matching import regrouped
 from .packing import unpack
 from .ranks import Relations
-from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
+from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
 from .schedules import verify_schedule
 from .shares import scaled
 from .source import Source
@@ -110,8 +113,8 @@ class Step:
         declared = {name_of(op): op for op in self.variables.values()}
         given, first = {storage.of(op.operand_values[0]): op for op in setters}, dict[Buffer, Held]()
         for op in (op for op in ops if not op.definition.publishes):
-            if op.definition.declares and name_of(op) not in self.source.read_by_startup:
-                raise PirError(f"startup reads '{name_of(op)}', which the source's does not", op)
+            if op.definition.declares and name_of(op) not in self.source.given_to_startup:
+                raise PirError(f"startup reads '{name_of(op)}', which is not there yet", op)
             relations.state.update({buffer: first[buffer] for buffer in storage.written_by(op) if buffer in first})
             yield from self._follow(relations, [op])
             for buffer in (buffer for buffer in storage.flat(op.results) if buffer in given):
@@ -155,7 +158,7 @@ class Step:
             return unrelated
         updates = [writer for writer in writers if isinstance(writer, UpdateLossScalingInplaceOp)]
         if first.numbers and updates and len(updates) == len(writers):
-            is_scale = self._is_loss_scale(op, first.numbers, updates)
+            is_scale = len(updates) == 1 and self._is_loss_scale(value, updates[0])
             return (
                 Held(spec.shape, spec.dtype, numbers=same_for(relations.count, LOSS_SCALE)) if is_scale else unrelated
             )
@@ -174,16 +177,23 @@ class Step:
         )
         return self._given(op, weight, layout_of(op), spec)
 
-    def _is_loss_scale(self, variable: Op, first: PerRank, updates: Sequence[Op]) -> bool:
+    def _is_loss_scale(self, value: SSAValue, update: Op) -> bool:
         """It must be positive, and change only once a step, in the update. Also notes all that decides its value."""
-        settings = [(job_of(update) in UPDATE_JOBS, *form_of(update).settings.items()) for update in updates]
-        self.findings.loss_scaling.add((name_of(variable), first.items[0], *settings))
-        update, *others = updates
-        is_scale = update.operand("prev_loss_scaling") is variable.results[0]
-        is_once = (
-            not others and update.role == "optimize" and (job_of(update) in UPDATE_JOBS or not self.source.merging)
+        state, c = (
+            [update.operand(name) for name in ("prev_loss_scaling", "in_good_steps", "in_bad_steps")],
+            call_of(update),
         )
-        return is_scale and is_once and min(*first.items, call_of(update).incr_ratio) > 0
+        own = [self.variables[one] for one in dict.fromkeys(state) if one in self.variables]
+        firsts = [self.first_values.get(name_of(op)) for op in own if len(buffer_uses(op.results[0]).writers) == 1]
+        numbers = [set(first.numbers.items) for first in firsts if first and first.numbers]
+        is_alike = (
+            len(numbers) == 3 and all(len(one) == 1 for one in numbers) and NotConstant not in c.arguments.values()
+        )
+        is_once = update.role == "optimize" and (job_of(update) in UPDATE_JOBS or not self.source.merging)
+        if not (state[0] is value and is_alike and is_once and min(*numbers[0], c.incr_ratio) > 0):
+            return False
+        self.findings.loss_scaling.add((*map(min, numbers), *form_of(update).settings.items()))
+        return True
 
     def _accumulated(self, relations: Relations, buffer: Any, addend: Held | None) -> Held:
         spec = spec_of(buffer)
@@ -217,13 +227,13 @@ class Step:
                 relations.put(op.results[0], self._input(op))
             elif definition.publishes:
                 self._publish(relations, op)
-            elif definition.communicates:
-                yield from self._communicate(relations, op)
             elif definition.may_write and not self.addends.keys().isdisjoint(relations.storage.written_by(op)):
                 buffer = relations.storage.of(op.operand_values[0])
                 if not isinstance(op, AddInplaceOp) or self.addends[buffer] is not None:
                     raise PirError("an accumulator can only be added to, once for each micro-batch", op)
                 self.addends[buffer] = relations.of(op.y)
+            elif definition.communicates:
+                yield from self._communicate(relations, op)
             elif isinstance(op, UpdateLossScalingInplaceOp) and not self.source.scales_loss:
                 if not relations.of(op.found_infinite).is_filled_with(0):
                     raise PirError("the loss scale depends on more than overflows", op)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...core.diagnostics import PirError
+from ...core.diagnostics import PirError, counted
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
 from .layout import RECOMPUTE, Layout
 from .model import Model
@@ -41,7 +41,7 @@ def _objection(model: Model, layout: Layout, devices: int) -> str | None:
     if layout.micro_batches(model.global_batch) > MAX_MICRO_BATCHES:
         return f"a step would have more than {MAX_MICRO_BATCHES} micro-batches"
     if layout.pp * layout.vpp > model.layers + 2 or layout.pp > model.layers:
-        return f"{model.layers} layers are too few for so many stages and chunks"
+        return f"there are too many stages and chunks for {counted(model.layers, 'layer')}"
     return "vpp needs a pipeline" if layout.vpp > layout.pp == 1 else model.objection(layout)
 
 
@@ -89,7 +89,7 @@ def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Lay
         layouts = (shape._replace(**dict(zip(free, row))) for row in itertools.product(*free.values()))
         found += [layout for layout in layouts if not model.objection(layout)]
     if not found:
-        # The count of devices is the reason for most, so it is the least telling one.
-        telling = sorted(reasons, key=lambda reason: (reason.startswith("dp * "), -reasons[reason]))
-        raise PirError(f"there is no such layout for {devices} devices: {'; or '.join(telling[:3])}")
+        # Most shapes fail on the count of devices, which tells nothing unless all do.
+        telling = [reason for reason, _ in reasons.most_common() if not reason.startswith("dp * ")] or list(reasons)
+        raise PirError(f"there is no such layout for {counted(devices, 'device')}: {'; or '.join(telling[:3])}")
     return found

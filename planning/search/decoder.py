@@ -221,9 +221,12 @@ class _Decoder:
     def embedding(self) -> Term:
         c = self.config
         self.mark(struct_name=EMBEDDING)
-        x = self.residual(
-            self.spread(self.dealt(self.ids("input_ids"))).embedding(self.vocabulary("model.embed_tokens"))
-        )
+        ids, padding = self.spread(self.dealt(self.ids("input_ids"))), c.padding
+        table = self.vocabulary("model.embed_tokens")
+        x = self.residual(ids.embedding(table))
+        if padding is not None:
+            # The row is read, but not trained.
+            x = ids.equal(ids.like(padding)).view(*ids.shape, 1).choose(x.detached(), x)
         if not c.speeds:
             table = self.weight("model.embed_positions.weight", max(c.positions, self.seq), c.width)
             x += self.positions().embedding(table)

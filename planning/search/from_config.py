@@ -7,7 +7,7 @@ from collections import Counter
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import PirError
+from ...core.diagnostics import PirError, warn
 from ...dialects.opdef.operation import Op
 from ...formats.decoder_config import DecoderConfig
 from ...transforms.backward import Backward
@@ -35,7 +35,9 @@ class Decoder(Model):
     def __init__(self, config: DecoderConfig, seq: int | None, cluster: Cluster, global_batch: int) -> None:
         super().__init__(cluster, global_batch)
         self.config, self.layers, self.length = config, config.layers, seq or config.positions
-        self.seq, self.is_sampled = self.length, self.layers > _FEW_LAYERS
+        self.seq, self.tokens, self.is_sampled = self.length, self.length, self.layers > _FEW_LAYERS
+        if not config.speeds and self.length > config.positions:
+            warn(f"the table of positions grows from {config.positions} to {self.length} rows, to hold the sequence")
         self._costs: dict[object, Costs] = {}
 
     def objection(self, layout: Layout) -> str | None:
@@ -43,7 +45,7 @@ class Decoder(Model):
         if config.kv_heads % layout.tp:
             return f"tp does not divide the {config.kv_heads} heads of keys"
         if layout.ep > 1 and (not config.experts or config.experts % layout.ep):
-            return f"ep does not divide the {config.experts} experts"
+            return f"ep does not divide the {config.experts} experts" if config.experts else "the model has no experts"
         if layout.cp > 1 and self.length % (2 * layout.cp):
             return f"twice cp does not divide the sequence of {self.length}"
         if self.length < max(2, layout.tp * layout.cp):
@@ -80,4 +82,4 @@ class Decoder(Model):
     def verify_writable(self) -> None:
         if self.config.left_out:
             message = f"the program would leave out {' and '.join(self.config.left_out)}, which changes the numbers"
-            raise PirError(message, hint="the estimates hold; to train, import the model with api.from_torch")
+            raise PirError(message, hint="plan without writing it, and import the model with api.from_torch to train")

@@ -76,6 +76,9 @@ class Program(Model):
         shapes = [layout_of(op).shape for op in _feeds(body_ops(self.module.body.block))]
         if not shapes:
             raise PirError("the program has no input with a batch")
+        outputs = [op for op in body_ops(self.module.body.block) if op.definition.publishes]
+        if not any(layout_of(op).size == 1 for op in outputs):
+            raise PirError("the program has no loss to train", hint="give it a scalar output named loss")
         # It is DYNAMIC where the search may choose it.
         self.batch = shapes[0][0]
         self.seq = seq or next((shape[1] for shape in shapes if len(shape) > 1 and shape[1] != DYNAMIC), None)
@@ -88,6 +91,7 @@ class Program(Model):
         self.budget = min(self.budget, 40)
         self.experts = {spec_of(op.up).shape[0] for op in ops if isinstance(op, ExpertFfnOp)}
         self.has_sequence = any(spec_of(op.results[0]).shape[1:-1] == (self.seq,) for op in _styles(ops))
+        self.tokens = self.seq if seq or self.has_sequence else None
 
     def _forward(self, batch: int, fused_attention: int) -> ModuleOp:
         module = clone_module(self.module)

@@ -23,6 +23,8 @@ class Model(ABC):
     layers: int
     # The positions of a sequence, where it has any.
     seq: int | None
+    # The tokens of one row of the batch. A row without a sequence counts as one.
+    tokens: int | None
     # How many layouts can be lowered in the time that a search may take.
     budget: int
     # Whether `price` lowers only a few of the layers.

@@ -71,7 +71,10 @@ class TrainingPlan:
 
 def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
     cluster, (seconds, peak, flops) = model.cluster, price
-    tokens, mfu = model.global_batch * (model.seq or 1), flops / seconds / cluster.flops / layout.stage_size / layout.pp
+    tokens, mfu = (
+        model.global_batch * (model.tokens or 1),
+        flops / seconds / cluster.flops / layout.stage_size / layout.pp,
+    )
     return TrainingPlan(layout.to_dict(), seconds, peak, peak <= cluster.usable_memory, tokens / seconds, mfu, model)
 
 
@@ -158,11 +161,12 @@ def plan(
     `layout` fixes some keys. If that leaves just one layout, it is priced even if it does not fit. A deep
     decoder is priced from a few of its layers; with `exact`, the best plan is lowered and priced whole.
     """
-    if min(devices, global_batch, top, 1 if seq is None else seq) < 1 or max(devices, global_batch) > MAX_RANKS << 10:
-        raise UsageError("the devices, the global batch, the sequence and the count of plans must be positive")
-    if devices > MAX_RANKS:
-        raise UsageError(f"there can be at most {MAX_RANKS} devices")
+    for name, count in {"devices": devices, "global-batch": global_batch, "seq": seq, "top": top}.items():
+        if count is not None and not 0 < count <= (most := MAX_RANKS if name == "devices" else 1 << 30):
+            raise UsageError(f"{name} should lie from 1 to {most}")
     fixed, subject = fixed_keys(layout), _model(model, seq, Cluster.load(cluster), global_batch)
+    if exact:
+        subject.verify_writable()
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed:
         return [_given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= _QUICK_TO_LOWER)]

@@ -23,19 +23,20 @@ from .training import TRAINING, lowered
 _PHASES = ("forward", "backward", "optimize")
 
 
-def _memory(computing: Computing) -> tuple[float, float, float, float, float, float]:
+def _memory(computing: Computing) -> tuple[float, float, float, float, float, float, float]:
     """For the last micro-batch, which the update follows."""
     state, jobs = memory_changes(computing)
-    held, phase, starts, peaks = 0, 0, [0, 0, 0], [0, 0, 0]
+    held, phase, reduced, starts, peaks = 0, 0, None, [0, 0, 0], [0, 0, 0]
     for op, made, freed in (c for job, own in jobs if job.micro_batch == jobs[-1][0].micro_batch for c in own):
         while phase < _PHASES.index(op.role):
             phase += 1
             starts[phase] = held
+        reduced = held - starts[2] if reduced is None and op.definition.is_optimizer else reduced
         held += sum(size for _, size in made)
         peaks[phase] = max(peaks[phase], held - starts[phase])
         held -= sum(size for _, size in freed)
-    _, kept, left = starts
-    return sum(state), kept, left, peaks[2], peaks[0] - kept, peaks[1] - max(left - kept, 0)
+    (_, kept, left), reduced = starts, reduced or 0
+    return sum(state), kept, left, reduced, peaks[0] - kept, peaks[1] - max(left - kept, 0), peaks[2] - reduced
 
 
 def _seconds(trace: Trace, timing: Timing, micro_batches: int) -> tuple[float, float, float, float]:
@@ -58,13 +59,13 @@ def _lead(trace: Trace) -> float:
 
 
 def _layer(fewer: Cost, more: Cost) -> Cost:
-    return more.plus(fewer, -1)._replace(forward_scratch=0, backward_scratch=0)
+    return more.plus(fewer, -1)._replace(forward_scratch=0, backward_scratch=0, update_scratch=0)
 
 
 def _end(own: Cost, one: Cost, two: Cost) -> Cost:
     """What the embedding or the head adds to a chunk of one layer."""
-    forward, backward = (max(mine - theirs, 0) for mine, theirs in zip(own[-2:], two[-2:]))
-    return own.plus(one, -1)._replace(forward_scratch=forward, backward_scratch=backward)
+    scratch = (max(mine - theirs, 0) for mine, theirs in zip(own[-3:], two[-3:]))
+    return Cost(*own.plus(one, -1)[:-3], *scratch)
 
 
 class Sample:

@@ -36,10 +36,12 @@ class Cost(NamedTuple):
     state: float = 0.0
     kept: float = 0.0
     left: float = 0.0
-    # What the update takes on top. The two passes take some too, but no more for more layers.
-    update_peak: float = 0.0
+    # What the update holds on top when it reaches the first weight.
+    reduced: float = 0.0
+    # What each phase takes for a moment. It does not grow with the layers.
     forward_scratch: float = 0.0
     backward_scratch: float = 0.0
+    update_scratch: float = 0.0
 
     def plus(self, other: Cost, times: float = 1) -> Cost:
         return Cost(*(own + times * added for own, added in zip(self, other)))
@@ -108,7 +110,7 @@ def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: b
             else:
                 peak = max(peak, held + max(cost.left - cost.kept, 0) + cost.backward_scratch)
                 held += cost.left * is_single - cost.kept
-    return max(peak, whole.state + whole.left + whole.update_peak)
+    return max(peak, whole.state + whole.left + whole.reduced + whole.update_scratch)
 
 
 @without_collection()

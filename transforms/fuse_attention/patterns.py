@@ -22,6 +22,7 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import (
     AddOp,
     AssignOp,
+    BitwiseAndOp,
     CastOp,
     DivideOp,
     DropoutOp,
@@ -226,7 +227,7 @@ def _joined(masks: Sequence[Term]) -> Term | None:
 
 def _conjuncts(mask: SSAValue, constants: Constants) -> list[SSAValue]:
     op = producer(mask)
-    if mask in constants.values or not isinstance(op, LogicalAndOp | ExpandOp) or not _is_plain(op):
+    if mask in constants.values or not isinstance(op, LogicalAndOp | BitwiseAndOp | ExpandOp) or not _is_plain(op):
         return [mask]
     parts = [op.x] if isinstance(op, ExpandOp) else op.operand_values
     return [c for part in parts for c in _conjuncts(part, constants)] if spec_of(op.x).dtype == "bool" else [mask]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Block, OpResult, SSAValue
 
+from ....analysis.execution.order import job_of
 from ....analysis.execution.storage import Buffer, buffer_spec
 from ....analysis.execution.views import is_view, short_name
 from ....core.diagnostics import PirError, require
@@ -176,6 +177,15 @@ class Writer:
                     self.buffers.note(op, buffer, is_view(op) and not copies)
         return Statement(op, lines, [name for name in names if name != "_"])
 
+    def _wait(self, op: WaitOp) -> Statement:
+        """A receive is started in another job. Its tensor gets a name of its own, under which later jobs find it."""
+        started = self.name(op.x)
+        if job_of(producer(op.x)) == job_of(op):
+            return Statement(op, [f"{started} = {started}.wait()"], [])
+        del self.names[op.x]
+        name = self._new_name(producer(op.x), op.x)
+        return Statement(op, [f"{name} = {started}.wait()"], [name])
+
     def _branch(self, op: Op) -> Statement:
         results = [self._new_name(op, result) for result in op.results]
         carried = [self._new_name(op, value) for value in (op.regions[0].block.args if isinstance(op, WhileOp) else ())]
@@ -218,8 +228,7 @@ class Writer:
             if isinstance(op, IfOp | WhileOp):
                 return self._branch(op)
             if isinstance(op, WaitOp):
-                name = self.name(op.x)
-                return Statement(op, [f"{name} = {name}.wait()"], [])
+                return self._wait(op)
             if definition.views:
                 return None
             is_routed = "rows" in op.attributes
