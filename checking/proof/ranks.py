@@ -6,14 +6,14 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from xdsl.ir import SSAValue
 
 from ...analysis.execution.storage import Buffer, Storage
 from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import Group
-from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tensors import FLOATS, Spec
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
@@ -38,9 +38,10 @@ def _copy(held: Held, spec: Spec) -> Held:
 
 def _are_tame(form: Form, inputs: Sequence[Held]) -> bool:
     """Whether an op that the source lacks cannot make a NaN of zeros."""
-    if not all(held.numbers and all(abs(n) < math.inf for n in held.numbers.items) for held in inputs):
+    if form.name.startswith("pd_op.divide") and not (inputs[1].numbers and all(inputs[1].numbers.items)):
         return False
-    return not form.name.startswith("pd_op.divide") or all(cast(PerRank, inputs[1].numbers).items)
+    floats = (held.numbers for held in inputs if held.dtype in FLOATS)
+    return all(numbers and all(abs(number) < math.inf for number in numbers.items) for numbers in floats)
 
 
 def _whole_symbols(held: Held) -> list[Symbol]:
