@@ -28,13 +28,18 @@ def _corrected(rough: Price, anchor: Price, real: Price, distance: float) -> Pri
     return Price(rough.step_seconds * factor, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
 
 
-def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout, Price]:
-    """The layouts that were priced. If none fits, they include the one that comes nearest."""
+def best_first(model: Model, layouts: Sequence[Layout], top: int, may_narrow: bool) -> dict[Layout, Price]:
+    """The layouts that were priced. If none fits, they include the one that comes nearest.
+
+    With `may_narrow`, a layout that does not fit is also tried with 16-bit accumulators.
+    """
     limit, rough = model.cluster.usable_memory, {layout: model.rough_price(layout) for layout in layouts}
+    too_large = (one for one in layouts if may_narrow and limit < rough[one].peak_bytes < 1.6 * limit)
+    rough |= {one: model.rough_price(one) for one in filter(None, map(model.narrowed, too_large))}
     # Those that may fit, by time, and some of the smallest in case none of them does.
-    possible = sorted((one for one in layouts if rough[one].peak_bytes < 1.3 * limit), key=rough.__getitem__)
+    possible = sorted((one for one in rough if rough[one].peak_bytes < 1.3 * limit), key=rough.__getitem__)
     safe = [one for one in possible if rough[one].peak_bytes < 0.8 * limit]
-    smallest = sorted(layouts, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
+    smallest = sorted(rough, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
     guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
     distances, priced = dict.fromkeys(guesses, math.inf), dict[Layout, Price]()
     spent, failures = 0.0, list[PirError]()
@@ -54,6 +59,10 @@ def best_first(model: Model, layouts: Sequence[Layout], top: int) -> dict[Layout
         except PirError as error:
             failures.append(error)
             continue
+        narrow = may_narrow and priced[layout].peak_bytes > limit and model.narrowed(layout)
+        if narrow and narrow not in rough:
+            guesses[narrow] = rough[narrow] = model.rough_price(narrow)
+            distances[narrow] = math.inf
         for other in guesses:
             distance = _distance(other, layout)
             if distance <= distances[other]:

@@ -69,6 +69,11 @@ class Model(ABC):
             sum(model_flops(program, own.execution) for program, own in computings.items()),
         )
 
+    def narrowed(self, layout: Layout) -> Layout | None:
+        """The layout with 16-bit accumulators, if it has any that ZeRO does not shard."""
+        could_help = layout.zero < 2 and layout.accumulate == "f32" and layout.micro_batches(self.global_batch) > 1
+        return layout._replace(accumulate="bf16") if could_help else None
+
     def cost_of_pricing(self, layout: Layout) -> float:
         """As a share of `budget`'s unit."""
         return 1.0

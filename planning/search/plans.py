@@ -89,12 +89,8 @@ def _given(model: Model, layout: Layout, is_final: bool, exact: bool) -> Trainin
     def priced(one: Layout) -> TrainingPlan:
         return _exact(model, one)[0] if exact else _plan(model, one, model.price(one))
 
-    wide, could_help = priced(layout), layout.zero < 2 and layout.micro_batches(model.global_batch) > 1
-    if wide.fits or is_final or not could_help or not (narrow := priced(layout._replace(accumulate="bf16"))).fits:
-        return wide
-    hint = f"with accumulate=f32 it needs {with_prefix(wide.peak_bytes, 'B')}"
-    warn("this layout fits only if gradients accumulate in bf16, so it has accumulate=bf16", hint=hint)
-    return narrow
+    wide, narrow = priced(layout), not is_final and model.narrowed(layout)
+    return found if narrow and not wide.fits and (found := priced(narrow)).fits else wide
 
 
 def _enough_devices(model: Model, devices: int, fixed: Mapping[str, Any]) -> int | None:
@@ -124,7 +120,7 @@ def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fi
 
 
 def _best(model: Model, layouts: list[Layout], fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
-    priced, made = best_first(model, layouts, top), dict[Layout, TrainingPlan]()
+    priced, made = best_first(model, layouts, top, "accumulate" not in fixed), dict[Layout, TrainingPlan]()
     limit = model.cluster.usable_memory
     while True:
         fitting = sorted((one for one in priced if priced[one].peak_bytes <= limit), key=priced.__getitem__)
@@ -169,8 +165,13 @@ def plan(
         subject.verify_writable()
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed:
-        return [_given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= _QUICK_TO_LOWER)]
-    return _best(subject, layouts, fixed, top, exact)
+        plans = [_given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= _QUICK_TO_LOWER)]
+    else:
+        plans = _best(subject, layouts, fixed, top, exact)
+    if "accumulate" not in fixed and any("accumulate" in one.layout for one in plans):
+        message = "with accumulate=bf16, gradients accumulate in bf16 to save memory, which rounds at each addition"
+        warn(message, hint="to rule that out, add accumulate=f32 to the layout")
+    return plans
 
 
 def plan_table(plans: list[TrainingPlan]) -> str:

@@ -106,7 +106,8 @@ class Sketch:
         gather = tally["tensors"] * self._gather(2 * weights / (tally["tensors"] or 1), replicas, plan.tp)
         beside = (gather * (plan.zero == 3), gather * (plan.zero == 3) + 2 * gather * (plan.zero > 1))
         seconds = sum(max(own + rates.contention * other, other) for own, other in zip((forward, backward), beside))
-        seconds += (is_merged * _ACCUMULATING * gradients + 6 * weights * (plan.zero > 1)) / rates.memory_bandwidth
+        accumulating = is_merged * _ACCUMULATING / (1 if plan.accumulate == "f32" else 2)
+        seconds += (accumulating * gradients + 6 * weights * (plan.zero > 1)) / rates.memory_bandwidth
         reducing = gather * {0: 4, 1: 2}.get(plan.zero, 0)
         update = reducing if is_merged else max(reducing / 2 - backward, rates.contention * reducing / 2)
         update += gather * (plan.zero in (1, 2)) + _UPDATING * state / rates.memory_bandwidth
