@@ -183,7 +183,7 @@ class Step:
             [update.operand(name) for name in ("prev_loss_scaling", "in_good_steps", "in_bad_steps")],
             call_of(update),
         )
-        own = [self.variables[one] for one in dict.fromkeys(state) if one in self.variables]
+        own = [op for one, op in self.variables.items() if one in state]
         firsts = [self.first_values.get(name_of(op)) for op in own if len(buffer_uses(op.results[0]).writers) == 1]
         numbers = [set(first.numbers.items) for first in firsts if first and first.numbers]
         is_alike = (

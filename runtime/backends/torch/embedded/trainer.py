@@ -45,7 +45,7 @@ class Trainer:
 
     def _compiled(self, job: Any) -> Any:
         """What keeps autograd's records, is fused already, talks to other ranks or draws seeds stays eager."""
-        eager = {"attention", "attention_grad", "expert_ffn", "expert_ffn_grad", "adam_", "adamw_"}
+        eager = {"attention", "attention_grad", "expert_ffn", "expert_ffn_grad", "adamw_"}
         for name in job.__globals__.keys() & eager:
             job.__globals__[name] = torch.compiler.disable(job.__globals__[name])
         for kind in (Rank, Group, Started):
