@@ -14,6 +14,8 @@ from .stages import Price
 # How far a rough price may be off, once corrected, in time and in memory.
 _TIME_MARGIN, _MEMORY_MARGIN = 1.04, 1.03
 _SHORTLIST = 3000
+# 16-bit accumulators cost precision, so they must save at least this share of the time.
+_NARROW_SAVING = 0.01
 
 
 def _distance(first: Layout, second: Layout) -> float:
@@ -28,48 +30,97 @@ def _corrected(rough: Price, anchor: Price, real: Price, distance: float) -> Pri
     return Price(rough.step_seconds * factor, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
 
 
-def best_first(model: Model, layouts: Sequence[Layout], top: int, may_narrow: bool) -> dict[Layout, Price]:
-    """The layouts that were priced. If none fits, they include the one that comes nearest.
+class _Search:
+    def __init__(self, model: Model) -> None:
+        self.model, self.limit = model, model.cluster.usable_memory
+        self.rough: dict[Layout, Price] = {}
+        self.priced: dict[Layout, Price] = {}
+        # The shortlisted layouts that are not priced yet, and how far each is from the one that corrected it.
+        self.guesses: dict[Layout, Price] = {}
+        self.distances: dict[Layout, float] = {}
+        self.failures: list[PirError] = []
+        self.spent = 0.0
 
-    With `may_narrow`, a layout that does not fit is also tried with 16-bit accumulators.
-    """
-    limit, rough = model.cluster.usable_memory, {layout: model.rough_price(layout) for layout in layouts}
-    too_large = (one for one in layouts if may_narrow and limit < rough[one].peak_bytes < 1.6 * limit)
-    rough |= {one: model.rough_price(one) for one in filter(None, map(model.narrowed, too_large))}
-    # Those that may fit, by time, and some of the smallest in case none of them does.
-    possible = sorted((one for one in rough if rough[one].peak_bytes < 1.3 * limit), key=rough.__getitem__)
-    safe = [one for one in possible if rough[one].peak_bytes < 0.8 * limit]
-    smallest = sorted(rough, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
-    guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
-    distances, priced = dict.fromkeys(guesses, math.inf), dict[Layout, Price]()
-    spent, failures = 0.0, list[PirError]()
-    while guesses:
-        fitting = sorted(price.step_seconds for price in priced.values() if price.peak_bytes <= limit)
-        # Late in the search, a plan that fits matters more than one that just might.
-        bound = limit * (_MEMORY_MARGIN if len(fitting) >= top or spent < model.budget / 2 else 0.97)
-        layout = min(guesses, key=lambda one: (max(guesses[one].peak_bytes, bound), guesses[one].step_seconds))
-        guess = guesses.pop(layout)
-        is_hopeless = guess.peak_bytes > limit * _MEMORY_MARGIN and (fitting or len(priced) > 1)
-        is_enough = len(fitting) >= top and (spent >= model.budget or guess.step_seconds > fitting[0] * _TIME_MARGIN)
-        if is_hopeless or is_enough or spent >= 2 * max(model.budget, top):
-            break
-        spent += model.cost_of_pricing(layout)
+    def fitting_times(self) -> list[float]:
+        return sorted(price.step_seconds for price in self.priced.values() if price.peak_bytes <= self.limit)
+
+    def known(self, layout: Layout) -> Price:
+        return self.priced.get(layout) or self.guesses.get(layout) or self.rough[layout]
+
+    def shortlist(self, layouts: Sequence[Layout]) -> None:
+        """Those that may fit, by time, and some of the smallest in case none of them does."""
+        rough = {layout: self.model.rough_price(layout) for layout in layouts}
+        possible = sorted((one for one in rough if rough[one].peak_bytes < 1.3 * self.limit), key=rough.__getitem__)
+        safe = [one for one in possible if rough[one].peak_bytes < 0.8 * self.limit]
+        smallest = sorted(rough, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
+        self.rough |= rough
+        self.guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
+        self.distances = dict.fromkeys(self.guesses, math.inf)
+        for anchor in self.priced:
+            self._correct_by(anchor)
+
+    def most_promising(self, bound: float) -> Layout:
+        """The fastest within a bound on the memory, or else the smallest."""
+        guesses = self.guesses
+        return min(guesses, key=lambda one: (max(guesses[one].peak_bytes, bound), guesses[one].step_seconds))
+
+    def price(self, layout: Layout) -> None:
+        del self.guesses[layout]
+        self.spent += self.model.cost_of_pricing(layout)
         try:
-            priced[layout] = model.price(layout)
+            self.priced[layout] = self.model.price(layout)
         except PirError as error:
-            failures.append(error)
-            continue
-        narrow = may_narrow and priced[layout].peak_bytes > limit and model.narrowed(layout)
-        if narrow and narrow not in rough:
-            guesses[narrow] = rough[narrow] = model.rough_price(narrow)
-            distances[narrow] = math.inf
-        for other in guesses:
-            distance = _distance(other, layout)
-            if distance <= distances[other]:
-                distances[other], guesses[other] = (
-                    distance,
-                    _corrected(rough[other], rough[layout], priced[layout], distance),
-                )
-    if not priced:
-        raise failures[0]
-    return priced
+            self.failures.append(error)
+        else:
+            self._correct_by(layout)
+
+    def _correct_by(self, anchor: Layout) -> None:
+        for other in self.guesses:
+            distance = _distance(other, anchor)
+            if distance <= self.distances[other]:
+                self.distances[other] = distance
+                self.guesses[other] = _corrected(self.rough[other], self.rough[anchor], self.priced[anchor], distance)
+
+
+def _explore(search: _Search, top: int) -> None:
+    budget, limit = search.model.budget, search.limit
+    while search.guesses and search.spent < 2 * max(budget, top):
+        times = search.fitting_times()
+        # Late in the search, a plan that fits matters more than one that just might.
+        is_late = len(times) < top and search.spent >= budget / 2
+        layout = search.most_promising(limit * (0.97 if is_late else _MEMORY_MARGIN))
+        guess = search.guesses[layout]
+        is_hopeless = guess.peak_bytes > limit * _MEMORY_MARGIN and (times or len(search.priced) > 1)
+        is_enough = len(times) >= top and (search.spent >= budget or guess.step_seconds > times[0] * _TIME_MARGIN)
+        if is_hopeless or is_enough:
+            return
+        search.price(layout)
+
+
+def _explore_narrowed(search: _Search, layouts: Sequence[Layout]) -> None:
+    """Layouts that are fast but too large get a second chance, with 16-bit accumulators."""
+    limit, wide = search.limit, set(search.priced)
+    bar = min(search.fitting_times(), default=math.inf) * (1 - _NARROW_SAVING)
+    fast = (one for one in layouts if search.rough[one].step_seconds < bar)
+    too_large = (one for one in fast if limit < search.known(one).peak_bytes < 1.6 * limit)
+    search.shortlist(list(filter(None, map(search.model.narrowed, too_large))))
+    end = search.spent + search.model.budget / 4
+    while search.guesses and search.spent < end:
+        layout = search.most_promising(limit * _MEMORY_MARGIN)
+        guess = search.guesses[layout]
+        if guess.peak_bytes > limit * _MEMORY_MARGIN or guess.step_seconds > min([bar, *search.fitting_times()]):
+            break
+        search.price(layout)
+    search.priced = {one: price for one, price in search.priced.items() if one in wide or price.step_seconds < bar}
+
+
+def best_first(model: Model, layouts: Sequence[Layout], top: int, may_narrow: bool) -> dict[Layout, Price]:
+    """The layouts that were priced. If none fits, they include the one that comes nearest."""
+    search = _Search(model)
+    search.shortlist(layouts)
+    _explore(search, top)
+    if not search.priced:
+        raise search.failures[0]
+    if may_narrow:
+        _explore_narrowed(search, layouts)
+    return search.priced
