@@ -14,7 +14,7 @@ from pir_opt import api
 sys.path[:0] = [str(ROOT / "tests"), str(SHARED)]
 
 from mutants import mutants, verdict  # noqa: E402
-from proving import case_pairs, corpus_pairs, fuzz_pair, paddle_pairs  # noqa: E402
+from proving import TRAINING_PASSES, case_pairs, corpus_pairs, fuzz_pair, paddle_pairs, under_each_pass  # noqa: E402
 
 
 def model_pairs():
@@ -30,7 +30,7 @@ def model_pairs():
         model, batch = build(name)
         placed = judging.split_batch(importer(model, batch)[0], batch, Path(tempfile.mkdtemp()))
         step = api.transform(placed, "backward,optimizer{clip=1}")
-        yield name, step, api.transform(step, "zero{stage=3},gradient-merge,optimize-collectives,overlap")
+        yield from under_each_pass(name, step, TRAINING_PASSES)
 
 
 def judge_mutants(first, count):

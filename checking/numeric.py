@@ -199,8 +199,18 @@ class _Comparison:
         self._compare_startups(inputs)
 
     def _reference(self) -> tuple[Inputs, Result]:
-        tries: list[tuple[Inputs, Result]] = []
+        """A program may compute with an index before it uses it, and then needs smaller ones than its table allows."""
         uses = index_uses([op for block in main_blocks(self.source) for op in body_ops(block)])
+        try:
+            return self._reference_for(uses)
+        except PirError:
+            if all(use.limit <= 2 for use in uses.values()):
+                raise
+        self.result.not_made.append("indices above 1, since the source did not take all that its tables allow")
+        return self._reference_for({name: IndexUse(min(use.limit, 2)) for name, use in uses.items()})
+
+    def _reference_for(self, uses: Mapping[str, IndexUse]) -> tuple[Inputs, Result]:
+        tries: list[tuple[Inputs, Result]] = []
         has_special = any(use.special for use in uses.values())
         for special, positive in itertools.product((True, False) if has_special else (False,), (False, True)):
             chosen = uses if special else {name: IndexUse(use.limit) for name, use in uses.items()}

@@ -189,3 +189,11 @@ def test_training_that_is_chaotic_is_no_fault():
     b.output("loss", b.sin(h * h * 300).sum())
     step = api.transform(b.build(), api.Backward(), api.Optimizer(kind="sgd", lr=0.05))
     assert "update 3, by which the source itself diverges" in api.check(step, api.lower(step)).not_made
+
+
+def test_an_index_that_the_program_computes_with_is_kept_in_range():
+    b = api.Builder({"dp": 2})
+    ids = b.input("ids", [8, 4], ["shard(0)"], "int64")
+    b.output("y", b.embedding(ids + ids, b.parameter("table", [6, 3], ["replicate"])))
+    result = api.check(b.build(), api.lower(b.build()))
+    assert any("outputs" in line for line in result.passed) and "indices above 1" in result.not_made[0]

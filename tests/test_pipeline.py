@@ -160,3 +160,13 @@ def test_chunks_with_gathered_weights_or_recomputed_layers(order):
     model, train = llama(SIZES["tiny"], 2, 4, dp=2, tp=1), "backward,optimizer{kind=sgd lr=0.1}"
     staged = scheduled(model, "interleaved", 2, order.format(split="split-stages{stages=2 chunks=2}", train=train))
     assert_same_numbers(api.transform(model, train, api.GradientMerge()), api.lower(staged), 4)
+
+
+def test_overlap_waits_for_each_gradient_of_a_sum_from_the_next_stage():
+    b = api.Builder()
+    x = b.input("x", [4, 8]) @ b.parameter("w0", [8, 8])
+    y = b.tanh(x) @ b.parameter("w1", [8, 8]) @ b.parameter("w2", [8, 8]) @ b.parameter("w3", [8, 8])
+    b.output("loss", (b.tanh(y * x) * x).mean())
+    step = scheduled(api.transform(b.build(), *SGD), "1f1b", 2, api.SplitStages(stages=2))
+    lowered = api.transform(step, api.Overlap())
+    assert api.check(step, lowered).passed

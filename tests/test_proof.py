@@ -117,6 +117,17 @@ def tiny_step(dropout=0.0):
     return api.transform(b.build(), "backward,optimizer{kind=sgd}")
 
 
+@pytest.mark.parametrize("passes", ["master-weights{dtype=f16}", "gradient-merge,zero{stage=2}"])
+def test_indexing_along_an_axis(passes):
+    b = api.Builder({"dp": 2})
+    x, ids = b.input("x", [4, 3], ["shard(0)"], stop_gradient=False), b.input("ids", [4, 1], dtype="int64")
+    scores = x @ b.parameter("w", [3, 5])
+    written = b.put_along_axis(scores, ids, b.tanh(b.take_along_axis(scores, ids, axis=1)), axis=1)
+    b.output("loss", (written * written).mean())
+    source = api.transform(b.build(), "backward,optimizer")
+    assert api.check(source, api.lower(api.transform(source, passes)), prove=True).proved
+
+
 GROUP, BACKWARD = "group = #dist.group<#mesh, [dp]>", 'job = "backward", op_role = "backward"'
 BY_RANK = "#dist.offset<#mesh, [dp], size = 128, plus = 16>"
 NAN = """%zero = pd_op.full() {value = 0.0} : tensor<4x4xf32>

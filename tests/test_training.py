@@ -100,6 +100,14 @@ def test_merged_gradients_are_reduced_once_for_each_update(extra):
     assert traffic[0] == traffic[1]
 
 
+def test_an_inputs_gradient_is_not_left_scaled():
+    b = api.Builder({"dp": 2})
+    x = b.input("x", [4, 3], ["shard(0)"], stop_gradient=False)
+    b.output("loss", (x * b.parameter("w", [3], ["replicate"], fill=0.5)).sum())
+    step = api.transform(b.build(), "backward,optimizer,master-weights{dtype=f16}")
+    assert (api.run(api.lower(step), feeds={"x": np.ones((1, 4, 3), "float32")})["x@GRAD"] == 0.5).all()
+
+
 def test_clipping_acts_on_the_averaged_gradient():
     b = api.Builder()
     b.output("loss", (b.parameter("w", [1], fill=0) * b.input("g", [1])).sum())

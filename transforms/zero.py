@@ -10,6 +10,7 @@ from ..core.diagnostics import PirError
 from ..dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
+from ..dialects.pd_op import AddInplaceOp
 from ..dialects.pir.module import body_ops, is_variable, is_weight
 from .editing.editor import Editor, redirect
 from .editing.meshes import forget
@@ -49,6 +50,16 @@ def _split_further(spec: Spec, axis_names: Sequence[str]) -> TensorDistAttr:
     return split(min(range(spec.ndim), key=merit))
 
 
+def _accumulate_shards(editor: Editor, total: SSAValue, dist: TensorDistAttr) -> None:
+    """Each micro-batch's gradient is reduced to shards before it is added."""
+    retype(total, spec_of(total).with_dist(dist))
+    for op in readers_of(total):
+        if isinstance(op, AddInplaceOp) and op.x is total and spec_of(op.y).shape == spec_of(total).shape:
+            spec = spec_of(op.y).with_dist(dist)
+            op.operands[1] = editor.before(op).raw("dist.reshard", [op.y], [spec], {"anchored": True}).results[0]
+            forget(op, editor.meshes[op])
+
+
 def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: bool) -> None:
     """Reduces the update's gradient straight to shards: `at_once` in backward, or else when the update needs it."""
     chain = gradient_chain(update)
@@ -59,7 +70,7 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
     if editor.meshes.get(maker) is not dist.mesh or (maker.flag("anchored") and spec_of(raw).dist is dist):
         return
     if is_variable(maker) and at_once:
-        retype(raw, spec_of(raw).with_dist(dist))
+        _accumulate_shards(editor, raw, dist)
         return
     # Gradient merge averages its buffer in place before the update, and clears it afterwards.
     readers = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -83,9 +83,22 @@ def _positional_factor(base: str, call: Call, dims: Mapping[str, str]) -> str | 
     return letters and letters[call.arguments.get("axis", int(base == "flash_attn"))]
 
 
+def _rule(space: Space) -> Rule:
+    """Some ops are linear, though their rules pass no partial, since it would grow on the way."""
+    definition, rule = space.call.definition, space.rule
+    if rule.linear or any(slot.spec and slot.dims is None for slot in space.results):
+        return rule
+    if definition.forward:
+        incoming = (port.name for port in definition.operands if port.name.endswith("_grad"))
+        return replace(rule, linear=["+".join(incoming)])
+    if definition.name == "pd_op.put_along_axis" and space.call.reduce in ("assign", "add"):
+        return replace(rule, linear=["arr+values"])
+    return rule
+
+
 @bounded_cache
 def _form(space: Space, name: str) -> Form:
-    call, rule = space.call, space.rule
+    call, rule = space.call, _rule(space)
     definition = call.definition.forward or call.definition.pure_form or call.definition
     base = definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
 

@@ -11,9 +11,9 @@ from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import OpDistAttr
 from ...dialects.dist.tensors import wide
 from ...dialects.opdef.calls import constant_of
-from ...dialects.opdef.operation import Op, retype, spec_of
+from ...dialects.opdef.operation import Op, producer, retype, spec_of
 from ...dialects.pd_op import FullLikeOp
-from ...dialects.pir.module import dist_attr_of
+from ...dialects.pir.module import dist_attr_of, inputs_of
 from ..editing.editor import Editor, redirect
 from ..editing.meshes import put_on
 
@@ -56,12 +56,28 @@ def _skip_when(editor: Editor, update: Op, overflowed: SSAValue) -> None:
         b.assign_out_(b.where(flag, saved, velocity), velocity)
 
 
+def _unscale_outputs(editor: Editor, seed: Op, scale: SSAValue) -> None:
+    """A gradient that the program yields, such as an input's, keeps its meaning."""
+    scaled = set[SSAValue](seed.results)
+    for op in editor.ops:
+        if scaled.isdisjoint(inputs_of(op)):
+            continue
+        if op.definition.publishes:
+            gradient = op.operand_values[0]
+            dtype, b = spec_of(gradient).dtype, editor.after(producer(gradient), op_role="backward")
+            divisor = b.as_dtype(b.reshape(scale, []), wide(dtype))
+            op.operands[0] = b.as_dtype(b.divide(b.as_dtype(gradient, wide(dtype)), divisor), dtype)
+        elif op.role != "optimize":
+            scaled.update(op.results)
+
+
 def add_loss_scaling(block: Block, initial_scale: float) -> None:
     """One flag and one scale serve all stages, so every rank skips the same updates."""
     editor = Editor(block)
     gradients, seed = raw_gradients(editor.ops), _seed_of(editor.ops)
     everywhere = Mesh.union(list(dict.fromkeys(editor.meshes.values()))) if editor.meshes else None
     scale = editor.scalar("loss_scaling_0", "float32", everywhere, initial_scale, seed)
+    _unscale_outputs(editor, seed, scale)
     b = editor.after(seed)
     scaled = b.multiply(seed.results[0], b.as_dtype(b.reshape(scale, []), spec_of(seed.results[0]).dtype))
     redirect(seed.results[0], scaled, lambda user: user not in b.ops)

@@ -9,10 +9,9 @@ from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.order import job_of
 from ...analysis.execution.storage import Buffer, Storage
-from ...analysis.training import users_of_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of
+from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of, users_of
 from ...dialects.pd_op import AssignOutInplaceOp, CastOp, DivideOp, EmbeddingOp, FullOp
 from ...dialects.pd_op.reshaping import Movement
 from ...dialects.pir.module import body_ops, inputs_of, set_body
@@ -99,7 +98,7 @@ def _with_started_receives(ops: Sequence[Op]) -> list[Op]:
     for op in ops:
         for value in (value for value in inputs_of(op) if value in started):
             started.discard(value)
-            reader = users_of_op(op)[0] if op.definition.is_plumbing else op
+            reader = next(iter(users_of(op.results[0])), op) if op.definition.is_plumbing else op
             wait = b.like(reader).raw("pir.wait", [value], [spec_of(value)])
             replace_uses(value, wait.results[0])
             wait.set_operand(0, value)

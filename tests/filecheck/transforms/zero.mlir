@@ -2,7 +2,11 @@
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=momentum --zero=stage=2 --lower-reshard | filecheck %s --check-prefix TWO
 // RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer=kind=momentum --zero=stage=3 --lower-reshard | filecheck %s --check-prefix THREE
 // RUN: pir-opt --check-each %s --backward --optimizer=kind=momentum --zero=axis=dp,cp --lower-reshard | filecheck %s --check-prefix AXES
+// RUN: pir-opt --check-each %examples/mlp.mlir --backward --optimizer --gradient-merge --propagate --zero=stage=2 --lower-reshard | filecheck %s --check-prefix MERGED
 // RUN: not pir-opt %examples/mlp.mlir --backward --optimizer --zero=axis=data 2>&1 | filecheck %s --check-prefix AXIS
+
+// MERGED: %[[SHARDS:.*]] = dist.reduce_scatter
+// MERGED-NEXT: pd_op.add_(%w1_GRAD_MERGE, %[[SHARDS]])
 
 // ONE: %w0_velocity_0 = {{.*}} : !f32_16x32_S0_S1
 // ONE: %w0 = {{.*}} : !f32_16x32_R_S1
