@@ -24,7 +24,7 @@ from ...dialects.opdef.operation import Op, kind_of, retype, spec_of
 from ...dialects.opdef.schema import Call, NotConstant, OpSchema
 from ...dialects.pir.module import layout_of, program_of, ranks_of, specs_in
 from ..framework.patterns import DefinitionPattern
-from .steps import StepLowering, reduce_together
+from .steps import StepLowering, gather_together, reduce_together
 from .tiles import from_local, rank_for, to_local
 
 
@@ -108,10 +108,12 @@ class LowerRelabel(RewritePattern):
 
 
 class LowerBucket(RewritePattern):
-    """Runs the neighbouring reductions that have one `bucket` number as one collective."""
+    """Runs the neighbouring collectives that have one `bucket` number as one collective."""
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: dist.AllReduceOp | dist.ReduceScatterOp, rewriter: PatternRewriter, /) -> None:
+    def match_and_rewrite(
+        self, op: dist.AllReduceOp | dist.ReduceScatterOp | dist.AllGatherOp, rewriter: PatternRewriter, /
+    ) -> None:
         members: list[Op] = [op]
         while isinstance(following := members[-1].next_op, type(op)) and "bucket" in op.attributes:
             if following.attr("bucket") != op.attr("bucket"):
@@ -123,9 +125,11 @@ class LowerBucket(RewritePattern):
         b = Emitter().like(op)
         steps = [_step(b, member, rank) for member in members]
         steps[0].cause = f"a bucket of {len(members)}, first for {steps[0].cause}"
-        tiles = reduce_together(
-            op.definition.short_name, steps, [to_local(b, m.operand_values[0], rank) for m in members]
-        )
+        values = [to_local(b, member.operand_values[0], rank) for member in members]
+        if isinstance(op, dist.AllGatherOp):
+            tiles = gather_together(steps, values)
+        else:
+            tiles = reduce_together(op.definition.short_name, steps, values)
         results = [from_local(b, tile, step.dst) for tile, step in zip(tiles, steps)]
         rewriter.insert(b.ops, InsertPoint.before(op))
         for member, result in zip(members, results):

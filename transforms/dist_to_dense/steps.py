@@ -205,3 +205,17 @@ def reduce_together(kind: str, steps: Sequence[StepLowering], values: Sequence[S
             part = reshaped(b, part, shapes[index])
             results[index] = steps[index].unstacked(part) if scatters else part
     return [results.get(index) or getattr(step, kind)(value) for index, (step, value) in enumerate(zip(steps, values))]
+
+
+def gather_together(steps: Sequence[StepLowering], values: Sequence[SSAValue]) -> list[SSAValue]:
+    """Runs a bucket of all-gathers as one, with a row for each member of the group."""
+    first, filled = steps[0], [index for index, step in enumerate(steps) if 0 not in step.block]
+    b, count, results = first.b, first.group.size, dict[int, SSAValue]()
+    if len(filled) > 1:
+        sizes = [math.prod(steps[index].block) for index in filled]
+        row = b.concat([reshaped(b, steps[i].stacked(values[i]), [1, size]) for i, size in zip(filled, sizes)], 1)
+        rows = b.all_gather(row, nranks=count, group=first.group, cause=first.cause)
+        for index, part in zip(filled, b.split(rows, sizes, 1)):
+            height, *rest = steps[index].block
+            results[index] = steps[index].unstacked(reshaped(b, part, [count * height, *rest]))
+    return [results.get(index) or step.all_gather(value) for index, (step, value) in enumerate(zip(steps, values))]

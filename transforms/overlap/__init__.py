@@ -19,7 +19,8 @@ class Overlap(Pass):
 
     A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
     backward, an input's gradient while its weight's is computed. Weights are gathered ahead of their use, and a
-    pipeline's tensors travel as soon as they are ready. In a program that is dense already, only the waits move.
+    pipeline's tensors travel as soon as they are ready. Under ZeRO, a layer's small weights share one collective, and
+    so do their gradients. In a program that is dense already, only the waits move.
     """
 
     name = "overlap"
@@ -42,8 +43,9 @@ class Overlap(Pass):
         sizes = (bytes_of_a_layer(body_ops(main)) for main in main_blocks(module))
         limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
         if is_whole and meshes_in(body_ops(block)):
-            hoister = Hoister(body_ops(block))
-            hoister.gather_ahead(limit)
+            hoister = Hoister(body_ops(block), limit)
+            hoister.gather_ahead()
+            hoister.scatter_together()
             hoister.reduce_in_backward()
             hoister.regather_ahead()
             hoister.reduce_beside_weight_gradients()

@@ -18,10 +18,7 @@ from ...dialects.pd_op import AddNOp, CastOp, MatmulGradOp, ReshapeGradOp, Trans
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import is_weight
 from ..editing.splitting import split_off
-
-
-def _bytes(op: Op) -> int:
-    return max(spec_of(value).largest_tile.nbytes for value in (op.operand_values[0], op.results[0]))
+from .buckets import Buckets, bytes_of
 
 
 def _is_weight_gather(op: Op) -> bool:
@@ -43,8 +40,8 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
 
 
 class Hoister:
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops, self.accesses = ops, Accesses(ops)
+    def __init__(self, ops: Sequence[Op], limit: int) -> None:
+        self.ops, self.limit, self.accesses, self.buckets = ops, limit, Accesses(ops), Buckets(ops, limit)
         self.position = {op: index for index, op in enumerate(ops)}
         # The ops that go just before each position.
         self.due: dict[int, list[Op]] = {}
@@ -58,22 +55,50 @@ class Hoister:
             self.due.setdefault(position, []).extend(ops)
             self.moved.update(ops)
 
-    def gather_ahead(self, limit: int) -> None:
-        """A weight is gathered as soon as no more than `limit` bytes of gathered ones wait for their use."""
+    def gather_ahead(self) -> None:
+        """Weights are gathered as soon as no more than `limit` bytes of gathered ones wait for their use."""
         parts: dict[object, list[Op]] = {}
         for op in filter(_is_weight_gather, self.ops):
             if not self.accesses.written_between(op.operand_values[0], -1, self.position[op]):
                 parts.setdefault((job_of(op), spec_of(op.results[0]).placed.mesh), []).append(op)
         for gathers in parts.values():
-            waiting: deque[Op] = deque()
-            for op in gathers:
-                waiting.append(op)
-                while len(waiting) > 1 and sum(map(_bytes, list(waiting)[1:])) > limit:
+            waiting: deque[list[Op]] = deque()
+            for bucket in self._declared_in_time(self.buckets.grouped(gathers)):
+                waiting.append(bucket)
+                while len(waiting) > 1 and sum(map(bytes_of, list(waiting)[1:])) > self.limit:
                     waiting.popleft()
                 # It follows the gather whose result is used next, which stays where it is needed or has moved already.
-                first = max(self.position[waiting[0]], self.position[producer(op.operand_values[0])])
-                if waiting[0] is not op and first < self.position[op]:
-                    self.move([op], first + 1)
+                after = max(self.position[waiting[0][0]], *map(self._declared_at, bucket))
+                self.buckets.mark(bucket)
+                self.move(bucket, min(after + 1, self.position[bucket[0]]))
+
+    def _declared_at(self, gather: Op) -> int:
+        return self.position[producer(gather.operand_values[0])]
+
+    def _declared_in_time(self, buckets: Sequence[list[Op]]) -> list[list[Op]]:
+        """A bucket falls apart if its first member is needed before all its weights are declared."""
+        kept: list[list[Op]] = []
+        for bucket in buckets:
+            is_possible = max(map(self._declared_at, bucket)) < self.position[bucket[0]]
+            kept += [bucket] if is_possible else [[op] for op in bucket]
+        return sorted(kept, key=lambda bucket: self.position[bucket[0]])
+
+    def scatter_together(self) -> None:
+        """The gradients that backward reduces to shards wait for the last of their bucket."""
+        scatters = (
+            op
+            for op in self.ops
+            if isinstance(op, ReduceScatterOp) and op.role == "backward" and not self.accesses.is_written(op.x)
+        )
+        for bucket in self.buckets.grouped(op for op in scatters if self._is_only_for_the_update(op)):
+            last = self.position[bucket[-1]]
+            if len(bucket) > 1 and all(self.position[user] > last for op in bucket for user in users_of(op.results[0])):
+                self.buckets.mark(bucket)
+                self.move(bucket, last)
+
+    @staticmethod
+    def _is_only_for_the_update(op: Op) -> bool:
+        return all(user.role == "optimize" for user in users_of(op.results[0]))
 
     def regather_ahead(self) -> None:
         """What backward gathers again, from a tensor that forward has kept, starts one product earlier."""
@@ -135,7 +160,7 @@ class Hoister:
         """Each reduction of the update, or bucket of them, goes right after the last gradient that it needs."""
         units: dict[object, list[Op]] = {}
         for op in self.ops:
-            if isinstance(op, AllReduceOp | ReduceScatterOp) and op.role != "forward":
+            if isinstance(op, AllReduceOp | ReduceScatterOp) and op.role != "forward" and op not in self.moved:
                 units.setdefault(op.attr("bucket", op), []).append(op)
         for members in units.values():
             chains = [self.chain(op.operand_values[0]) for op in members]

@@ -1,0 +1,52 @@
+"""Groups ZeRO's small collectives by layer, since each call has a fixed cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ...analysis.execution.order import job_of
+from ...analysis.layers import repeated_layers
+from ...dialects.dist import AllGatherOp, ReduceScatterOp
+from ...dialects.dist.placement import Partial
+from ...dialects.opdef.operation import Op, spec_of
+
+# Beyond this, copying into a bucket and out of it costs about what the calls do.
+_LARGEST = 8 << 20
+
+
+def bytes_of(ops: Iterable[Op]) -> int:
+    """What collectives hold while they run."""
+    return sum(max(spec_of(value).largest_tile.nbytes for value in (op.operand_values[0], op.results[0])) for op in ops)
+
+
+class Buckets:
+    def __init__(self, ops: Sequence[Op], limit: int) -> None:
+        self.layer_of, self.limit = repeated_layers(ops), min(limit, _LARGEST)
+        self.last_number = max((op.attr("bucket", -1) for op in ops), default=-1)
+
+    def _kind(self, op: Op) -> object:
+        """Collectives of one kind can share a call."""
+        layer = self.layer_of(op.attr("struct_name", ""))
+        src, dst = spec_of(op.operand_values[0]), spec_of(op.results[0])
+        if layer is None or not isinstance(op, AllGatherOp | ReduceScatterOp) or "bucket" in op.attributes:
+            return op
+        pairs = zip(src.placed.placements, dst.placed.placements)
+        changes = tuple(old is not new and (old if isinstance(old, Partial) else True) for old, new in pairs)
+        return type(op), dst.placed.mesh, changes, src.dtype, op.role, job_of(op), layer
+
+    def grouped(self, ops: Iterable[Op]) -> list[list[Op]]:
+        """In the order of their first members."""
+        groups, filling = list[list[Op]](), dict[object, list[Op]]()
+        for op in ops:
+            kind = self._kind(op) if bytes_of([op]) < self.limit else op
+            if kind not in filling or bytes_of([*filling[kind], op]) > self.limit:
+                groups.append([])
+                filling[kind] = groups[-1]
+            filling[kind].append(op)
+        return groups
+
+    def mark(self, members: Sequence[Op]) -> None:
+        if len(members) > 1:
+            self.last_number += 1
+            for op in members:
+                op.set_attr("bucket", self.last_number)
