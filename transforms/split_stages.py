@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from ..analysis.sharding.cuts import balanced_cuts, spine_of
 from ..analysis.sharding.meshes import tensor_inputs
@@ -50,9 +50,18 @@ def _forward_places(ops: Sequence[Op], count: int) -> dict[Op, int]:
         for place, run in enumerate(balanced_cuts(spine, count, _inside_cloned_segments(ops, set(spine))))
         for op in run
     }
+    written = {value for op in ops if op.role == "forward" for value in written_values(op)}
+    # For a buffer that is written in place, the place of the next op that uses it.
+    next_place: dict[SSAValue, int] = {}
     for op in reversed(ops):
-        if op.role == "forward" and not op.definition.is_plumbing and op not in places and not _is_source(op):
-            places[op] = min((places[user] for user in users_of_op(op) if user in places), default=count - 1)
+        if op.role != "forward" or op.definition.is_plumbing or _is_source(op):
+            continue
+        buffers = written.intersection(tensor_inputs(op))
+        if op not in places:
+            limits = [places[user] for user in users_of_op(op) if user in places]
+            limits += [next_place[value] for value in buffers if value in next_place]
+            places[op] = min(limits, default=count - 1)
+        next_place.update(dict.fromkeys(buffers, places[op]))
     return places
 
 

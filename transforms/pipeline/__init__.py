@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.timeline import Job, check_coverage, play
 from ...analysis.sharding.stages import micro_batch_ops, places_of, stage_meshes
@@ -12,6 +12,7 @@ from ...core.diagnostics import PirError, UsageError, nearest
 from ...dialects import pir
 from ...dialects.dist.mesh import Mesh
 from ...dialects.opdef.operation import Op, producer, users_of
+from ...dialects.pd_op import AddInplaceOp
 from ...dialects.pir import CombineOp, ScheduleOp
 from ...dialects.pir.module import (
     body_ops,
@@ -50,7 +51,9 @@ def _split_weight_gradients(block: Block) -> None:
             or not op.operand_values
         ):
             continue
-        if is_late(users_of_op(op)):
+        readers = (other for value in written_values(op) for other in readers_of(value))
+        later = [other for other in readers if editor.position.get(other, -1) > editor.position[op]]
+        if is_late([*users_of_op(op), *later]):
             late.add(op)
         elif op.definition.forward is not None and not op.definition.has_lists:
             for_weights = [result.first_use is not None and is_late(readers_of(result)) for result in op.results]
@@ -67,6 +70,32 @@ def _job_name(kind: str, chunk: int, chunks: int) -> str:
     return f"{kind}{chunk}" if chunks > 1 else kind
 
 
+def _writes_seen(ops: Sequence[Op]) -> dict[tuple[Op, SSAValue], frozenset[Op]]:
+    """For each use of a buffer that is written in place, the writes before it. Additions may come in any order."""
+    writers = {value: frozenset[Op]() for op in ops for value in written_values(op)}
+    seen: dict[tuple[Op, SSAValue], frozenset[Op]] = {}
+    for op in (op for op in ops if not op.definition.is_plumbing):
+        for value in (value for value in content_inputs(op) if value in writers):
+            if not (isinstance(op, AddInplaceOp) and value is op.x):
+                seen[op, value] = writers[value]
+        for value in written_values(op):
+            writers[value] |= {op}
+    return seen
+
+
+def _verify_order(ops: Sequence[Op], ordered: Sequence[Op]) -> None:
+    hint, made = "check any chunk_id, and split into stages or chunks before --recompute", set[Op]()
+    for op in ordered:
+        if any(producer(value) not in made for value in op.operand_values):
+            raise PirError(f"{op.name} reads a value from later in the pipeline", op, hint)
+        made.add(op)
+    before = _writes_seen(ops)
+    for (op, value), writers in _writes_seen(ordered).items():
+        for writer in writers ^ before[op, value]:
+            message = f"the jobs would swap {op.name} and {writer.name}, which overwrites its operand"
+            raise PirError(message, op, "put both in one chunk, or read a copy that is made with assign")
+
+
 def _mark_jobs(editor: Editor, stages: Sequence[Mesh], chunks: int) -> None:
     """Also puts the ops in the order of their jobs, so that a copy is made by the first job that needs it."""
     keys: dict[Op, tuple[int, int]] = {}
@@ -80,12 +109,8 @@ def _mark_jobs(editor: Editor, stages: Sequence[Mesh], chunks: int) -> None:
             op = users_of(op.results[0])[0] if isinstance(op, CombineOp) else producer(op.operand_values[0])
         return keys.get(op) or (-1 if is_variable(op) or op.definition.is_plumbing else len(_KINDS), 0)
 
-    ordered, seen = sorted(editor.ops, key=key), set[Op]()
-    for op in ordered:
-        if any(producer(value) not in seen for value in op.operand_values):
-            hint = "check any chunk_id, and split into stages or chunks before --recompute"
-            raise PirError(f"{op.name} reads a value from later in the pipeline", op, hint)
-        seen.add(op)
+    ordered = sorted(editor.ops, key=key)
+    _verify_order(editor.ops, ordered)
     set_body(editor.block, ordered)
 
 
