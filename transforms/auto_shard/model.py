@@ -10,8 +10,10 @@ from xdsl.ir import SSAValue
 from ...analysis.sharding.strategies import space_of
 from ...analysis.slots import operand_slots, result_slots, written_values
 from ...analysis.training import content_inputs, readers_of
+from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import DEFINITIONS
+from ...dialects.opdef.values import value_key
 from ...dialects.pir.module import dist_attr_of
 
 
@@ -37,6 +39,12 @@ def repeat_classes(signatures: Sequence[Hashable]) -> list[int]:
     return [start + (i - start) % period if start <= i < start + length + period else i for i in range(len(sequence))]
 
 
+def _signature(op: Op) -> Hashable:
+    """By value, since a cache that fills up gives equal ops different calls."""
+    arguments = map(value_key, call_of(op).arguments.values())
+    return op.name, dist_attr_of(op), *arguments, *map(spec_of, (*operand_slots(op), *result_slots(op)))
+
+
 class Model:
     """`state_copies` is the optimizer's state in float32 tensors for each weight."""
 
@@ -55,10 +63,7 @@ class Model:
                 self.ops.append(op)
                 self.varying.update(result_slots(op))
         self.junctions = set(filter(self._is_junction, self.ops))
-        pins = (
-            (space_of(op), dist_attr_of(op), *map(spec_of, (*operand_slots(op), *result_slots(op)))) for op in self.ops
-        )
-        self.classes = dict(zip(self.ops, repeat_classes(list(pins))))
+        self.classes = dict(zip(self.ops, repeat_classes(list(map(_signature, self.ops)))))
         self.saved = {op: self._saved_by(op) for op in self.ops}
 
     @staticmethod
