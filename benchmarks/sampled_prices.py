@@ -1,4 +1,4 @@
-"""Prices from a sample of layers over those of the whole program, for random layouts: python sampled_prices.py [COUNT]"""
+"""Prices from a sample of layers over whole programs, for random layouts: python sampled_prices.py [COUNT]"""
 
 import random
 import sys
