@@ -98,7 +98,13 @@ def test_the_best_plan_is_written_proved_and_priced_alike(tmp_path):
 
 @pytest.mark.parametrize(
     "layout",
-    ["tp=2 pp=2 vpp=2 sp=1 zero=1", "zero=3 recompute=selective micro-batch=4", "cp=2 pp=2 zero=2 recompute=full"],
+    [
+        "tp=2 pp=2 vpp=2 sp=1 zero=1",
+        "zero=3 recompute=selective micro-batch=4",
+        "cp=2 pp=2 zero=2 recompute=full",
+        "tp=2 pp=2 sp=1 zero=2",
+        "pp=2 zero=3",
+    ],
 )
 def test_a_sample_of_few_layers_prices_the_whole(layout):
     model = Decoder(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, api.Cluster.load("h100"), 64)

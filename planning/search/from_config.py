@@ -15,7 +15,7 @@ from ...transforms.framework.driver import transform
 from .decoder import EMBEDDING, HEAD, LAYER, decoder
 from .layout import Layout
 from .model import Model
-from .sampling import Sample
+from .sampling import Sample, sampled_layers
 from .sketch import Sketch, tallies
 from .stages import Costs, Price, pipeline_price
 from .training import TRAINING
@@ -62,7 +62,8 @@ class Decoder(Model):
         return Sketch(self.cluster, 2 * self.length * self.config.width, *parts)
 
     def _key(self, layout: Layout) -> object:
-        return layout._replace(pp=min(layout.pp, 2), vpp=1), layout.micro_batches(self.global_batch) > 1
+        is_merged = layout.micro_batches(self.global_batch) > 1
+        return layout._replace(pp=min(layout.pp, 2), vpp=1), is_merged, sampled_layers(self.layers, layout)
 
     def sample(self, layout: Layout) -> Sample:
         return Sample(self.config, layout, self.length, layout.micro_batches(self.global_batch))

@@ -62,10 +62,15 @@ def _layer(fewer: Cost, more: Cost) -> Cost:
     return more.plus(fewer, -1)._replace(forward_scratch=0, backward_scratch=0, update_scratch=0)
 
 
-def _end(own: Cost, one: Cost, two: Cost) -> Cost:
-    """What the embedding or the head adds to a chunk of one layer."""
-    scratch = (max(mine - theirs, 0) for mine, theirs in zip(own[-3:], two[-3:]))
-    return Cost(*own.plus(one, -1)[:-3], *scratch)
+def _end(own: Cost, fewer: Cost, more: Cost) -> Cost:
+    """What the embedding or the head adds to a chunk that is otherwise like `fewer`."""
+    scratch = (max(mine - theirs, 0) for mine, theirs in zip(own[-3:], more[-3:]))
+    return Cost(*own.plus(fewer, -1)[:-3], *scratch)
+
+
+def sampled_layers(layers: int, layout: Layout) -> int:
+    """Of the sample's shortest chunk. ZeRO 3 gathers a layer ahead, so a long chunk settles into its pace later."""
+    return (1 if layout.pp > 1 else 2) + (layout.zero == 3 and layers > 2 * layout.pp * layout.vpp)
 
 
 class Sample:
@@ -73,13 +78,14 @@ class Sample:
 
     def __init__(self, config: DecoderConfig, layout: Layout, seq: int, micro_batches: int) -> None:
         self.stage_size, self.micro_batches = layout.stage_size, min(micro_batches, 2)
-        self.is_staged = layout.pp > 1
+        self.is_staged, self.layers = layout.pp > 1, sampled_layers(config.layers, layout)
         layout = layout._replace(pp=4 if self.is_staged else 1, vpp=1)
 
         def lowered_with(*runs: int) -> ModuleOp:
             return lowered(transform(decoder(config, layout, seq, runs), *TRAINING), layout, self.micro_batches)
 
-        modules = [lowered_with(1, 1, 2, 1)] if self.is_staged else [lowered_with(2), lowered_with(3)]
+        few = self.layers
+        modules = [lowered_with(few, few, few + 1, few)] if self.is_staged else map(lowered_with, (few, few + 1))
         self.programs = [{program: computing_of(program) for program in programs_of(module)} for module in modules]
 
     def _stage_costs(self, programs: dict[Op, Computing], cluster: Cluster) -> list[tuple[Cost, float]]:
@@ -97,9 +103,12 @@ class Sample:
         found, leads = zip(*(pair for programs in self.programs for pair in self._stage_costs(programs, cluster)))
         if not self.is_staged:
             layer = _layer(*found)
-            return Costs(found[1].plus(layer, -3), layer, Cost(), Cost())
-        first, one, two, last = found
-        layer, ops = _layer(one, two), (op for own in self.programs[0].values() for op in own.execution.ops)
+            return Costs(found[1].plus(layer, -self.layers - 1), layer, Cost(), Cost())
+        first, fewer, more, last = found
+        layer, ops = _layer(fewer, more), (op for own in self.programs[0].values() for op in own.execution.ops)
         sends = (op for op in ops if op.definition.communicates == "send" and op.role == "forward")
         boundary = max((payload(op).nbytes for op in sends), default=0)
-        return Costs(two.plus(layer, -2), layer, _end(first, one, two), _end(last, one, two), boundary, leads[1])
+        # The embedding's gradient comes last, when the layers have freed what they kept.
+        first = first._replace(backward_scratch=first.backward_scratch + self.layers * layer.kept)
+        embedding, head = _end(first, fewer, more), _end(last, fewer, more)
+        return Costs(more.plus(layer, -self.layers - 1), layer, embedding, head, boundary, leads[1])

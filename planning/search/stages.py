@@ -59,7 +59,10 @@ class Costs(NamedTuple):
     lead: float = 0.0
 
     def of(self, layers: int, is_first: bool, is_last: bool) -> Cost:
-        return self.base.plus(self.layer, layers).plus(self.embedding, is_first).plus(self.head, is_last)
+        # The embedding's gradient takes the room that the chunk's layers have freed by then.
+        scratch = max(self.embedding.backward_scratch - layers * self.layer.kept, 0)
+        embedding = self.embedding._replace(backward_scratch=scratch)
+        return self.base.plus(self.layer, layers).plus(embedding, is_first).plus(self.head, is_last)
 
 
 @bounded_cache
