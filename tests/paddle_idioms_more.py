@@ -15,6 +15,10 @@ def image(x):
     return x.reshape([4, 2, 4, 6])
 
 
+def volume(x):
+    return x.reshape([4, 2, 3, 4, 2])
+
+
 def filters(x, *shape):
     return x.mean(0).flatten().tile([4])[: math.prod(shape)].reshape(shape)
 
@@ -89,6 +93,18 @@ IDIOMS = {
     "conv": lambda x, y, ids: F.conv2d(image(x), filters(x, 4, 1, 3, 2), None, 2, [1, 2], [1, 2], 2),
     "conv_same": lambda x, y, ids: F.conv2d(
         x.reshape([4, 4, 6, 2]), filters(x, 3, 2, 2, 3), None, 2, "SAME", data_format="NHWC"
+    ),
+    "conv3d": lambda x, y, ids: joined(
+        F.conv3d(volume(x), filters(x, 4, 1, 2, 3, 2), None, [2, 1, 1], [1, 1, 0], [2, 1, 1], 2),
+        F.conv3d(volume(x), filters(x, 3, 2, 2, 2, 2), None, 2, "SAME", data_format="NDHWC"),
+        F.conv3d_transpose(volume(x), filters(x, 2, 3, 2, 2, 2), None, [2, 1, 2], [1, 0, 0]),
+    ),
+    "pool3d": lambda x, y, ids: joined(
+        F.max_pool3d(volume(x), 2, 1),
+        F.avg_pool3d(volume(x), [3, 2, 2], 2, [1, 0, 1], ceil_mode=True),
+        F.avg_pool3d(volume(x), 2, 1, 1, exclusive=False, data_format="NDHWC"),
+        F.adaptive_avg_pool3d(volume(x), [2, 3, 1]),
+        F.adaptive_max_pool3d(volume(x), [2, 3, 1]),
     ),
     "conv1d": lambda x, y, ids: F.conv1d(x, filters(x, 6, 1, 3), padding=1, groups=6),
     "conv_transpose": lambda x, y, ids: F.conv2d_transpose(image(x), filters(x, 2, 3, 3, 2), None, 2, 1, 1, 1, 2),

@@ -177,6 +177,12 @@ def vector_norm(o: Out, x: Term, order: float, dims: Sequence[int] | None) -> Te
     return x.raw("p_norm", [rows], [o.spec], porder=float(order), axis=len(kept), asvector=False)
 
 
+@converts("_cdist_forward")
+def distances(o: Out, x: Term, y: Term, order: float) -> Term:
+    differences = x.view(*x.shape[:-1], 1, -1) - y.view(*y.shape[:-2], 1, *y.shape[-2:])
+    return vector_norm(o, differences, order, [-1])
+
+
 def _position(o: Out, x: Term, dim: int | None, name: str) -> Term:
     return x.call(name, x, dim or 0, flatten=dim is None, dtype="int64").view(*o.spec.shape)
 

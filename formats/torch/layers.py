@@ -1,4 +1,4 @@
-"""`aten`'s products, norms, losses, attention and image ops."""
+"""`aten`'s products, norms, losses and attention."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...dialects.pd_op.normalization import batch_normalized
 from .table import Out, converts
 
 _NONE, _MEAN = 0, 1
+_BAG_MEAN, _BAG_MAX = 1, 2
 
 converts("mm", "bmm", "matmul")(lambda o, x, y: x.matmul(y))
 converts("_softmax")(lambda o, x, dim: o.term(x).softmax(axis=dim))
@@ -48,6 +49,37 @@ def embedding(o: Out, weight: Term, ids: Term, padding: int, scales_by_frequency
     require(not scales_by_frequency, "it scales the gradient by frequency")
     rows = ids.embedding(weight)
     return rows if padding < 0 else ids.equal(ids.like(padding)).view(*ids.shape, 1).choose(rows.detached(), rows)
+
+
+@converts("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    o: Out,
+    weight: Term,
+    ids: Term,
+    starts: Term,
+    scales_by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    shares: Term | None,
+    _has_end: bool,
+    padding: int,
+) -> list[Term]:
+    require(mode != _BAG_MAX, "it is supported for sums and means")
+    rows, places = (
+        embedding(o, weight, ids, -1, scales_by_frequency),
+        Term(o.b, o.b.arange(0, ids.shape[0], 1, dtype="int64")),
+    )
+    bags = places.view(-1, 1).greater_equal(starts.to("int64")).to("int64").sum([1]) - 1
+    # Ids beyond the last bag's end belong to none.
+    counts = ids.not_equal(ids.like(padding)).logical_and(bags < o.spec.shape[0])
+    bags, ones = counts.choose(bags, 0), counts.to(rows.dtype).view(-1, 1)
+
+    def summed(x: Term) -> Term:
+        zeros = Out(o.b, o.spec.with_shape([o.spec.shape[0], x.shape[1]])).filled(0)
+        return zeros.put_along_axis(bags.view(-1, 1).broadcast(x.shape), x, axis=0, reduce="add")
+
+    total = summed(rows * (ones * shares.view(-1, 1) if shares else ones))
+    return [total / summed(ones).maximum(ones.like(1)) if mode == _BAG_MEAN else total]
 
 
 @converts("dropout")
@@ -166,94 +198,6 @@ def cross_entropy(
         return losses
     summed = losses.to(wide(x.dtype)).sum([])
     return summed / total.to(summed.dtype) if reduction == _MEAN else summed
-
-
-@converts("convolution")
-def convolution(
-    o: Out,
-    x: Term,
-    filter: Term,
-    bias: Term | None,
-    strides: Sequence[int],
-    paddings: Sequence[int],
-    dilations: Sequence[int],
-    is_transposed: bool,
-    _: Sequence[int],
-    groups: int,
-) -> Term:
-    require(x.ndim in (3, 4), "it is supported in one and two dimensions")
-
-    def planar(shape: Sequence[int]) -> list[int]:
-        return [*shape[:2], *[1] * (4 - len(shape)), *shape[2:]]
-
-    def pair(given: Sequence[int], neutral: int) -> tuple[int, int]:
-        return given[0] if x.ndim == 4 else neutral, given[-1]
-
-    attrs = {
-        "strides": pair(strides, 1),
-        "paddings": pair(paddings, 0),
-        "dilations": pair(dilations, 1),
-        "groups": groups,
-    }
-    operands = [x.view(*planar(x.shape)), filter.view(*planar(filter.shape))]
-    name = "conv2d_transpose" if is_transposed else "conv2d"
-    y = x.raw(name, operands, [o.spec.with_shape(planar(o.spec.shape))], **attrs).view(*o.spec.shape)
-    return y + bias.along(1, x.ndim) if bias else y
-
-
-def _pool(
-    o: Out, x: Term, kind: str, window: Sequence[int], strides: Sequence[int], paddings: Sequence[int], **attrs: bool
-) -> Term:
-    require(x.ndim == 4, "it needs a batch of images")
-    settings = {"strides": (*(strides or window),) * 2, "paddings": (*paddings,) * 2}
-    fixed = {"data_format": "NCHW", "global_pooling": False, "padding_algorithm": "EXPLICIT", "pooling_type": kind}
-    given = {name: pair[:2] for name, pair in settings.items()} | fixed | {"adaptive": False, "exclusive": True} | attrs
-    return x.raw("pool2d", [x, x.table([window[0], window[-1]], [2], "int64")], [o.spec], **given)
-
-
-@converts("max_pool2d_with_indices")
-def max_pool(
-    o: Out, x: Term, window: Sequence[int], strides: Sequence[int], paddings: Sequence[int], dilations: Sequence[int]
-) -> list[Term]:
-    require(set(dilations) == {1}, "it is dilated")
-    return [_pool(o, x, "max", window, strides, paddings)]
-
-
-@converts("avg_pool2d")
-def average_pool(
-    o: Out,
-    x: Term,
-    window: Sequence[int],
-    strides: Sequence[int],
-    paddings: Sequence[int],
-    _: bool,
-    counts_padding: bool,
-    divisor: int | None,
-) -> Term:
-    require(divisor is None, "it overrides the divisor")
-    return _pool(o, x, "avg", window, strides, paddings, exclusive=not counts_padding)
-
-
-converts("_adaptive_avg_pool2d")(lambda o, x, size: _pool(o, x, "avg", size, [1], [0], adaptive=True))
-
-
-def _resized(o: Out, x: Term, method: str, is_aligned: bool, factors: Sequence[float] | None) -> Term:
-    attrs = {"interp_method": method, "align_corners": is_aligned, "align_mode": 0, "data_format": "NCHW"}
-    return x.raw(f"{method}_interp", [x], [o.spec], scale=tuple(map(float, factors or ())), **attrs)
-
-
-converts("upsample_bilinear2d.vec")(lambda o, x, _, aligned, factors: _resized(o, x, "bilinear", aligned, factors))
-converts("upsample_nearest2d.vec")(lambda o, x, _, factors: _resized(o, x, "nearest", False, factors))
-
-
-@converts("adaptive_avg_pool1d")
-def adaptive_pool(o: Out, x: Term, size: Sequence[int]) -> Term:
-    planar = Out(o.b, o.spec.with_shape([*(1, *o.spec.shape)[-3:-1], 1, size[0]]))
-    images = x.view(*planar.spec.shape[:3], -1)
-    return _pool(planar, images, "avg", [1, size[0]], [1], [0], adaptive=True).view(*o.spec.shape)
-
-
-converts("adaptive_max_pool2d")(lambda o, x, size: [_pool(o, x, "max", size, [1], [0], adaptive=True)])
 
 
 @converts("rms_norm")

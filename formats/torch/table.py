@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ...core.diagnostics import Position
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.terms import Term
@@ -41,3 +43,9 @@ def converts(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def own_line(frames: Sequence[Position]) -> Position | None:
+    """The innermost line that is the model's own, rather than PyTorch's or this folder's."""
+    own = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame.file)] or frames
+    return own[-1] if own else None

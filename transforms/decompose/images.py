@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,16 @@ def _largest(x: Term, axis: int, windows: Sequence[range]) -> Term:
     return reduce(lambda best, other: (other > best).choose(other, best), columns)
 
 
-@decomposition("pool2d", widens=True)
-def pool2d(
+def _spatial_axes(x: Term, data_format: str) -> range:
+    return range(2, x.ndim) if data_format.startswith("NC") else range(1, x.ndim - 1)
+
+
+@decomposition("pool2d", "pool3d", widens=True)
+def pool(
     x: Term,
-    kernel_size: Term,
+    window: Term | None,
     *,
+    kernel_size: Sequence[int] = (),
     strides: Sequence[int],
     paddings: Sequence[int],
     exclusive: bool,
@@ -50,7 +55,7 @@ def pool2d(
     results: Sequence[Spec],
 ) -> Term:
     require(pooling_type in ("max", "avg"), f"the pooling type '{pooling_type}' is unknown")
-    axes, kernel = (2, 3) if data_format == "NCHW" else (1, 2), kernel_size.known()
+    axes, kernel = _spatial_axes(x, data_format), window.known() if window else kernel_size
     pads = paddings_of([x.shape[axis] for axis in axes], kernel, strides, paddings, padding_algorithm)
     # The last axis first, so that ties go to the first element in row-major order.
     for axis, size, stride, (before, _) in reversed(list(zip(axes, kernel, strides, pads))):
@@ -70,8 +75,8 @@ def pool2d(
     return x
 
 
-@decomposition("max_pool2d_with_index", widens=True)
-def max_pool2d(x: Term, *, kernel_size: Sequence[int], results: Sequence[Spec], **attrs: Any) -> Term:
+@decomposition("max_pool2d_with_index", "max_pool3d_with_index", widens=True)
+def max_pool(x: Term, *, kernel_size: Sequence[int], results: Sequence[Spec], **attrs: Any) -> Term:
     require(set(attrs.get("dilations", ())) <= {1}, "it is dilated")
     settings = {name: attrs[name] for name in ("strides", "paddings", "global_pooling", "adaptive")}
     fixed: dict[str, Any] = {
@@ -80,7 +85,7 @@ def max_pool2d(x: Term, *, kernel_size: Sequence[int], results: Sequence[Spec], 
         "pooling_type": "max",
         "padding_algorithm": "EXPLICIT",
     }
-    return pool2d(x, x.table(kernel_size, [2], "int64"), results=results, **settings, **fixed)
+    return pool(x, None, kernel_size=kernel_size, results=results, **settings, **fixed)
 
 
 def _cubic_weights(place: float, length: int) -> dict[int, float]:
@@ -107,9 +112,8 @@ def interpolate(
     align_mode: int,
     results: Sequence[Spec],
 ) -> Term:
-    axes = range(2, x.ndim) if data_format.startswith("NC") else range(1, x.ndim - 1)
     scales = factors.known() if factors else list(scale)
-    for axis, factor in zip(axes, itertools.cycle(scales or [0])):
+    for axis, factor in zip(_spatial_axes(x, data_format), itertools.cycle(scales or [0])):
         length, count = x.shape[axis], results[0].shape[axis]
         ratio = (length - 1) / max(count - 1, 1) if align_corners else 1 / factor if factor > 0 else length / count
         # Paddle finds the positions in float32, and that decides which side of a whole number they fall on.
@@ -174,8 +178,36 @@ def depthwise_conv2d(x: Term, filter: Term, **attrs: Any) -> Term:
     return x.conv2d(filter, **{name: attrs[name] for name in Conv2d.attrs})
 
 
-@decomposition("conv2d_transpose", "depthwise_conv2d_transpose")
-def conv2d_transpose(
+@decomposition("conv3d")
+def conv3d(
+    x: Term,
+    filter: Term,
+    *,
+    strides: Sequence[int] = (1, 1, 1),
+    paddings: Sequence[int] = (0, 0, 0),
+    padding_algorithm: str = "EXPLICIT",
+    dilations: Sequence[int],
+    groups: int,
+    data_format: str,
+) -> Term:
+    """The window's depth joins the channels, and the result's depth joins the batch."""
+    is_last = not data_format.startswith("NC")
+    x = x.permuted(0, 4, 1, 2, 3) if is_last else x
+    (batch, channels, depth, *plane), (outputs, _, size, *window) = x.shape, filter.shape
+    (before, after), *pads = paddings_of(x.shape[2:], filter.shape[2:], strides, paddings, padding_algorithm)
+    dilations = (1, 1, 1) if padding_algorithm == "SAME" else dilations
+    x = x.pad(0.0, paddings=[0, 0, 0, 0, before, after, 0, 0, 0, 0]) if before or after else x
+    starts = range(0, before + depth + after - dilations[0] * (size - 1), strides[0])
+    x = x.pick(2, [start + i * dilations[0] for start in starts for i in range(size)])
+    x = x.view(batch, channels, len(starts), size, *plane).permuted(0, 2, 1, 3, 4, 5).view(-1, channels * size, *plane)
+    attrs = {"strides": [*strides[1:]], "paddings": [*pads[0], *pads[1]], "dilations": [*dilations[1:]]}
+    y = x.conv2d(filter.view(outputs, -1, *window), groups=groups, **attrs)
+    y = y.view(batch, len(starts), *y.shape[1:])
+    return y.permuted(0, 1, 3, 4, 2) if is_last else y.permuted(0, 2, 1, 3, 4)
+
+
+@decomposition("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
+def conv_transpose(
     x: Term,
     filter: Term,
     _size: Term | None,
@@ -190,14 +222,15 @@ def conv2d_transpose(
 ) -> Term:
     """A convolution with the mirrored filter, over the input with zeros between its entries."""
     require(padding_algorithm != "SAME", "its padding is SAME")
-    axes = (2, 3) if data_format == "NCHW" else (1, 2)
+    axes = _spatial_axes(x, data_format)
     pads = paddings_of([x.shape[axis] for axis in axes], filter.shape[2:], strides, paddings, padding_algorithm)
     for axis, size, stride, dilation, (before, _) in zip(axes, filter.shape[2:], strides, dilations, pads):
         length, reach = x.shape[axis], dilation * (size - 1)
         places = (divmod(i + before - reach, stride) for i in range(results[0].shape[axis] + reach))
-        with_zero = x.pad(0.0, paddings=[int(index == 2 * axis + 1) for index in range(8)])
+        with_zero = x.pad(0.0, paddings=[int(index == 2 * axis + 1) for index in range(2 * x.ndim)])
         x = with_zero.pick(axis, [place if 0 <= place < length and not rest else length for place, rest in places])
     inputs, outputs, *window = filter.shape
-    swapped = filter.view(groups, inputs // groups, outputs, *window).permuted(0, 2, 1, 3, 4)
-    mirrored = flip(swapped.view(groups * outputs, inputs // groups, *window), axis=[2, 3])
-    return x.conv2d(mirrored, dilations=list(dilations), groups=groups, data_format=data_format)
+    swapped = filter.view(groups, inputs // groups, outputs, *window).permuted(0, 2, 1, *range(3, x.ndim + 1))
+    mirrored = flip(swapped.view(groups * outputs, inputs // groups, *window), axis=range(2, x.ndim))
+    convolve = partial(conv3d, x) if x.ndim == 5 else x.conv2d
+    return convolve(mirrored, dilations=list(dilations), groups=groups, data_format=data_format)

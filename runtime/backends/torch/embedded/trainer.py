@@ -158,7 +158,7 @@ class Trainer:
             if name in targets:
                 if targets[name].is_meta:
                     raise ValueError(f"'{name}' is on the meta device, so call to_empty() first")
-                targets[name].copy_(whole)
+                targets[name].copy_(torch.view_as_complex(whole) if targets[name].is_complex() else whole)
             elif module is not None and self.plan.variables[name].kind == "weight":
                 raise KeyError(f"the module has no weight '{name}'")
 

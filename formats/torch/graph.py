@@ -1,0 +1,155 @@
+"""Converts the nodes of an exported graph, and collects those that it cannot."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...core.diagnostics import PirError, Position, counted, require, tally
+from ...dialects.dist.tensors import Spec, dtype_named
+from ...dialects.opdef.classes import as_attributes
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import location
+from ...dialects.opdef.terms import Term
+from ...dialects.opdef.values import to_attribute
+from . import elementwise, images, layers, movement, random
+from .complex import Complex, with_complex_operands
+from .selection import Selection, from_selection, selection
+from .table import CONVERTERS, Out, own_line
+
+__all__ = ["Graph", "elementwise", "images", "layers", "movement", "position", "random"]
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def _dtype(tensor: Any) -> str:
+    """Of one part, for a complex tensor."""
+    return dtype_named(str(tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype).removeprefix("torch."))
+
+
+def _spec(tensor: Any) -> Spec:
+    require(hasattr(tensor, "shape"), "it turns data into a Python number")
+    require(all(isinstance(size, int) for size in tensor.shape), "its size depends on the data")
+    return Spec(tuple(tensor.shape), _dtype(tensor))
+
+
+def position(node: Any) -> Position | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return own_line([Position(file, int(line), 1) for file, line in frames])
+
+
+def _layer(node: Any) -> str:
+    """`model.layers.0.mlp` becomes `/model/layers_0/mlp/`."""
+    stack = node.meta.get("nn_module_stack", {}).values()
+    paths = [path.removeprefix("model.") for path, _ in stack if path.startswith("model.")]
+    return "/" + "".join(f"{part}/" for part in re.sub(r"\.(\d+)", r"_\1", paths[-1]).split(".")) if paths else "/"
+
+
+def _called(converter: Callable[..., Any], *args: Any) -> Any:
+    """With as many of `args` as it takes."""
+    parameters = inspect.signature(converter).parameters.values()
+    takes_all = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    return converter(*(args if takes_all else args[: len(parameters)]))
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.b, self.values = Emitter(), dict[Any, Any]()
+        self.missing: dict[str, list[Position | None]] = {}
+
+    def declare(self, name: str, tensor: Any, kind: str) -> Term:
+        require(not tensor.is_complex(), f"'{name}' is complex, which only a constant buffer may be")
+        if kind == "PARAMETER":
+            attrs = {"parameter_name": name, "trainable": (bool(tensor.requires_grad),)}
+            return Term(self.b, self.b.raw("pir.parameter", [], [_spec(tensor)], attrs).results[0])
+        attrs = {"name": name, "persistable": None if kind == "USER_INPUT" else (True,)}
+        return Term(self.b, self.b.raw("pd_op.data", [], [_spec(tensor)], attrs).results[0])
+
+    def convert_all(self, graph: Any) -> None:
+        """Leaves out what no output needs, such as assertions."""
+        needed = {graph.output_node()}
+        for node in reversed(graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        for node in graph.nodes:
+            if node in needed and node.op == "call_function":
+                self.convert(node)
+        count = counted(len(self.missing), "op")
+        require(not self.missing, f"the model uses {count} that cannot be imported:{tally(self.missing)}")
+
+    def convert(self, node: Any) -> None:
+        at, expected = position(node), node.meta.get("val")
+        self.b.common = as_attributes({"struct_name": _layer(node)})
+        self.b.location = location(to_attribute(at.file), at.line, 1) if at else self.b.location
+        label = str(node.target)
+        try:
+            self.values[node] = self.result_of(node, expected)
+        except PirError as error:
+            self.missing.setdefault(f"{label}: {error.message}", []).append(at)
+            self.values[node] = None
+        except _Lost:
+            self.values[node] = None
+        if self.values[node] is None:
+            self.values[node] = self.stand_in(expected)
+
+    def stand_in(self, expected: Any) -> Any:
+        """Lets the ops after a missing one be tried too."""
+        if isinstance(expected, tuple | list):
+            return list(map(self.stand_in, expected))
+        is_static = hasattr(expected, "shape") and all(isinstance(size, int) for size in expected.shape)
+        zeros = Out(self.b, _spec(expected)).filled(0) if is_static else None
+        return Complex(zeros, zeros) if zeros and expected.is_complex() else zeros
+
+    def value_of(self, node: Any) -> Any:
+        if self.values.get(node) is None:
+            raise _Lost
+        return self.values[node]
+
+    def resolved(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return list(map(self.resolved, argument))
+        return self.value_of(argument) if hasattr(argument, "all_input_nodes") else argument
+
+    def result_of(self, node: Any, expected: Any) -> Any:
+        if node.target is operator.getitem:
+            results, index = self.resolved(node.args)
+            result = results[index] if index < len(results) else None
+            require(result, f"result {index} of {node.args[0].target} is not supported")
+            return self.fitted(result, expected)
+        require(all(x.op != "get_attr" for x in node.all_input_nodes), "control flow is not supported")
+        args, overload = self.resolved(node.args), str(node.target).partition(".")[2]
+        require(hasattr(node.target, "_schema"), "there is no such op here")
+        named = node.target._schema.arguments[len(args) :]
+        args += self.resolved([node.kwargs.get(argument.name, argument.default_value) for argument in named])
+        name, is_list = overload.partition(".")[0], isinstance(expected, tuple | list)
+        converter = CONVERTERS.get(overload) or CONVERTERS.get(name)
+        convert = converter and partial(_called, converter)
+        operands = [self.values[operand] for operand in node.all_input_nodes]
+        if any(isinstance(x, Complex) for x in operands):
+            require(not is_list, "it is not supported on complex tensors")
+            result = with_complex_operands(name, convert, Out(self.b, _spec(expected)), args)
+        elif any(isinstance(x, Selection) for x in operands):
+            require(hasattr(expected, "dtype"), "it reads the size of what a mask selects")
+            result = from_selection(name, _dtype(expected), args)
+        elif not (result := selection(name, args)):
+            if convert is None:
+                raise PirError("there is no such op here")
+            result = convert(Out(self.b, _spec(expected[0] if is_list else expected)), *args)
+        return result if is_list or isinstance(result, Selection) else self.fitted(result, expected)
+
+    @staticmethod
+    def fitted(result: Any, expected: Any) -> Any:
+        require(isinstance(result, Complex) == expected.is_complex(), "it is not supported on complex tensors")
+        spec = _spec(expected)
+        parts = result if isinstance(result, Complex) else [result]
+        require(parts[0].shape == spec.shape, f"it would yield {parts[0].spec} instead of {spec}")
+        parts = [part.to(spec.dtype) for part in parts]
+        return Complex(*parts) if isinstance(result, Complex) else parts[0]
+
+
+class _Lost(Exception):
+    """An operand has no static size. The op that made it has been reported."""
