@@ -1,5 +1,6 @@
 """Indexing keeps a split, and PyTorch's indexing ops import with their gradients."""
 
+import numpy as np
 import pytest
 from judging import assert_trains_alike, split_batch
 
@@ -89,3 +90,52 @@ def test_a_statement_that_paddle_traces_without_its_write_is_refused():
 
     with pytest.raises(api.PirError, match=r"add_\(\) without its write"):
         api.from_paddle(Model(), {"x": [4]})
+
+
+def traced_by_paddle(idiom):
+    paddle = pytest.importorskip("paddle")
+
+    class Model(paddle.nn.Layer):
+        def forward(self, x):
+            return idiom(x * 2)
+
+    return api.from_paddle(Model(), {"x": [3, 4]})[0]
+
+
+def chained_write(y):
+    y[0][1] = 1.0
+    return y
+
+
+def write_to_a_transpose(y):
+    z = y.reshape([4, 3]).transpose([1, 0])
+    z[0] = 1.0
+    return y + z
+
+
+@pytest.mark.parametrize("idiom", [chained_write, write_to_a_transpose])
+def test_a_write_that_paddle_traces_to_a_copy_is_refused(idiom):
+    with pytest.raises(api.PirError, match=r"test_indexing.py:\d+.*write to a view"):
+        traced_by_paddle(idiom)
+
+
+def test_a_view_that_misses_a_later_write_is_warned_of():
+    def swap(y):
+        row = y[0]
+        y[0] = y[1]
+        return y + row
+
+    with pytest.warns(api.PirWarning, match="keeps its old values"):
+        traced_by_paddle(swap)
+
+
+@pytest.mark.filterwarnings("error::pir_opt.api.PirWarning")
+def test_a_write_to_a_view_of_a_tensor_that_is_done_with_is_kept():
+    def idiom(y):
+        y[1] = y[0] + 1
+        row = y[1]
+        row[0] = 7.0
+        return row * y.numel().astype("float32") / 12
+
+    result = api.run(traced_by_paddle(idiom), feeds={"x": np.ones((1, 3, 4), np.float32)})
+    assert result["out"].tolist() == [[7, 3, 3, 3]]

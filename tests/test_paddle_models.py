@@ -1,5 +1,6 @@
 """Models and idioms as Paddle's users write them."""
 
+import numpy as np
 import pytest
 from judging import assert_trains_alike, busiest_share, shared_module, split_batch
 
@@ -70,3 +71,16 @@ def test_all_missing_ops_are_listed_with_the_models_lines():
         api.transform(module, api.Backward())
     with pytest.raises(api.PirError, match=listed):
         api.run(module, weights, {"x": [[[1.0, 2.0]] * 2]})
+
+
+def test_draws_follow_paddles_distributions(tmp_path):
+    class Draws(paddle.nn.Layer):
+        def forward(self, x):
+            return paddle.bernoulli(x), paddle.randint(-2, 3, x.shape)
+
+    x = np.full((200, 100), 0.3, np.float32)
+    placed = split_batch(api.from_paddle(Draws(), {"x": x})[0], ["x"], tmp_path)
+    result = api.run(api.lower(placed), {}, {"x": x[None]})
+    for ours, theirs in zip(result.outputs.values(), Draws()(paddle.to_tensor(x)), strict=True):
+        (values, counts), expected = (np.unique(side, return_counts=True) for side in (ours, theirs.numpy()))
+        assert values.tolist() == expected[0].tolist() and counts == pytest.approx(expected[1], rel=0.1)

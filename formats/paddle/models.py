@@ -25,8 +25,7 @@ from ...dialects.opdef.values import to_attribute
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import body_ops, has_effect, is_variable, is_weight, layout_of, name_of, set_body
 from ..detect import parse_text
-
-_NOT_IN_PLACE = re.compile(r"is the same as (\w+)\(\) and does not perform inplace")
+from .lost_writes import NOT_IN_PLACE, check_written_views, refuse_pure_statements
 
 
 def import_paddle() -> Any:
@@ -143,19 +142,6 @@ def _name_outputs(module: ModuleOp) -> None:
     set_body(module.body.block, b.ops)
 
 
-def _refuse_lost_writes(module: ModuleOp, caught: Sequence[warnings.WarningMessage]) -> None:
-    """Paddle traces `x.add_(y)` as `x.add(y)`, so the statement is lost unless its result is used."""
-    messages = {str(warning.message): warning for warning in caught}
-    made_pure = {found[1] for message in messages if (found := _NOT_IN_PLACE.search(message))}
-    for op in body_ops(module.body.block):
-        name = op.definition.short_name
-        if name in made_pure and not any(result.first_use for result in op.results):
-            hint = f"write x = x.{name}(...)"
-            raise PirError(f"Paddle traces {name}_() without its write, and nothing uses the result", hint=hint)
-    for warning in messages.values():
-        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-
-
 def from_paddle(
     model: Any, inputs: Mapping[str, Any] | Sequence[Any] | None = None
 ) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
@@ -184,7 +170,7 @@ def from_paddle(
         # A copy, because tracing rewrites each `forward`. It shares the tensors, since a copy loses its placements.
         model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
         with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("always", f".*{_NOT_IN_PLACE.pattern}")
+            warnings.filterwarnings("always", f".*{NOT_IN_PLACE.pattern}")
             traced = paddle.jit.to_static(model, input_spec=specs, full_graph=True).forward.concrete_program
     except Exception as error:
         raise PirError(f"Paddle cannot trace the layer: {str(error).strip()}") from error
@@ -194,7 +180,8 @@ def from_paddle(
             with paddle.static.program_guard(program):
                 paddle._pir_ops.set_persistable_value(output, f"out{index or ''}")
         module = _read(program)
-    _refuse_lost_writes(module, caught or [])
+    refuse_pure_statements(body_ops(module.body.block), caught or [])
+    check_written_views(body_ops(module.body.block))
     keys = {tensor.name: (key, tensor) for key, tensor in reversed(model.state_dict().items())}
     others = [tensor for tensor in (*model.buffers(), *traced.parameters[0]) if tensor.name not in keys]
     keys = {tensor.name: (f"constant_{index}", tensor) for index, tensor in enumerate(others)} | keys
