@@ -98,6 +98,12 @@ def gradients_off(m, x, ids):
     return [x / largest, same, row * x[:, 1], smallest.clone() + x[:, 2], x * x.data, x * bounded, x * m.average]
 
 
+def assigned_buffers(m, x, ids):
+    before = x * m.newer
+    m.newer, m.older = m.newer * 0.9 + x.detach().mean(0), m.newer
+    return [before, x * m.newer * m.older]
+
+
 def checkpoints(m, x, ids):
     return [checkpoint(m.layer, x, use_reentrant=True), checkpoint(m.layer, x.sin(), use_reentrant=False)]
 
@@ -132,6 +138,7 @@ def lookups(m, x, ids):
 FAMILIES = {
     own_backwards: dict,
     gradients_off: lambda: {"average": torch.ones(6, 8)},
+    assigned_buffers: lambda: {"newer": torch.randn(6, 8), "older": torch.ones(6, 8)},
     checkpoints: lambda: {"layer": nn.utils.parametrizations.weight_norm(nn.Linear(8, 3))},
     complex_rotary: lambda: {"turns": torch.polar(torch.ones(9, 4), torch.randn(9, 4))},
     selections: dict,
@@ -168,6 +175,11 @@ def clamped_unseen(x):
     return x * 2
 
 
+def binarized(x):
+    x.data = x.data.sign()
+    return x
+
+
 def written_without_gradients(x):
     with torch.no_grad():
         x.round_()
@@ -180,6 +192,8 @@ def written_without_gradients(x):
         (hooked, "hook on a gradient"),
         (clamped_unseen, "changed in place"),
         (written_without_gradients, "changed in place"),
+        (binarized, "assigns to .data"),
+        (lambda x: x.detach_(), "gradient off in place"),
         (function(torch.clone, lambda g, x: g.clamp(-1, 1)), "not linear"),
         (function(torch.clone, lambda g, x: g / g.detach().norm()), "not linear"),
         (function(torch.clone, lambda g, x: g + 0.1 * x), "not linear"),
@@ -200,6 +214,12 @@ def test_backward_hooks_are_refused():
     model.layer.register_full_backward_hook(lambda *_: None)
     with pytest.raises(api.PirError, match="remove those on weight, layer"):
         api.from_torch(model, example())
+
+
+@pytest.mark.parametrize("nested", [lambda x: [x], lambda x: {"a": x}, torch.Tensor.numpy])
+def test_data_that_is_no_argument_of_its_own_is_not_baked_in(nested):
+    with pytest.raises(api.PirError, match="'ids' holds data"):
+        api.from_torch(Model(lambda m, x, ids: [x]), example() | {"ids": nested(torch.ones(4))})
 
 
 def test_a_branch_on_data_is_refused():

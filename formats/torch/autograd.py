@@ -29,19 +29,19 @@ torch.library.register_fake("pir_opt::incoming_gradient", lambda like: torch.emp
 INCOMING_GRADIENT: Any = torch.ops.pir_opt.incoming_gradient.default
 converts("incoming_gradient")(lambda o: o.filled(0))
 
-_DATA = Tensor.data.__get__  # pyright: ignore[reportAttributeAccessIssue]
+_DATA: Any = Tensor.data
+_DETACH = "say what the gradient is with detach(), as in x + (y - x).detach()"
 _REFUSED = {
-    Tensor.register_hook: "the model puts a hook on a gradient",
-    Tensor.backward: "the model calls backward itself",
-    torch.autograd.backward: "the model calls backward itself",
+    Tensor.register_hook: ("the model puts a hook on a gradient", _DETACH),
+    Tensor.backward: ("the model calls backward itself", "return the loss instead"),
+    torch.autograd.backward: ("the model calls backward itself", "return the loss instead"),
+    _DATA.__set__: ("the model assigns to .data", "update a buffer with copy_()"),
 }
 
 
-def _refuse(message: str) -> NoReturn:
+def _refuse(message: str, hint: str = _DETACH) -> NoReturn:
     frames = (Position(frame.filename, frame.lineno or 0, 1) for frame in traceback.extract_stack())
-    raise PirError(
-        message, own_line(list(frames)), "say what the gradient is with detach(), as in x + (y - x).detach()"
-    )
+    raise PirError(message, own_line(list(frames)), hint)
 
 
 def _has_gradient(x: object) -> bool:
@@ -66,12 +66,14 @@ class _Detaching(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _REFUSED:
-            _refuse(_REFUSED[func])
-        func = Tensor.detach if func == _DATA else func
+            _refuse(*_REFUSED[func])
+        func = Tensor.detach if func == _DATA.__get__ else func
         tracked = list(filter(_has_gradient, tree_leaves((args, kwargs))))
         for x in tracked:
             self.follow(x)
         result = func(*args, **kwargs or {})
+        if not all(x.requires_grad for x in tracked):
+            _refuse("the model turns a tensor's gradient off in place")
         if torch.is_grad_enabled() or not tracked:
             return result
         given = set(map(id, tree_leaves((args, kwargs))))
@@ -144,7 +146,7 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function.__module__.startswith("torch."):
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
     if kwargs:
-        _refuse(f"{function.__name__}.apply is given keyword arguments")
+        _refuse(f"{function.__name__}.apply is given keyword arguments", "give them in order")
     return _with_own_backward(function, args)
 
 

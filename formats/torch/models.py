@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import ml_dtypes
@@ -44,6 +45,22 @@ def _as_array(tensor: Any) -> NDArray[Any]:
     return np.array(tensor.numpy())
 
 
+@contextmanager
+def _assignments_kept(model: Any) -> Iterator[None]:
+    """Export sees a buffer change only in place, so `self.buffer = new` becomes a last `copy_`."""
+    before = [(layer, name, old) for layer in model.modules() for name, old in layer.named_buffers(recurse=False)]
+    yield
+    updates = []
+    for layer, name, old in before:
+        if (new := getattr(layer, name)) is not old:
+            setattr(layer, name, old)
+            fits = new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
+            require(fits, f"{type(layer).__name__} gives its buffer '{name}' another shape or dtype")
+            updates.append((old, new.detach().clone()))
+    for old, new in updates:
+        old.copy_(new)
+
+
 def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
     """The graph of a module that returns only tensors, and their names."""
     torch, names = _import_torch(), list[str]()
@@ -57,7 +74,7 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
             self.model = model
 
         def forward(self, **tensors: Any) -> Any:
-            with autograd_kept():
+            with _assignments_kept(self.model), autograd_kept():
                 result = self.model(**{**batch, **tensors})
             loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
             if torch.is_tensor(loss) and getattr(loss, "ndim", None) == 0:
@@ -70,6 +87,11 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
             names[:] = found
             return tuple(found.values())
 
+    for key, value in batch.items():
+        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
+        if not torch.is_tensor(value) and any(arrays):
+            hint = "wrap the model in one that takes each tensor as an argument"
+            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
     # Copies, since export takes two arguments that are one tensor for one input.
     tensors = {key: value.clone() for key, value in batch.items() if torch.is_tensor(value)}
     table = torch.export.default_decompositions()
