@@ -1,6 +1,7 @@
 """Families of PyTorch idioms against PyTorch itself. `x` is [4, 6, 8], and `ids` is [4, 6], below 6."""
 
 import copy
+import runpy
 
 import numpy as np
 import pytest
@@ -158,6 +159,15 @@ def test_a_family_matches_pytorch(parts, tmp_path):
 def test_a_convolution_of_volumes_shares_its_work(tmp_path):
     model = Model(lambda m, x, ids: [m.conv(x.view(4, 2, 3, 2, 4))], conv=nn.Conv3d(2, 16, 3, padding=1))
     assert busiest_share(*assert_matches(model, tmp_path)) <= 0.55
+
+
+def test_a_complex_buffer_goes_into_the_exported_program_and_back(tmp_path):
+    model, other = (Model(complex_rotary, **FAMILIES[complex_rotary]()) for _ in range(2))
+    api.export_torch(api.lower(api.from_torch(other, example())[0]), tmp_path / "out")
+    program = runpy.run_path(str(tmp_path / "out" / "program.py"))["Program"]()
+    program.load(model.state_dict())
+    program.copy_to(other)
+    assert torch.equal(other.turns, model.turns)
 
 
 def test_a_gradient_reads_a_buffer_as_it_was_before_its_update(tmp_path):

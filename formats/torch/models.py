@@ -54,8 +54,8 @@ def _assignments_kept(model: Any) -> Iterator[None]:
     for layer, name, old in before:
         if (new := getattr(layer, name)) is not old:
             setattr(layer, name, old)
-            fits = new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
-            require(fits, f"{type(layer).__name__} gives its buffer '{name}' another shape or dtype")
+            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise PirError(f"{type(layer).__name__} gives its buffer '{name}' another shape or dtype")
             updates.append((old, new.detach().clone()))
     for old, new in updates:
         old.copy_(new)

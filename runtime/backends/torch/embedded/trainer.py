@@ -57,7 +57,9 @@ class Trainer:
     def _set(self, name: str, whole: Any) -> None:
         for key, (other, layout, *_) in self.plan.variables.items():
             if other == name and key in self.rank.state:
-                self.rank.state[key].copy_(layout.tile(name, whole, self.rank.number))
+                is_paired = isinstance(whole, Tensor) and whole.is_complex() and not layout.dtype.is_complex
+                given = torch.view_as_real(whole) if is_paired else whole
+                self.rank.state[key].copy_(layout.tile(name, given, self.rank.number))
         self.unset.discard(name)
 
     def load(self, weights: Mapping[str, Any]) -> None:
