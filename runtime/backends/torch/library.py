@@ -18,8 +18,20 @@ def _parsed(name: str) -> tuple[list[str], ast.Module]:
 
 
 @cache
+def _families() -> list[str]:
+    return [f"operations/{path.stem}" for path in sorted(FOLDER.glob("operations/[a-z]*.py"))]
+
+
+@cache
+def _operations() -> dict[str, tuple[str, ast.FunctionDef]]:
+    """Each with its family."""
+    nodes = ((family, node) for family in _families() for node in _parsed(family)[1].body)
+    return {node.name: (family, node) for family, node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+@cache
 def functions() -> dict[str, ast.FunctionDef]:
-    return {node.name: node for node in _parsed("operations")[1].body if isinstance(node, ast.FunctionDef)}
+    return {name: node for name, (_, node) in _operations().items()}
 
 
 def _called(code: str) -> set[str]:
@@ -35,16 +47,16 @@ def prelude(jobs: str) -> str:
     needed, pending = set[str](), _called(jobs)
     while pending:
         needed |= pending
-        pending = {other for name in pending for other in _called(_text_of("operations", functions()[name]))} - needed
+        pending = {other for name in pending for other in _called(_text_of(*_operations()[name]))} - needed
     plain, named, parts = set[str](), dict[str, set[str]](), list[str]()
-    for name in (*_RUNTIME, "operations"):
+    for name in (*_RUNTIME, *_families()):
         for node in _parsed(name)[1].body[1:]:
             if isinstance(node, ast.Import):
                 plain.add(ast.unparse(node))
             elif isinstance(node, ast.ImportFrom):
                 if not node.level and node.module != "__future__":
                     named.setdefault(node.module or "", set()).update(alias.name for alias in node.names)
-            elif name != "operations" or getattr(node, "name", None) in (None, *needed):
+            elif name in _RUNTIME or getattr(node, "name", None) in (None, *needed):
                 parts.append(_text_of(name, node))
     imports = [
         *sorted(plain),

@@ -1,7 +1,7 @@
 """How each op is written in PyTorch.
 
 A spelling is a template or a function of the op's `Arguments`. It gives one expression for all results, or a tuple with
-one for each. An op that has none here is a call of the function of its name in `embedded/operations.py`.
+one for each. An op that has none here is a call of the function of its name in `embedded/operations/`.
 """
 
 from __future__ import annotations

@@ -1,0 +1,52 @@
+"""Draws and dropout."""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .common import Shape
+
+
+def uniform(shape: Shape, min: float, max: float, dtype: torch.dtype, random: torch.Generator) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=random.device).uniform_(min, max, generator=random)
+
+
+def gaussian(shape: Shape, mean: float, std: float, dtype: torch.dtype, random: torch.Generator) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=random.device).normal_(mean, std, generator=random)
+
+
+def truncated_gaussian_random(
+    shape: Shape, mean: float, std: float, a: float, b: float, dtype: torch.dtype, random: torch.Generator
+) -> Tensor:
+    # Probabilities are precise only in the lower tail, so a range above the mean is drawn mirrored.
+    scale = -std if a > mean else std
+    low, high = sorted(math.erfc((mean - bound) / scale / math.sqrt(2)) / 2 for bound in (a, b))
+    return (mean + scale * torch.special.ndtri(uniform(shape, low, high, torch.float64, random))).clamp_(a, b).to(dtype)
+
+
+def dropout_grad(mask: Tensor | None, out_grad: Tensor, p: float, is_test: bool, mode: str) -> Tensor:
+    upscales = mode == "upscale_in_train"
+    if is_test or mask is None:
+        return out_grad * (1 if upscales else 1 - p)
+    return torch.where(mask.view(torch.bool), out_grad, 0).mul_(1 / (1 - p) if upscales and p < 1 else 1)
+
+
+def dropout(x: Tensor, p: float, is_test: bool, mode: str, random: torch.Generator) -> Any:
+    mask = torch.empty(x.shape, dtype=torch.uint8, device=x.device).bernoulli_(
+        1 if is_test else 1 - p, generator=random
+    )
+    return dropout_grad(mask, x, p, is_test, mode), mask
+
+
+def fused_dropout_add(x: Tensor, y: Tensor, p: float, is_test: bool, mode: str, random: torch.Generator) -> Any:
+    return dropout(x, p, is_test, mode, random)[0].add_(y), torch.tensor([random.initial_seed(), 0])
+
+
+def fused_dropout_add_grad(seed_offset: Tensor, out_grad: Tensor, p: float, is_test: bool, mode: str) -> Any:
+    random = torch.Generator(out_grad.device).manual_seed(int(seed_offset[0]))
+    return dropout(out_grad, p, is_test, mode, random)[0], out_grad.clone()
