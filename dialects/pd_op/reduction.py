@@ -10,12 +10,13 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
-from ..dist.tensors import DYNAMIC, Spec
+from ..dist.tensors import DYNAMIC, Spec, wide
 from ..dist.tiles import Shape
 from ..opdef.definition import Emitted, OpDef, define
 from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred, NotConstant
+from ..opdef.terms import Term
 from .elementwise import additive_for, is_fractional, widens
 from .shapes import axis_of, same_shape
 
@@ -276,3 +277,9 @@ class SquaredL2Norm(OpDef):
 
     def flops(self, c: Call) -> int:
         return 2 * c.x.size
+
+
+def masked_total(kept: Term, mask: Term, is_mean: bool) -> Term:
+    """The sum or mean of what `mask` selects, in 32 bits or more. `kept` has zeros where it is false."""
+    total = kept.to(wide(kept.dtype) if kept.spec.is_float else kept.dtype).sum([])
+    return total / mask.to(total.dtype).sum([]) if is_mean else total

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, SSAValue, Use
 
 from ...core.diagnostics import PirError, warn
 from ...dialects.opdef.buffers import share_buffer
@@ -16,7 +16,6 @@ from ...dialects.pir.module import is_variable
 NOT_IN_PLACE = re.compile(r"is the same as (\w+)\(\) and does not perform inplace")
 # Views when the layer runs, and copies in its trace.
 _VIEWS = {"slice", "strided_slice", "transpose", "diagonal", "reshape", "squeeze", "unsqueeze", "flatten"}
-_READS_NO_VALUE = {"pd_op.shape", "pd_op.shape64", "pd_op.numel", "pd_op.full_like"}
 
 
 def refuse_pure_statements(ops: Sequence[Op], caught: Sequence[warnings.WarningMessage]) -> None:
@@ -32,6 +31,13 @@ def refuse_pure_statements(ops: Sequence[Op], caught: Sequence[warnings.WarningM
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
+def _reads_values(use: Use) -> bool:
+    user = use.operation
+    ports = user.definition.operands[use.index :] if isinstance(user, Op) else ()
+    # `numel` is only decomposed, so it has no signature to say so.
+    return not (ports and ports[0].shape_only) and user.name != "pd_op.numel"
+
+
 def check_written_views(ops: Sequence[Op]) -> None:
     """In `x[0][1] = y`, the trace writes to a copy of `x[0]`."""
     place: dict[Operation, int] = {op: index for index, op in enumerate(ops)}
@@ -39,7 +45,7 @@ def check_written_views(ops: Sequence[Op]) -> None:
     aliases: dict[SSAValue, list[SSAValue]] = {}
 
     def is_read_after(value: SSAValue, write: Op) -> bool:
-        users = (use.operation for use in value.uses if use.operation.name not in _READS_NO_VALUE)
+        users = (use.operation for use in value.uses if _reads_values(use))
         return is_variable(producer(value)) or any(place.get(user, len(ops)) > place[write] for user in users)
 
     for op in ops:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-import re
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,6 +24,7 @@ from ...dialects.opdef.values import to_attribute
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import body_ops, has_effect, is_variable, is_weight, layout_of, name_of, set_body
 from ..detect import parse_text
+from ..frames import last_frame
 from .lost_writes import NOT_IN_PLACE, check_written_views, refuse_pure_statements
 
 
@@ -38,9 +38,8 @@ def import_paddle() -> Any:
 
 def _own_line(op: Any) -> LocationAttr | None:
     """The innermost line that is the model's own, rather than Paddle's."""
-    frames = re.findall(r'File "(.*)", line (\d+)', "\n".join(op.callstack) if op.has_attr("op_callstack") else "")
-    own = [frame for frame in frames if not re.search(r"[\\/]paddle[\\/]", frame[0])]
-    return location(to_attribute(own[-1][0]), int(own[-1][1]), 1) if own else None
+    at = last_frame("\n".join(op.callstack) if op.has_attr("op_callstack") else "", outside="paddle")
+    return location(to_attribute(at.file), at.line, 1) if at else None
 
 
 def _read(program: Any) -> ModuleOp:
@@ -180,14 +179,15 @@ def from_paddle(
             with paddle.static.program_guard(program):
                 paddle._pir_ops.set_persistable_value(output, f"out{index or ''}")
         module = _read(program)
-    refuse_pure_statements(body_ops(module.body.block), caught or [])
-    check_written_views(body_ops(module.body.block))
+    ops = body_ops(module.body.block)
+    refuse_pure_statements(ops, caught or [])
+    check_written_views(ops)
     keys = {tensor.name: (key, tensor) for key, tensor in reversed(model.state_dict().items())}
     others = [tensor for tensor in (*model.buffers(), *traced.parameters[0]) if tensor.name not in keys]
     keys = {tensor.name: (f"constant_{index}", tensor) for index, tensor in enumerate(others)} | keys
     weights: dict[str, NDArray[Any]] = {}
     elsewhere: list[str] = []
-    for op in body_ops(module.body.block):
+    for op in ops:
         if op.definition.declares and name_of(op) in keys:
             key, tensor = keys[name_of(op)]
             op.set_attr(op.definition.declares, key)

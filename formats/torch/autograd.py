@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -20,8 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import CheckpointFunction
 
-from ...core.diagnostics import PirError, Position, require
-from .table import converts, own_line
+from ...core.diagnostics import PirError, require
+from ..frames import last_frame
+from .table import converts
 
 # Stands for the gradient that reaches a `Function`. The program needs it only if that backward is not linear.
 torch.library.define("pir_opt::incoming_gradient", "(Tensor like) -> Tensor")
@@ -40,8 +41,8 @@ _REFUSED = {
 
 
 def _refuse(message: str, hint: str = _DETACH) -> NoReturn:
-    frames = (Position(frame.filename, frame.lineno or 0, 1) for frame in traceback.extract_stack())
-    raise PirError(message, own_line(list(frames)), hint)
+    # This folder is named as PyTorch's is, so its lines are left out too.
+    raise PirError(message, last_frame("".join(traceback.format_stack()), outside="torch"), hint)
 
 
 def _has_gradient(x: object) -> bool:
@@ -68,7 +69,8 @@ class _Detaching(TorchFunctionMode):
         if func in _REFUSED:
             _refuse(*_REFUSED[func])
         func = Tensor.detach if func == _DATA.__get__ else func
-        tracked = list(filter(_has_gradient, tree_leaves((args, kwargs))))
+        operands = tree_leaves((args, kwargs))
+        tracked = list(filter(_has_gradient, operands))
         for x in tracked:
             self.follow(x)
         result = func(*args, **kwargs or {})
@@ -76,7 +78,7 @@ class _Detaching(TorchFunctionMode):
             _refuse("the model turns a tensor's gradient off in place")
         if torch.is_grad_enabled() or not tracked:
             return result
-        given = set(map(id, tree_leaves((args, kwargs))))
+        given = set(map(id, operands))
         return tree_map(lambda y: y.detach() if isinstance(y, Tensor) and id(y) not in given else y, result)
 
 
@@ -141,8 +143,8 @@ def _with_own_backward(function: Any, args: Sequence[Any]) -> Any:
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is CheckpointFunction:
-        run: Callable[..., Any] = args[0]
-        return run(*args[2:])
+        run, _keeps_random_state, *inputs = args
+        return run(*inputs)
     if function.__module__.startswith("torch."):
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
     if kwargs:

@@ -16,14 +16,13 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import location
 from ...dialects.opdef.terms import Term
 from ...dialects.opdef.values import to_attribute
+from ..frames import last_frame
 from . import elementwise, images, layers, movement, random
 from .complex import Complex, with_complex_operands
 from .selection import Selection, from_selection, selection
-from .table import CONVERTERS, Out, own_line
+from .table import CONVERTERS, Out
 
 __all__ = ["Graph", "elementwise", "images", "layers", "movement", "position", "random"]
-
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def _dtype(tensor: Any) -> str:
@@ -38,8 +37,9 @@ def _spec(tensor: Any) -> Spec:
 
 
 def position(node: Any) -> Position | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return own_line([Position(file, int(line), 1) for file, line in frames])
+    """The model's own line, unless it is made of PyTorch's layers alone."""
+    trace = node.meta.get("stack_trace") or ""
+    return last_frame(trace, outside="torch") or last_frame(trace)
 
 
 def _layer(node: Any) -> str:

@@ -10,6 +10,7 @@ from ...dialects.dist.tensors import wide
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import attention
 from ...dialects.pd_op.normalization import batch_normalized
+from .movement import searchsorted
 from .table import Out, converts
 
 _NONE, _MEAN = 0, 1
@@ -37,7 +38,7 @@ def grouped_product(o: Out, x: Term, weights: Term, ends: Term | None, bias: Ter
     """Each expert multiplies all rows, and keeps its own."""
     require((x.ndim, weights.ndim) == (2, 3) and ends and not bias, "it is supported for rows sorted by expert")
     assert ends
-    rows, ends = Term(o.b, o.b.arange(0, x.shape[0], 1, dtype="int64")), ends.to("int64").view(-1, 1)
+    rows, ends = o.counted(x.shape[0]), ends.to("int64").view(-1, 1)
     is_before = (rows < ends).to("int64")
     is_own = is_before.cumsum(0).equal(rows.like(1)).logical_and(rows < ends)
     return is_own.view(*is_own.shape, 1).choose(x.view(1, *x.shape).matmul(weights), 0).sum([0])
@@ -65,11 +66,8 @@ def embedding_bag(
     padding: int,
 ) -> list[Term]:
     require(mode != _BAG_MAX, "it is supported for sums and means")
-    rows, places = (
-        embedding(o, weight, ids, -1, scales_by_frequency),
-        Term(o.b, o.b.arange(0, ids.shape[0], 1, dtype="int64")),
-    )
-    bags = places.view(-1, 1).greater_equal(starts.to("int64")).to("int64").sum([1]) - 1
+    rows = embedding(o, weight, ids, -1, scales_by_frequency)
+    bags = searchsorted(o, starts, o.counted(ids.shape[0]), False, right=True, side=None) - 1
     # Ids beyond the last bag's end belong to none.
     counts = ids.not_equal(ids.like(padding)).logical_and(bags < o.spec.shape[0])
     bags, ones = counts.choose(bags, 0), counts.to(rows.dtype).view(-1, 1)

@@ -61,12 +61,21 @@ def _assignments_kept(model: Any) -> Iterator[None]:
         old.copy_(new)
 
 
+def _refuse_nested_data(torch: Any, batch: Mapping[str, Any]) -> None:
+    for key, value in batch.items():
+        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
+        if not torch.is_tensor(value) and any(arrays):
+            hint = "wrap the model in one that takes each tensor as an argument"
+            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
+
+
 def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
     """The graph of a module that returns only tensors, and their names."""
     torch, names = _import_torch(), list[str]()
     from .autograd import autograd_kept, refuse_hooks
 
     refuse_hooks(model)
+    _refuse_nested_data(torch, batch)
 
     class Wrapper(torch.nn.Module):
         def __init__(self) -> None:
@@ -87,11 +96,6 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
             names[:] = found
             return tuple(found.values())
 
-    for key, value in batch.items():
-        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
-        if not torch.is_tensor(value) and any(arrays):
-            hint = "wrap the model in one that takes each tensor as an argument"
-            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
     # Copies, since export takes two arguments that are one tensor for one input.
     tensors = {key: value.clone() for key, value in batch.items() if torch.is_tensor(value)}
     table = torch.export.default_decompositions()

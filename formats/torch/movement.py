@@ -29,7 +29,7 @@ converts("gather")(lambda o, x, dim, index: x.take_along_axis(index, axis=dim))
 
 @converts("arange.start_step")
 def arange(o: Out, start: float, _: float, step: float) -> Term:
-    counted = o.term(Term(o.b, o.b.arange(0, o.spec.size, 1, dtype="int64")))
+    counted = o.term(o.counted(o.spec.size))
     return counted if (start, step) == (0, 1) else counted * step + start
 
 
@@ -178,7 +178,7 @@ def windows(o: Out, x: Term, dim: int, size: int, step: int) -> Term:
 
 @converts("repeat_interleave.Tensor")
 def repeated_positions(o: Out, repeats: Term) -> Term:
-    positions = Term(o.b, o.b.arange(0, repeats.spec.size, 1, dtype=o.spec.dtype))
+    positions = o.counted(repeats.spec.size, o.spec.dtype)
     return positions.raw("repeat_interleave_with_tensor_index", [positions, repeats], [o.spec], axis=0)
 
 

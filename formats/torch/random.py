@@ -17,7 +17,8 @@ def _gaussian(o: Out) -> Term:
 
 
 def _integers(o: Out, low: int, high: int) -> Term:
-    return (_uniform(o, "float64") * (high - low)).floor() + low
+    shape = Term(o.b, o.b.emit("pd_op.full_int_array", value=list(o.spec.shape)))
+    return shape.raw("randint", [shape], [o.spec], low=low, high=high)
 
 
 def _normal(o: Out, mean: Any, std: Any) -> Term:
@@ -26,7 +27,8 @@ def _normal(o: Out, mean: Any, std: Any) -> Term:
 
 
 def _bernoulli(o: Out, p: Any) -> Term:
-    return _uniform(o, "float32") < o.term(p, "float32")
+    chances = o.term(p, "float32").broadcast(o.spec.shape)
+    return chances.raw("bernoulli", [chances], [chances.spec])
 
 
 converts("rand", "rand_like")(lambda o: _uniform(o, o.spec.dtype))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...core.diagnostics import require
-from ...dialects.dist.tensors import wide
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op.reduction import masked_total
 
 
 class Selection(NamedTuple):
@@ -31,5 +31,4 @@ def from_selection(name: str, dtype: str, args: Sequence[Any]) -> Term | Selecti
     is_total = name in ("sum", "mean") and not any(args[1:2])
     require(is_total, "it reads what a mask selects, of which only the whole sum and mean are supported")
     kept = chosen.mask.choose(chosen.x.to(dtype), 0)
-    total = kept.to(wide(dtype) if kept.spec.is_float else dtype).sum([])
-    return total if name == "sum" else total / chosen.mask.broadcast(kept.shape).to(total.dtype).sum([])
+    return masked_total(kept, chosen.mask.broadcast(kept.shape), name == "mean")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ...core.diagnostics import Position
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.terms import Term
@@ -24,6 +22,10 @@ class Out(NamedTuple):
         """A tensor or a number, in the result's dtype unless another is given."""
         dtype = dtype or self.spec.dtype
         return x.to(dtype) if isinstance(x, Term) else Term(self.b, self.b.constant(x + 0, dtype))
+
+    def counted(self, count: int, dtype: str = "int64") -> Term:
+        """0, 1, 2, ..."""
+        return Term(self.b, self.b.arange(0, count, 1, dtype=dtype))
 
     def filled(self, value: float) -> Term:
         return Term(self.b, self.b.constant(value + 0, self.spec.dtype, self.spec.shape))
@@ -43,9 +45,3 @@ def converts(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
-
-
-def own_line(frames: Sequence[Position]) -> Position | None:
-    """The innermost line that is the model's own, rather than PyTorch's or this folder's."""
-    own = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame.file)] or frames
-    return own[-1] if own else None

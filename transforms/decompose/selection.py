@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
-from ...dialects.dist.tensors import wide
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses, spec_of, users_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import CastOp, MeanOp, SumOp
+from ...dialects.pd_op.reduction import masked_total
 
 
 def _is_only_reduced(value: SSAValue) -> bool:
@@ -30,8 +30,7 @@ def _reduce(value: SSAValue, chosen: SSAValue, mask: SSAValue) -> None:
             user.put_before(b.ops)
             _reduce(user.results[0], term.value, mask)
         else:
-            total = term.to(wide(spec.dtype) if spec.is_float else spec.dtype).sum([])
-            total = total if isinstance(user, SumOp) else total / Term(b, mask).to(total.dtype).sum([])
+            total = masked_total(term, Term(b, mask), not isinstance(user, SumOp))
             result = total.to(spec.dtype).view(*spec.shape).assign(stop_gradient=user.attr("stop_gradient"))
             user.put_before(b.ops)
             replace_uses(user.results[0], result.value)
