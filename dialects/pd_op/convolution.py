@@ -20,7 +20,8 @@ def paddings_of(
     if algorithm == "SAME":
         totals = (max((-(-n // stride) - 1) * stride + k - n, 0) for n, k, stride in zip(sizes, window, strides))
         return [(total // 2, total - total // 2) for total in totals]
-    require(len(paddings) in (len(sizes), 2 * len(sizes)), f"paddings {list(paddings)} should have 2 or 4 counts")
+    counts = len(sizes), 2 * len(sizes)
+    require(len(paddings) in counts, f"paddings {list(paddings)} should have {counts[0]} or {counts[1]} counts")
     pairs = zip(paddings, paddings) if len(paddings) == len(sizes) else zip(paddings[::2], paddings[1::2])
     return [(0, 0) if algorithm == "VALID" else pair for pair in pairs]
 

@@ -160,7 +160,8 @@ class Trainer:
             if name in targets:
                 if targets[name].is_meta:
                     raise ValueError(f"'{name}' is on the meta device, so call to_empty() first")
-                targets[name].copy_(torch.view_as_complex(whole) if targets[name].is_complex() else whole)
+                is_paired = targets[name].is_complex() and not whole.is_complex()
+                targets[name].copy_(torch.view_as_complex(whole) if is_paired else whole)
             elif module is not None and self.plan.variables[name].kind == "weight":
                 raise KeyError(f"the module has no weight '{name}'")
 
