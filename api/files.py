@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..codegen.paddle.export import write_paddle_folder
+from ..codegen.torch.export import write_torch_folder
 from ..core.caching import without_collection
 from ..core.diagnostics import PirError, Position
 from ..core.replacing import write_file
@@ -19,8 +21,6 @@ from ..formats.arrays import read_arrays
 from ..formats.detect import attach_startup, parse_text, read_program
 from ..formats.mlir.writer import write_mlir
 from ..formats.paddle.folder import read_paddle_folder
-from ..runtime.backends.paddle.export import write_paddle_folder
-from ..runtime.backends.torch.export import write_torch_folder
 from ..transforms.dist_to_dense import lower
 from ..transforms.legalize_for_paddle import programs_for_paddle
 

@@ -16,10 +16,10 @@ from ..dialects.opdef.schema import Attr, Call
 from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
 from ..formats.paddle.models import from_paddle
 from ..formats.torch.plans import plan_from_transformers
+from ..kernels.dispatch import kernel
 from ..planning.report import Report, report
 from ..planning.search.plans import TrainingPlan, plan
 from ..runtime.backends.mpi_launch import mpi_command
-from ..runtime.dispatch import kernel
 from ..runtime.results import Result
 from ..runtime.running import run
 from ..transforms.auto_shard import AutoShard

@@ -18,8 +18,8 @@ from ..dialects.dist.placement import REPLICATE, Partial, Placement, Shard, Tens
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.pir.module import dist_attr_of
+from ..kernels.dtypes import Array, is_float, typical_size, widened
 from ..runtime.backends.simulator import make_ranks, run_ranks
-from ..runtime.dtypes import Array, is_float, typical_size, widened
 from ..runtime.inputs import Inputs
 from ..runtime.results import Result
 from ..runtime.tiling import gather, scatter

@@ -30,9 +30,9 @@ from ..dialects.pir.module import (
     specs_in,
     startup_setters,
 )
+from ..kernels.dispatch import kernel_for
+from ..kernels.dtypes import Array, is_float
 from ..runtime.backends.simulator import simulate
-from ..runtime.dispatch import kernel_for
-from ..runtime.dtypes import Array, is_float
 from ..runtime.inputs import Inputs, declarations
 from ..runtime.interpreter import OperandHook, needs_kernel
 from ..runtime.results import Result

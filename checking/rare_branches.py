@@ -18,8 +18,8 @@ from ..dialects.pd_op import (
     UpdateLossScalingInplaceOp,
 )
 from ..dialects.pir.module import all_ops, name_of
+from ..kernels.dtypes import Array, widened
 from ..runtime.backends.simulator import simulate
-from ..runtime.dtypes import Array, widened
 from ..runtime.inputs import Inputs
 from ..runtime.interpreter import OperandHook, Rank
 from .comparison import finite_share

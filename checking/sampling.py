@@ -14,7 +14,7 @@ from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import Op, spec_of, walk
 from ..dialects.opdef.schema import NotConstant
 from ..dialects.pir.module import LEARNING_RATE, is_variable, is_weight, layout_of, name_of
-from ..runtime.dtypes import Array
+from ..kernels.dtypes import Array
 
 _DEFAULT_LIMIT = 4
 

@@ -16,16 +16,14 @@ from ..dialects.opdef.operation import Op
 from ..dialects.pir.module import (
     all_blocks,
     body_ops,
-    inside,
     is_variable,
     is_weight,
     layout_of,
     main_blocks,
     name_of,
-    programs_of,
     startup_setters,
 )
-from .dtypes import Array, is_float, numpy_dtype
+from ..kernels.dtypes import Array, is_float, numpy_dtype
 from .tiling import scatter
 
 
@@ -173,11 +171,3 @@ def checked_inputs(
         raise PirError(f"the feeds hold {available} micro-batches, but {steps or 1} are to be run")
     count, seed = steps or available or 1, saved_seed if seed is None else seed
     return Inputs(cast("Mapping[str, Array]", params), arrays, count, seed, progress=Progress(*progress))
-
-
-def require_layouts(module: ModuleOp) -> None:
-    programs = programs_of(module)
-    ops = [op for program in programs for op in body_ops(inside(program)) if op.definition.declares]
-    if len(programs) > 1 and ops and not any("layout" in op.attributes for op in ops):
-        hint = "compare them with their source program instead: pir-check SOURCE FOLDER"
-        raise PirError("these per-rank programs do not say how their inputs are placed", ops[0], hint)

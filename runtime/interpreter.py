@@ -16,7 +16,6 @@ from ..analysis.execution.views import Views
 from ..analysis.sharding.exchange import transfers_to
 from ..core.diagnostics import PirError, refuse_ops
 from ..dialects import pir
-from ..dialects.dist import DistReshapeOp
 from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, relative, tile
 from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
@@ -24,8 +23,8 @@ from ..dialects.pd_op import IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from ..dialects.pir.cuts import cut_of
 from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
-from .dispatch import BoundKernel, kernel_for
-from .dtypes import Array, numpy_dtype
+from ..kernels.dispatch import BoundKernel, kernel_for, needs_kernel
+from ..kernels.dtypes import Array, numpy_dtype
 from .held_bytes import HeldBytes
 from .inputs import Inputs
 from .tiling import gather, scatter
@@ -57,13 +56,6 @@ class Program:
             annotation = dist_attr_of(op)
             key = layout_of(op), None if layout_of(op).dist else annotation and annotation.mesh
             self.cells[value] = self.variables.setdefault(name_of(op), {}).setdefault(key, op).results[0]
-
-
-def needs_kernel(op: Op) -> bool:
-    definition = op.definition
-    is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
-    is_cast = definition.is_tile_cast or definition.cuts_mesh or isinstance(op, DistReshapeOp)
-    return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
 
 
 def _placeholder(kind: Any) -> Any:

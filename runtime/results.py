@@ -11,7 +11,7 @@ import numpy as np
 from ..core.diagnostics import PirError
 from ..dialects.dist.tensors import Spec
 from ..dialects.pir.module import is_weight, layout_of, name_of
-from .dtypes import Array
+from ..kernels.dtypes import Array
 from .interpreter import Rank
 from .tiling import agreed, gather
 

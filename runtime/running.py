@@ -23,6 +23,7 @@ from ..dialects.pir.module import (
     name_of,
     programs_of,
     random_ids,
+    require_layouts,
 )
 from ..transforms.decompose import Decompose, can_decompose
 from ..transforms.dist_to_dense import lower
@@ -34,7 +35,7 @@ from .backends.mpi_launch import launch
 from .backends.paddle.launch import run_in_paddle
 from .backends.simulator import simulate
 from .backends.torch.launch import run_in_torch
-from .inputs import RUN_STATE, Inputs, checked_inputs, require_layouts
+from .inputs import RUN_STATE, Inputs, checked_inputs
 from .results import Result
 
 

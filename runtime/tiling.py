@@ -11,7 +11,7 @@ from ..core.diagnostics import PirError
 from ..dialects.dist.placement import Partial, Shard
 from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, tile
-from .dtypes import Array, is_float, typical_size, widened
+from ..kernels.dtypes import Array, is_float, typical_size, widened
 
 _COMBINE = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _COMBINE |= {"any": np.maximum, "all": np.minimum}

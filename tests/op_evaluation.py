@@ -6,8 +6,8 @@ import numpy as np
 
 from pir_opt.dialects.opdef.calls import call_of, verify_op
 from pir_opt.dialects.opdef.operation import spec_of
-from pir_opt.runtime.dispatch import BoundKernel
-from pir_opt.runtime.dtypes import numpy_dtype
+from pir_opt.kernels.dispatch import BoundKernel
+from pir_opt.kernels.dtypes import numpy_dtype
 
 
 def evaluate(ops, feeds):

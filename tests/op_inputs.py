@@ -4,7 +4,7 @@ import numpy as np
 from op_case import OpCase
 
 from pir_opt.dialects.opdef.catalog import definition_named
-from pir_opt.runtime.dtypes import numpy_dtype
+from pir_opt.kernels.dtypes import numpy_dtype
 
 
 class Inputs:

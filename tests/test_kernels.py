@@ -9,7 +9,7 @@ from op_evaluation import build_backward, evaluate, members
 from pir_opt.dialects.dist.tensors import Spec
 from pir_opt.dialects.opdef.calls import call_of
 from pir_opt.dialects.opdef.rule import WHOLE
-from pir_opt.runtime.dtypes import is_float
+from pir_opt.kernels.dtypes import is_float
 
 CASES = all_cases()
 TOLERANCES = {"float64": 1e-6, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}

@@ -8,10 +8,10 @@ from op_inputs import Inputs, case
 from test_kernels import TOLERANCES
 
 from pir_opt import api
+from pir_opt.codegen.paddle.export import write_paddle_folder
 from pir_opt.dialects.pir.module import new_module, random_ids
-from pir_opt.runtime.backends.paddle.export import write_paddle_folder
+from pir_opt.kernels.dtypes import widened
 from pir_opt.runtime.backends.paddle.launch import require_kernels
-from pir_opt.runtime.dtypes import widened
 from pir_opt.transforms.legalize_for_paddle import programs_for_paddle
 from pir_opt.transforms.legalize_for_paddle.on_cpu import spell_for_cpu
 

@@ -5,7 +5,7 @@ import pytest
 from op_case import OpCase
 from op_evaluation import build_backward, evaluate
 
-from pir_opt.runtime.dispatch import BoundKernel
+from pir_opt.kernels.dispatch import BoundKernel
 
 SAMPLE = (200, 250)
 DRAWS = {"uniform": {"min": -1.0, "max": 3.0}, "gaussian": {}, "truncated_gaussian_random": {}}

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import runpy
 import subprocess
 import sys
 
@@ -12,7 +13,11 @@ from commands import ROOT, pir
 from pir_opt import api
 
 STORED = ROOT / "tests" / "stored"
-over_releases = pytest.mark.parametrize("release", sorted(STORED.glob("[0-9]*")), ids=lambda path: path.name)
+
+
+def over_releases_with(name):
+    releases = [path.parent for path in sorted(STORED.glob(f"*/{name}"))]
+    return pytest.mark.parametrize("release", releases, ids=lambda path: path.name)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/*.mlir")), ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -31,7 +36,21 @@ def test_a_stored_plan_still_applies(path):
     )
 
 
-@over_releases
+@over_releases_with("checkpoints")
+@pytest.mark.parametrize("is_exported_anew", [False, True])
+def test_a_checkpoint_resumes_in_the_stored_folder_and_in_a_new_one(release, is_exported_anew, tmp_path):
+    pytest.importorskip("torch")
+    api.export_torch(api.load(release / "lowered.mlir"), tmp_path)
+    program = runpy.run_path(str((tmp_path if is_exported_anew else release / "torch") / "program.py"))["Program"]()
+    assert program.resume(release / "checkpoints") and program.done == 2
+    feeds, expected = np.load(release / "feeds.npz")["x"], np.load(release / "resumed.npz")
+    losses = [program.step({"x": feeds[start : start + 2]})["loss"].tolist() for start in (2, 4)]
+    np.testing.assert_allclose(np.ravel(losses), expected["loss"], 1e-2)
+    for name, weight in program.tensors("weight"):
+        np.testing.assert_allclose(weight.float(), expected[name], 1e-2, 2e-3)
+
+
+@over_releases_with("exported")
 def test_an_exported_folder_resumes_from_a_state_file(release, tmp_path):
     files = ["--params", release / "state.npz", "--feeds", release / "feeds.npz"]
     pir("run", release / "exported", *files, "-o", tmp_path / "out.npz")
@@ -39,7 +58,7 @@ def test_an_exported_folder_resumes_from_a_state_file(release, tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")[name], expected, 1e-6)
 
 
-@over_releases
+@over_releases_with("names.txt")
 def test_public_names_keep_their_paths_and_parameters(release):
     for line in (release / "names.txt").read_text().splitlines():
         name, *parameters = line.split()
@@ -50,7 +69,7 @@ def test_public_names_keep_their_paths_and_parameters(release):
             ] == parameters, name
 
 
-@over_releases
+@over_releases_with("manual")
 @pytest.mark.parametrize(
     "command", ["mlp_tutorial.py", "llama.py --pp 2 --recompute --zero 1 --micro-batches 2", "gpt2.py --help"]
 )

@@ -18,10 +18,9 @@ from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.opdef.definition import OpDef
 from pir_opt.dialects.opdef.operation import producer, retype, spec_of
 from pir_opt.dialects.pir.module import clone_module, new_module
+from pir_opt.kernels.dispatch import kernel_for, needs_kernel
 from pir_opt.runtime.backends.simulator import simulate
-from pir_opt.runtime.dispatch import kernel_for
 from pir_opt.runtime.inputs import Inputs
-from pir_opt.runtime.interpreter import needs_kernel
 
 CASES = all_cases()
 MESHES = [

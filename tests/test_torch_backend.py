@@ -17,13 +17,13 @@ from test_cases import CASES, given, lowered
 
 from pir_opt import api
 from pir_opt.api import Mesh, Replicate, Shard
+from pir_opt.codegen.torch.export import program_text
 from pir_opt.dialects.opdef.emit import Emitter
 from pir_opt.dialects.pir.module import new_module
 from pir_opt.formats.decoder_config import decoder_config
 from pir_opt.planning.search.decoder import decoder
 from pir_opt.planning.search.layout import Layout
 from pir_opt.planning.search.training import lowering
-from pir_opt.runtime.backends.torch.export import program_text
 
 __all__ = ["forked"]
 

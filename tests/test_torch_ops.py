@@ -8,13 +8,13 @@ from test_kernels import TOLERANCES
 from test_sharded_ops import program_for
 
 from pir_opt import api
+from pir_opt.codegen.torch.export import program_text
+from pir_opt.codegen.torch.jobs import can_be_written
+from pir_opt.codegen.torch.library import functions, prelude
 from pir_opt.dialects.opdef.catalog import known_definitions
 from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.pir.module import random_ids
 from pir_opt.formats.arrays import storable
-from pir_opt.runtime.backends.torch.export import program_text
-from pir_opt.runtime.backends.torch.jobs import can_be_written
-from pir_opt.runtime.backends.torch.library import functions, prelude
 
 CASES = all_cases()
 

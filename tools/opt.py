@@ -140,7 +140,7 @@ class _Session:
 
             keep_rank(module, arguments.rank)
         if arguments.emit == "torch":
-            from ..runtime.backends.torch.export import write_torch_folder
+            from ..codegen.torch.export import write_torch_folder
             from ..transforms.dist_to_dense import lower
 
             write_torch_folder(arguments.output, lower(module))
@@ -175,10 +175,10 @@ class _Session:
             self.lap("check")
 
     def paddle(self, module: ModuleOp) -> str | None:
+        from ..codegen.paddle.export import write_paddle_folder
         from ..dialects.pir.module import inside, ranks_of, schedule_of
         from ..formats.paddle.json_writer import write_paddle_json
         from ..formats.paddle.text_writer import write_paddle_text
-        from ..runtime.backends.paddle.export import write_paddle_folder
         from ..transforms.legalize_for_paddle import programs_for_paddle
         from ..transforms.prune_ranks import prune_ranks
 

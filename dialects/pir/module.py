@@ -12,6 +12,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from ...core.diagnostics import PirError
 from ..dist.attributes import Ranks
 from ..dist.mesh import Mesh
 from ..dist.placement import OpDistAttr
@@ -238,3 +239,11 @@ def is_random(op: Op) -> bool:
         return op.definition.is_random(call_of(op))
     except NotConstant:
         return True
+
+
+def require_layouts(module: ModuleOp) -> None:
+    programs = programs_of(module)
+    ops = [op for program in programs for op in body_ops(inside(program)) if op.definition.declares]
+    if len(programs) > 1 and ops and not any("layout" in op.attributes for op in ops):
+        hint = "compare them with their source program instead: pir-check SOURCE FOLDER"
+        raise PirError("these per-rank programs do not say how their inputs are placed", ops[0], hint)

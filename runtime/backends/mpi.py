@@ -16,7 +16,7 @@ from ...core.diagnostics import PirError
 from ...dialects import pir
 from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import inside, programs_of, random_ids, ranks_of
-from ..dtypes import Array, numpy_dtype, widened
+from ...kernels.dtypes import Array, numpy_dtype, widened
 from ..inputs import Inputs
 from ..interpreter import Program, Rank
 from ..results import Result, collect, holdings, join, usage

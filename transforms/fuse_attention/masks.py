@@ -15,8 +15,8 @@ from ...dialects.opdef.operation import Op, is_list, producer, spec_of
 from ...dialects.pd_op import ExpandOp, FullLikeOp, FullOp, ReshapeOp, TrilOp, TriuOp
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir.module import has_effect, specs_in
-from ...runtime.dispatch import BoundKernel, kernel_for
-from ...runtime.dtypes import Array, numpy_dtype, widened
+from ...kernels.dispatch import BoundKernel, kernel_for
+from ...kernels.dtypes import Array, numpy_dtype, widened
 
 # Beside a visible key, one whose score is lowered by this much has no weight, even in float64.
 HIDING = -9000.0

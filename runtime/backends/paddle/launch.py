@@ -14,17 +14,17 @@ from pathlib import Path
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ....codegen.paddle.export import write_paddle_folder
 from ....core.diagnostics import PirError, counted
 from ....dialects.opdef.operation import Op, walk
 from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of, specs_in
 from ....formats.arrays import write_npz
 from ....formats.paddle.models import import_paddle
+from ....kernels.dtypes import numpy_dtype
 from ....transforms.legalize_for_paddle import programs_for_paddle
 from ....transforms.legalize_for_paddle.on_cpu import SPELLINGS, spell_for_cpu
-from ...dtypes import numpy_dtype
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
-from .export import write_paddle_folder
 from .gloo import fit_to_gloo
 
 

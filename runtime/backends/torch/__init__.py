@@ -1,1 +1,1 @@
-"""Readable PyTorch programs on `torch.distributed`. The files of `embedded/` become part of each."""
+"""Starts the ranks of an emitted PyTorch program."""

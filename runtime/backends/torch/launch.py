@@ -19,14 +19,14 @@ from typing import Any, cast
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ....codegen.torch.export import write_torch_folder
+from ....codegen.torch.tables import Tables
 from ....core.diagnostics import PirError
 from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
 from ....formats.arrays import storable, write_npz
-from ...dtypes import Array, numpy_dtype
+from ....kernels.dtypes import Array, numpy_dtype
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
-from .export import write_torch_folder
-from .tables import Tables
 from .worker import tiles_of
 
 Report = Callable[[int], None] | None

@@ -9,13 +9,13 @@ import zlib
 
 from xdsl.ir import Block, SSAValue
 
-from ....core.diagnostics import PirError
-from ....dialects import pd_op
-from ....dialects.dist.tensors import Spec
-from ....dialects.opdef.emit import Emitter
-from ....dialects.opdef.operation import Op, replace_uses, spec_of, walk
-from ....dialects.pir.module import body_ops, is_random, set_body
-from ....transforms.dist_to_dense.steps import sliced
+from ...core.diagnostics import PirError
+from ...dialects import pd_op
+from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, replace_uses, spec_of, walk
+from ...dialects.pir.module import body_ops, is_random, set_body
+from ...transforms.dist_to_dense.steps import sliced
 
 # An input that differs in each micro-batch, and is the same on all ranks.
 STEP_SEED = "@random"

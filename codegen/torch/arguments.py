@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ....dialects.dist.tensors import Spec
-from ....dialects.dist.tiles import Offset
-from ....dialects.opdef.calls import call_of
-from ....dialects.opdef.operation import Op, is_list, producer, spec_of
-from ....dialects.opdef.schema import NotConstant
-from ....dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp
-from ....dialects.pir.module import specs_in
-from ...dtypes import numpy_dtype
+from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tiles import Offset
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, is_list, producer, spec_of
+from ...dialects.opdef.schema import NotConstant
+from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp
+from ...dialects.pir.module import specs_in
+from ...kernels.dtypes import numpy_dtype
 from .literals import Code, dtype_literal, literal
 
 

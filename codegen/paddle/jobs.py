@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xdsl.ir import Block, SSAValue
 
-from ....analysis.execution.order import Execution
-from ....analysis.execution.storage import Accesses
-from ....analysis.training import maker_of
-from ....dialects.opdef.emit import Emitter
-from ....dialects.opdef.operation import Op, producer, spec_of
-from ....dialects.pd_op import FullIntArrayOp, FullOp
-from ....dialects.pir import StartupOp
-from ....dialects.pir.module import body_ops, clone_op, holder, inputs_of, is_variable, name_of
+from ...analysis.execution.order import Execution
+from ...analysis.execution.storage import Accesses
+from ...analysis.training import maker_of
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, producer, spec_of
+from ...dialects.pd_op import FullIntArrayOp, FullOp
+from ...dialects.pir import StartupOp
+from ...dialects.pir.module import body_ops, clone_op, holder, inputs_of, is_variable, name_of
 
 
 class _Job:

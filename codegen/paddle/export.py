@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ....analysis.execution.timeline import UPDATE_JOBS
-from ....core.diagnostics import PirError
-from ....core.replacing import write_folder
-from ....dialects.opdef.operation import Op, walk
-from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of, startup_of
-from ....formats.paddle.folder import layout_entry, rank_files
-from ....formats.paddle.json_writer import write_paddle_json
+from ...analysis.execution.timeline import UPDATE_JOBS
+from ...core.diagnostics import PirError
+from ...core.replacing import write_folder
+from ...dialects.opdef.operation import Op, walk
+from ...dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of, startup_of
+from ...formats.paddle.folder import layout_entry, rank_files
+from ...formats.paddle.json_writer import write_paddle_json
 from .jobs import MainJobs, startup_jobs
 from .seeds import STEP_SEED, seed_random_ops
 

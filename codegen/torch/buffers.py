@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
-from ....analysis.execution.order import read_values
-from ....analysis.execution.storage import Accesses, Buffer
-from ....analysis.execution.timeline import UPDATE_JOBS
-from ....analysis.execution.views import is_view, repeats_elements
-from ....dialects.opdef.operation import Op, kind_of
+from ...analysis.execution.order import read_values
+from ...analysis.execution.storage import Accesses, Buffer
+from ...analysis.execution.timeline import UPDATE_JOBS
+from ...analysis.execution.views import is_view, repeats_elements
+from ...dialects.opdef.operation import Op, kind_of
 
 
 class Buffers(Accesses):

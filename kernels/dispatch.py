@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..core.diagnostics import PirError
+from ..dialects.dist import DistReshapeOp
 from ..dialects.dist.tensors import DYNAMIC, Spec
 from ..dialects.dist.tiles import resolved
 from ..dialects.opdef.calls import call_of, setting_from
 from ..dialects.opdef.operation import Op
 from ..dialects.opdef.schema import OpSchema
+from ..dialects.pd_op import IfOp, WhileOp
+from ..dialects.pir import YieldOp
 from .dtypes import Array, numpy_dtype, widened
 from .random import Random, key_for
 
@@ -43,13 +46,20 @@ def kernel(*names: str) -> Callable[[K], K]:
 @cache
 def _load_kernels() -> None:
     users = dict(_KERNELS)
-    importlib.import_module(f"{__package__}.kernels")
+    importlib.import_module(f"{__package__}.ops")
     _KERNELS.update(users)
 
 
 def kernel_for(definition: OpSchema) -> Kernel | None:
     _load_kernels()
     return _KERNELS.get(definition.name) or _KERNELS.get((definition.pure_form or definition).name)
+
+
+def needs_kernel(op: Op) -> bool:
+    definition = op.definition
+    is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
+    is_cast = definition.is_tile_cast or definition.cuts_mesh or isinstance(op, DistReshapeOp)
+    return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
 
 
 @cache

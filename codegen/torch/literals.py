@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from ....core.diagnostics import PirError, require
-from ....dialects.dist.tensors import DTYPES
+from ...core.diagnostics import PirError, require
+from ...dialects.dist.tensors import DTYPES
 
 
 class Code(str):

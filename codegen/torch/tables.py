@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ....analysis.execution.order import job_of
-from ....analysis.execution.timeline import UPDATE_JOBS
-from ....analysis.training import readers_of
-from ....core.diagnostics import PirError
-from ....dialects.dist.mesh import Mesh
-from ....dialects.dist.placement import Shard, TensorDistAttr
-from ....dialects.dist.tensors import Spec
-from ....dialects.opdef.operation import Op
-from ....dialects.pd_op import FillInplaceOp
-from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of
+from ...analysis.execution.order import job_of
+from ...analysis.execution.timeline import UPDATE_JOBS
+from ...analysis.training import readers_of
+from ...core.diagnostics import PirError
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import Shard, TensorDistAttr
+from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.operation import Op
+from ...dialects.pd_op import FillInplaceOp
+from ...dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of
 from .literals import Code, dtype_literal, literal, ranks_literal
 
 

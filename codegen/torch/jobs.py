@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Block, OpResult, SSAValue
 
-from ....analysis.execution.order import job_of
-from ....analysis.execution.storage import Buffer, buffer_spec
-from ....analysis.execution.views import is_view, short_name
-from ....core.diagnostics import PirError, require
-from ....dialects.dist.tiles import Offset
-from ....dialects.opdef.buffers import is_overwritten
-from ....dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of
-from ....dialects.opdef.schema import NotConstant
-from ....dialects.pd_op import FlashAttnOp, FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
-from ....dialects.pir import WaitOp, YieldOp
-from ....dialects.pir.module import name_of, ranks_of, specs_in
-from ...interpreter import needs_kernel
+from ...analysis.execution.order import job_of
+from ...analysis.execution.storage import Buffer, buffer_spec
+from ...analysis.execution.views import is_view, short_name
+from ...core.diagnostics import PirError, require
+from ...dialects.dist.tiles import Offset
+from ...dialects.opdef.buffers import is_overwritten
+from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of
+from ...dialects.opdef.schema import NotConstant
+from ...dialects.pd_op import FlashAttnOp, FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
+from ...dialects.pir import WaitOp, YieldOp
+from ...dialects.pir.module import name_of, ranks_of, specs_in
+from ...kernels.dispatch import needs_kernel
 from .arguments import Arguments, number_in
 from .buffers import Buffers
 from .communication import spelt_communication

@@ -10,17 +10,17 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from ....analysis.execution.views import is_widened_by_reader, short_name
-from ....core.diagnostics import PirError, require
-from ....dialects.opdef.buffers import is_overwritten
-from ....dialects.opdef.operation import is_list, producer, users_of
-from ....dialects.opdef.schema import NotConstant
-from ....dialects.pd_op import FlashAttnGradOp, FlashAttnOp
-from ....dialects.pd_op.attention import first_position, reach
-from ....dialects.pd_op.convolution import paddings_of
-from ....dialects.pd_op.elementwise import is_fractional
-from ....dialects.pd_op.reduction import reduced_axes
-from ....dialects.pir.module import specs_in
+from ...analysis.execution.views import is_widened_by_reader, short_name
+from ...core.diagnostics import PirError, require
+from ...dialects.opdef.buffers import is_overwritten
+from ...dialects.opdef.operation import is_list, producer, users_of
+from ...dialects.opdef.schema import NotConstant
+from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
+from ...dialects.pd_op.attention import first_position, reach
+from ...dialects.pd_op.convolution import paddings_of
+from ...dialects.pd_op.elementwise import is_fractional
+from ...dialects.pd_op.reduction import reduced_axes
+from ...dialects.pir.module import specs_in
 from .arguments import Arguments, as_element, number_in
 from .literals import Code, literal
 

@@ -10,15 +10,15 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ....analysis.execution.matching import check_communication
-from ....analysis.execution.order import Execution, read_values
-from ....analysis.execution.storage import Buffer, Storage
-from ....analysis.execution.timeline import UPDATE_JOBS
-from ....core.diagnostics import PirError, refuse_ops
-from ....core.replacing import write_folder
-from ....dialects.dist.mesh import name_ranks
-from ....dialects.opdef.operation import Op, producer
-from ....dialects.pir.module import (
+from ...analysis.execution.matching import check_communication
+from ...analysis.execution.order import Execution, read_values
+from ...analysis.execution.storage import Buffer, Storage
+from ...analysis.execution.timeline import UPDATE_JOBS
+from ...core.diagnostics import PirError, refuse_ops
+from ...core.replacing import write_folder
+from ...dialects.dist.mesh import name_ranks
+from ...dialects.opdef.operation import Op, producer
+from ...dialects.pir.module import (
     all_ops,
     body_ops,
     inside,
@@ -27,10 +27,10 @@ from ....dialects.pir.module import (
     programs_of,
     random_ids,
     ranks_of,
+    require_layouts,
     startup_of,
 )
-from ....transforms.propagate.startup import ops_that_set
-from ...inputs import require_layouts
+from ...transforms.propagate.startup import ops_that_set
 from .jobs import Writer, can_be_written, function_lines
 from .library import FOLDER, prelude
 from .literals import Code, comment, identifier, literal, ranks_literal

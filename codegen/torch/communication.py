@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ....analysis.execution.communication import events_of, rings_of
-from ....analysis.sharding.exchange import transfers_to
-from ....dialects.dist.tensors import Spec
-from ....dialects.dist.tiles import Box, relative, tile
-from ....dialects.opdef.operation import Op, kind_of, spec_of
-from ....dialects.pir import AllToAllVOp
-from ....dialects.pir.module import ranks_of
+from ...analysis.execution.communication import events_of, rings_of
+from ...analysis.sharding.exchange import transfers_to
+from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tiles import Box, relative, tile
+from ...dialects.opdef.operation import Op, kind_of, spec_of
+from ...dialects.pir import AllToAllVOp
+from ...dialects.pir.module import ranks_of
 from .arguments import Arguments
 from .literals import dtype_literal, literal
 from .tables import Tables

@@ -1,0 +1,1 @@
+"""Writes programs for PyTorch and Paddle, with the library that they carry."""

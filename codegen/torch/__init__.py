@@ -1,0 +1,1 @@
+"""Writes a dense module as a PyTorch program."""
