@@ -8,11 +8,12 @@ from xdsl.ir import SSAValue
 
 from ..core.diagnostics import PirError
 from ..dialects import pir
+from ..dialects.opdef.buffers import is_overwritten
 from ..dialects.opdef.operation import Op, producer, spec_of, users_of
 from ..dialects.pir import CombineOp
-from ..dialects.pir.module import is_variable
+from ..dialects.pir.module import is_variable, is_weight
 from .execution.order import read_values
-from .slots import members_of, result_slots
+from .slots import members_of, result_slots, written_values
 
 GRADIENT_SUFFIX = "@GRAD"
 
@@ -75,3 +76,40 @@ def gradient_chain(update: Op) -> list[SSAValue]:
             break
         chain.append(alike[0])
     return chain
+
+
+def _wants_gradient(op: Op) -> bool:
+    return (
+        op.flag("trainable", True) and not op.flag("stop_gradient")
+        if is_weight(op)
+        else not op.flag("stop_gradient", True)
+    )
+
+
+def active_values(ops: Sequence[Op]) -> set[SSAValue]:
+    """The floats that depend on something that wants a gradient, with no `stop_gradient` in between."""
+    active: set[SSAValue] = set()
+    for op in ops:
+        if op.definition.is_plumbing:
+            continue
+        if _wants_gradient(op) if op.definition.declares else not active.isdisjoint(content_inputs(op)):
+            for index, result in enumerate(op.results):
+                if not op.stops_gradient(index):
+                    active.update(
+                        member for member in members_of(result) if getattr(spec_of(member), "is_float", False)
+                    )
+            active.update(filter(spec_of, written_values(op)))
+    return active
+
+
+def takes_gradient(value: SSAValue) -> bool:
+    """Whether it is among the `active_values`, for a value that depends on few ops."""
+    ops: dict[Op, None] = {}
+    pending = [(maker_of(value), False)]
+    while pending:
+        op, is_ready = pending.pop()
+        if is_ready:
+            ops[op] = None
+        elif op not in ops:
+            pending += [(op, True), *((maker_of(used), False) for used in content_inputs(op))]
+    return value in active_values(list(ops)) or any(is_overwritten(used) for op in ops for used in content_inputs(op))

@@ -21,7 +21,6 @@ from ..formats.arrays import read_arrays
 from ..formats.detect import attach_startup, parse_text, read_program
 from ..formats.mlir.writer import write_mlir
 from ..formats.paddle.folder import read_paddle_folder
-from ..transforms.dist_to_dense import lower
 from ..transforms.legalize_for_paddle import programs_for_paddle
 
 FilePath = str | PathLike[str]
@@ -46,7 +45,7 @@ def parse(text: str, name: str = "<string>") -> ModuleOp:
 
 def to_text(module: ModuleOp, debug_info: bool = False) -> str:
     """The module as `.mlir`."""
-    return write_mlir(adopted(module), debug_info)
+    return write_mlir(adopted(module, keeps_calls=True), debug_info)
 
 
 def save(module: ModuleOp, path: FilePath) -> None:
@@ -61,7 +60,7 @@ def export_paddle(module: ModuleOp, folder: FilePath) -> None:
 
 def export_torch(module: ModuleOp, folder: FilePath) -> None:
     """Writes `program.py`, which needs only PyTorch, and `train.py`. It lowers the module if need be."""
-    write_torch_folder(folder, lower(module))
+    write_torch_folder(folder, module)
 
 
 def load_arrays(path: FilePath, module: ModuleOp | None = None) -> Mapping[str, np.ndarray]:

@@ -32,14 +32,17 @@ from ..transforms.dist_to_dense import DistToDense, lower
 from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
 from ..transforms.framework.patterns import apply_patterns
+from ..transforms.fuse import Fuse
 from ..transforms.fuse_attention import FuseAttention
 from ..transforms.gradient_merge import GradientMerge
+from ..transforms.inline import Inline
 from ..transforms.legalize_for_paddle import LegalizeForPaddle
 from ..transforms.lower_reshard import LowerReshard
 from ..transforms.master_weights import MasterWeights
 from ..transforms.mix_to_dist import MixToDist
 from ..transforms.optimize_collectives import OptimizeCollectives
 from ..transforms.optimizer import Optimizer
+from ..transforms.outline_layers import OutlineLayers
 from ..transforms.overlap import Overlap
 from ..transforms.partition import Partition
 from ..transforms.pipeline import Pipeline
@@ -52,6 +55,7 @@ from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
 from ..transforms.shard import ShardByPlan
 from ..transforms.split_stages import SplitStages
+from ..transforms.tune_for_torch import TuneForTorch
 from ..transforms.zero import Zero
 from .builder import Builder
 from .files import export_paddle, export_torch, load, load_arrays, parse, save, to_text
@@ -77,8 +81,10 @@ __all__ = [
     "DrawsRandomNumbers",
     "Emitter",
     "F",
+    "Fuse",
     "FuseAttention",
     "GradientMerge",
+    "Inline",
     "LegalizeForPaddle",
     "Link",
     "LowerReshard",
@@ -89,6 +95,7 @@ __all__ = [
     "OpDef",
     "OptimizeCollectives",
     "Optimizer",
+    "OutlineLayers",
     "Overlap",
     "Partial",
     "Partition",
@@ -114,6 +121,7 @@ __all__ = [
     "Tensor",
     "TensorDistAttr",
     "TrainingPlan",
+    "TuneForTorch",
     "UsageError",
     "W",
     "WritesInPlace",

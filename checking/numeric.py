@@ -30,11 +30,11 @@ from ..dialects.pir.module import (
     specs_in,
     startup_setters,
 )
-from ..kernels.dispatch import kernel_for
+from ..kernels.dispatch import can_run, needs_kernel
 from ..kernels.dtypes import Array, is_float
 from ..runtime.backends.simulator import simulate
 from ..runtime.inputs import Inputs, declarations
-from ..runtime.interpreter import OperandHook, needs_kernel
+from ..runtime.interpreter import OperandHook
 from ..runtime.results import Result
 from ..runtime.running import micro_batches_of
 from ..transforms.framework.driver import transform
@@ -82,7 +82,7 @@ def _float_dtypes(module: ModuleOp) -> set[str]:
 
 def why_not_run(source: ModuleOp, lowered: ModuleOp) -> str | None:
     for op in (*all_ops(source), *all_ops(lowered)):
-        if needs_kernel(op) and kernel_for(op.definition) is None:
+        if needs_kernel(op) and not can_run(op.definition):
             return f"{op.name} has no kernel"
     main_ops = {op for block in main_blocks(lowered) for op in walk(body_ops(block))}
     if programs_of(lowered) and any("rng_id" not in op.attributes and op in main_ops for op in random_ids(lowered)):

@@ -5,19 +5,22 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from ..core.diagnostics import PirError
 from ..dialects.dist import DistReshapeOp
 from ..dialects.dist.tensors import DYNAMIC, Spec
 from ..dialects.dist.tiles import resolved
 from ..dialects.opdef.calls import call_of, setting_from
-from ..dialects.opdef.operation import Op
+from ..dialects.opdef.definition import emit_formula, has_formula
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, plain_of
 from ..dialects.opdef.schema import OpSchema
-from ..dialects.pd_op import IfOp, WhileOp
+from ..dialects.pd_op import DataOp, IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from .dtypes import Array, numpy_dtype, widened
 from .random import Random, key_for
@@ -55,6 +58,10 @@ def kernel_for(definition: OpSchema) -> Kernel | None:
     return _KERNELS.get(definition.name) or _KERNELS.get((definition.pure_form or definition).name)
 
 
+def can_run(definition: OpSchema) -> bool:
+    return bool(kernel_for(definition)) or has_formula(definition)
+
+
 def needs_kernel(op: Op) -> bool:
     definition = op.definition
     is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
@@ -72,10 +79,9 @@ class BoundKernel:
 
     def __init__(self, op: Op, op_id: int = 0, exact: Collection[str] = ()) -> None:
         """Results of the dtypes in `exact` are kept in float64."""
-        function = kernel_for(op.definition)
-        if function is None:
+        if not can_run(op.definition):
             raise PirError(f"{op.name} has no kernel, so it cannot be run", op, "register one with pir_opt.api.kernel")
-        self.op, self.op_id, self.function, self.call = op, op_id, function, call_of(op)
+        self.op, self.op_id, self.function, self.call = op, op_id, kernel_for(op.definition), call_of(op)
         self.exact = exact
 
     def __call__(self, operands: Sequence[Any], rank: int = 0, seed: int = 0, step: int = 0) -> list[Any]:
@@ -94,8 +100,34 @@ class BoundKernel:
 
     def unchecked(self, operands: Sequence[Any], rank: int = 0, seed: int = 0, step: int = 0) -> Any:
         """What the function returns, whatever the op's result types."""
+        if self.function is None:
+            return self._by_formula(operands, rank, seed, step)
         names = _parameters(self.function)
         return self.function(**{name: self._argument(name, operands, rank, seed, step) for name in names})
+
+    @cached_property
+    def _formula(self) -> tuple[list[SSAValue], list[Op | BoundKernel], list[SSAValue | None]]:
+        """Its operands, its ops and its results. It reads stand-ins, so that the program's values get no new users."""
+        b = Emitter().like(self.op)
+        operands = [DataOp.make([], [plain_of(value)], {}).results[0] for value in self.op.operand_values]
+        results = emit_formula(b, self.op, operands)
+        return (
+            operands,
+            [op if op.definition.is_plumbing else BoundKernel(op, self.op_id, self.exact) for op in b.ops],
+            results,
+        )
+
+    def _by_formula(self, operands: Sequence[Any], rank: int, seed: int, step: int) -> Any:
+        stand_ins, steps, results = self._formula
+        values: dict[SSAValue | None, Any] = {None: None, **dict(zip(stand_ins, operands))}
+        for one in steps:
+            op = one if isinstance(one, Op) else one.op
+            inputs = [values[value] for value in op.operand_values]
+            if isinstance(one, BoundKernel):
+                values.update(zip(op.results, one(inputs, rank, seed, step)))
+            else:
+                values.update(zip(op.results, inputs[0] if op.definition.unpacks else [inputs or None]))
+        return values[results[0]] if len(results) == 1 else [values[result] for result in results]
 
     def _as_computed(self, kind: Any) -> Any:
         return kind.with_dtype("float64") if isinstance(kind, Spec) and kind.dtype in self.exact else kind

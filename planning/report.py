@@ -22,7 +22,7 @@ from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op
 from ..dialects.pd_op import FlashAttnGradOp
 from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
-from ..transforms.dist_to_dense import lower
+from ..transforms.tune_for_torch import tuned
 from .figures import Collective, Figures, RankClass
 from .page import page
 from .table import table
@@ -133,7 +133,7 @@ def report(
 
     With `compiled`, or where `pir-plan` has marked the program so, chains of elementwise ops count as fused.
     """
-    cluster, programs = Cluster.load(cluster), programs_of(lower(module))
+    cluster, programs = Cluster.load(cluster), programs_of(tuned(module))
     layouts: dict[Spec, list[str]] = {}
     ops = [op for program in programs for op in body_ops(inside(program))]
     for op in (op for op in ops if op.definition.declares):

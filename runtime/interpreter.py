@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from ..analysis.execution.buckets import Buckets
 from ..analysis.execution.communication import Event, Rings, events_of, rings_of
 from ..analysis.execution.order import Execution, Instruction, read_values
 from ..analysis.execution.storage import Buffer
 from ..analysis.execution.timeline import UPDATE_JOBS
-from ..analysis.execution.views import Views
 from ..analysis.sharding.exchange import transfers_to
 from ..core.diagnostics import PirError, refuse_ops
 from ..dialects import pir
 from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, relative, tile
+from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
 from ..dialects.pd_op import IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from ..dialects.pir.cuts import cut_of
 from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
-from ..kernels.dispatch import BoundKernel, kernel_for, needs_kernel
+from ..kernels.dispatch import BoundKernel, can_run, needs_kernel
 from ..kernels.dtypes import Array, numpy_dtype
 from .held_bytes import HeldBytes
 from .inputs import Inputs
@@ -42,10 +43,10 @@ class Program:
     def __init__(self, block: Block, random_ids: dict[Op, int], inputs: Inputs) -> None:
         startup, holder = startup_of(block), block.parent_op()
         self.main, self.startup = Execution(block), startup and Execution(startup)
-        self.views = Views(self.main.ops, self.main.storage)
+        self.views = Buckets(self.main).views()
         self.rings: Rings = rings_of(holder) if isinstance(holder, Op) else {}
         ops = list(walk([*(self.startup.ops if self.startup else ()), *self.main.ops]))
-        lacking = [op for op in ops if needs_kernel(op) and not kernel_for(op.definition)]
+        lacking = [op for op in ops if needs_kernel(op) and not can_run(op.definition)]
         refuse_ops(lacking, "no kernel", "register them with pir_opt.api.kernel")
         self.kernels = {op: BoundKernel(op, random_ids.get(op, 0), inputs.exact) for op in ops if needs_kernel(op)}
         self.read = {op: set(read_values(op)) for op in self.kernels}
@@ -103,7 +104,8 @@ class Rank:
         if self.program.startup:
             yield from self._run_startup(self.program.startup)
         self.execution = main = self.program.main
-        self.held = HeldBytes(self.program.views.owners)
+        self.held = HeldBytes(self.program.views.owners | dict.fromkeys(self.program.views.lasting))
+        self.held.total = sum(spec_of(value).nbytes for value in self.program.views.lasting)
         for cell, array in self.state.items():
             self.held.put(id(self.state), cell, _size(array))
         self.peak_bytes = self.held.total
@@ -191,7 +193,8 @@ class Rank:
     def _run(self, instructions: Sequence[Instruction], values: Values) -> Running:
         for op, _, frees in instructions:
             yield from self._execute(op, values)
-            self.peak_bytes = max(self.peak_bytes, self.held.total)
+            workspace = op.definition.workspace(call_of(op)) if op.definition.is_fused else 0
+            self.peak_bytes = max(self.peak_bytes, self.held.total + workspace)
             for buffer in frees:
                 values.pop(buffer, None)
                 self.held.drop(id(values), buffer)

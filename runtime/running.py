@@ -30,6 +30,7 @@ from ..transforms.dist_to_dense import lower
 from ..transforms.editing.local_regions import expand_local_code, has_local_code
 from ..transforms.framework.driver import transform
 from ..transforms.set_shapes import set_shapes
+from ..transforms.tune_for_torch import tuned
 from .backends import mpi
 from .backends.mpi_launch import launch
 from .backends.paddle.launch import run_in_paddle
@@ -76,7 +77,7 @@ def _run_on(
     report: Callable[[int], None] | None,
 ) -> Result:
     if backend == "sim":
-        return simulate(module, inputs, report)
+        return simulate(tuned(module) if programs_of(module) else module, inputs, report)
     module = lower(module)
     if backend == "torch":
         return run_in_torch(module, inputs, device, variables, report)

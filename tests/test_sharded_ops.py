@@ -18,7 +18,7 @@ from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.opdef.definition import OpDef
 from pir_opt.dialects.opdef.operation import producer, retype, spec_of
 from pir_opt.dialects.pir.module import clone_module, new_module
-from pir_opt.kernels.dispatch import kernel_for, needs_kernel
+from pir_opt.kernels.dispatch import can_run, needs_kernel
 from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
 
@@ -116,7 +116,7 @@ def test_every_op_has_a_kernel_a_rule_and_a_case():
         op = object.__new__(op_class(definition))
         # A wait exists only in dense programs.
         if needs_kernel(op) and not definition.variadic and definition.name != "pir.wait":
-            assert kernel_for(definition), f"{definition.name} has no kernel"
+            assert can_run(definition), f"{definition.name} has no kernel"
             if type(definition).rule is OpDef.rule:
                 assert definition.short_name in ALWAYS_WHOLE, f"{definition.name} has no sharding rule"
             assert (definition.pure_form or definition).name in exercised or definition.name in exercised, (

@@ -9,8 +9,8 @@ from test_sharded_ops import program_for
 
 from pir_opt import api
 from pir_opt.codegen.torch.export import program_text
-from pir_opt.codegen.torch.jobs import can_be_written
 from pir_opt.codegen.torch.library import functions, prelude
+from pir_opt.codegen.torch.statements import can_be_written
 from pir_opt.dialects.opdef.catalog import known_definitions
 from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.pir.module import random_ids
@@ -31,8 +31,8 @@ def runtime():
 def test_pytorch_gives_the_same_numbers(case, runtime):
     module, feeds = program_for(case)
     if case.op == "flash_attn":
-        # PyTorch's kernel keeps its log-sum-exp and its seed to itself.
-        for op in [op for op in api.ops(module) if op.attr("output_name") in ("out1", "out2")]:
+        # The log-sum-exp of a query that sees no key is whatever its kernel leaves.
+        for op in [op for op in api.ops(module) if op.attr("output_name") == "out1" and case.arguments.get("causal")]:
             op.remove()
     expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
     exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)

@@ -21,6 +21,7 @@ from ..core.diagnostics import PirError, PirWarning, Position, UsageError, neare
 from ..core.plugins import load_plugin
 from ..core.reading import read_text
 from ..core.replacing import write_file
+from ..dialects.pir.adoption import adopt
 from ..dialects.pir.module import body_ops, clone_module, meshes_in, programs_of, startup_of
 from ..formats.detect import attach_startup, parse_program
 from ..formats.mlir.writer import write_mlir
@@ -135,15 +136,16 @@ class _Session:
         run_passes(
             module, self.passes, arguments.verify_each or arguments.check_each, lambda one: self.after(one, module)
         )
+        if arguments.rank is not None or arguments.emit != "mlir":
+            adopt(module)
         if arguments.rank is not None:
             from ..transforms.dist_to_dense.binding import keep_rank
 
             keep_rank(module, arguments.rank)
         if arguments.emit == "torch":
             from ..codegen.torch.export import write_torch_folder
-            from ..transforms.dist_to_dense import lower
 
-            write_torch_folder(arguments.output, lower(module))
+            write_torch_folder(arguments.output, module)
             self.lap("write")
             return None
         is_mlir = arguments.emit == "mlir"

@@ -9,7 +9,7 @@ from xdsl.ir import Block, SSAValue
 from ..analysis.execution.storage import Accesses
 from ..analysis.sharding.meshes import tensor_inputs
 from ..analysis.slots import members_of, result_slots, written_values
-from ..analysis.training import GRADIENT_SUFFIX, content_inputs, maker_of
+from ..analysis.training import GRADIENT_SUFFIX, active_values, content_inputs, maker_of
 from ..core.diagnostics import PirError, nearest, refuse_ops
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.pieces import cut_axes
@@ -18,11 +18,13 @@ from ..dialects.dist.tensors import wide
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.definition import OpDef
 from ..dialects.opdef.emit import Emitter
-from ..dialects.opdef.operation import Op, is_list, kind_of, producer, spec_of
+from ..dialects.opdef.operation import Op, is_list, kind_of, producer, retype, spec_of
 from ..dialects.opdef.schema import NotConstant
 from ..dialects.pd_op import FlashAttnOp
+from ..dialects.pir import LinearCrossEntropyOp
 from ..dialects.pir.cuts import Cut, cut_of, emit_cut
-from ..dialects.pir.module import is_variable, is_weight, name_of, set_body
+from ..dialects.pir.head_loss import slope_types
+from ..dialects.pir.module import body_ops, dist_attr_of, is_variable, name_of, set_body
 from .editing.attention import write_out
 from .editing.editor import Editor
 from .editing.meshes import split_like_forward
@@ -43,30 +45,6 @@ def find_loss(ops: Sequence[Op], name: str | None) -> Op:
         found = f"{len(scalars)} scalar outputs" + (f" ({', '.join(scalars)})" if scalars else "")
         raise PirError(f"cannot tell the loss: the program has {found}", last, 'name it: --backward="loss=NAME"')
     return outputs[scalars[0]]
-
-
-def _wants_gradient(op: Op) -> bool:
-    return (
-        op.flag("trainable", True) and not op.flag("stop_gradient")
-        if is_weight(op)
-        else not op.flag("stop_gradient", True)
-    )
-
-
-def active_values(ops: Sequence[Op]) -> set[SSAValue]:
-    """The floats that depend on something that wants a gradient, with no `stop_gradient` in between."""
-    active: set[SSAValue] = set()
-    for op in ops:
-        if op.definition.is_plumbing:
-            continue
-        if _wants_gradient(op) if op.definition.declares else not active.isdisjoint(content_inputs(op)):
-            for index, result in enumerate(op.results):
-                if not op.stops_gradient(index):
-                    active.update(
-                        member for member in members_of(result) if getattr(spec_of(member), "is_float", False)
-                    )
-            active.update(filter(spec_of, written_values(op)))
-    return active
 
 
 class _Differentiator:
@@ -243,12 +221,24 @@ def _with_learnt_masks_written_out(block: Block) -> list[Op]:
     return normalize(block) if learnt else ops
 
 
+def _ask_for_slopes(ops: Sequence[Op]) -> None:
+    """A fused loss that is summed works its gradients out beside it, unless its placements are decided already."""
+    losses = [op for op in ops if isinstance(op, LinearCrossEntropyOp) and op.summed]
+    active = active_values(ops) if losses else set()
+    for op in losses:
+        annotation = dist_attr_of(op)
+        if op.loss in active and not (annotation and annotation.is_complete):
+            for operand, slope, spec in zip(op.operand_values, op.results[2:], slope_types(call_of(op))):
+                retype(slope, spec if operand in active else None)
+
+
 def differentiate(block: Block, loss: str | None) -> None:
     ops = _with_learnt_masks_written_out(block)
     trained = next((op for op in ops if op.role != "forward" or op.definition.is_optimizer), None)
     if trained is not None:
         raise PirError("the program has a backward pass already", trained, "give the forward program alone")
     set_body(block, out_of_place(ops, lambda op: not any(is_variable(producer(v)) for v in written_values(op))))
+    _ask_for_slopes(body_ops(block))
     editor = Editor(block)
     _Differentiator(editor).run(find_loss(editor.ops, loss))
     editor.finish()

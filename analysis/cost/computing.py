@@ -10,9 +10,10 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.schema import Call
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
+from ..execution.buckets import Buckets
 from ..execution.order import Execution
 from ..execution.storage import Buffer, buffer_spec
-from ..execution.views import Views, is_elementwise, is_view
+from ..execution.views import is_elementwise, is_view
 from .cluster import Cluster
 from .kernels import Kernel, op_seconds
 
@@ -32,7 +33,7 @@ def _fuses(op: Op) -> bool:
     """A compiler writes its own kernels for all but products."""
     definition = op.definition.forward or op.definition
     is_product = definition.precision == "low" and "embedding" not in definition.name
-    is_barrier = definition.communicates or definition.is_optimizer or definition.views
+    is_barrier = definition.communicates or definition.views
     return is_priced(op) and not is_product and not is_barrier
 
 
@@ -51,7 +52,7 @@ def call_on(op: Op, rank: int) -> Call:
 
 class Computing:
     def __init__(self, execution: Execution, is_compiled: bool = False) -> None:
-        self.execution, self.views = execution, Views(execution.ops, execution.storage)
+        self.execution, self.views = execution, Buckets(execution).views()
         # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
         self.chains: list[list[Op]] = []
         self.unstored: set[Buffer] = set()
@@ -68,7 +69,9 @@ class Computing:
             for buffer in views.read_by(op):
                 readers.setdefault(views.owner(buffer), []).append(op)
         for op in chain_of:
-            for result in (b for b in views.made_by(op) if b not in views.owners and b not in views.written):
+            for result in (
+                b for b in views.made_by(op) if not (b in views.owners or b in views.written or b in views.lasting)
+            ):
                 chains = {chain_of.get(r) if job_of[r] == job_of[op] else None for r in readers.get(result, ())}
                 large = {views.owner(b) for b in views.read_by(op) if 8 * _size(views.owner(b)) > _size(result)}
                 if chains <= {chain_of[op]}:
@@ -82,7 +85,8 @@ class Computing:
                 owner = views.owners[view] = views.owners[owner]
 
     def _is_free(self, op: Op) -> bool:
-        return not _runs(op) or (is_view(op) and all(b in self.views.owners for b in self.views.made_by(op)))
+        is_shared = is_view(op) and all(b in self.views.owners for b in self.views.made_by(op))
+        return not _runs(op) or is_shared or op in self.views.absorbed
 
     def _traffic(self, chain: Iterable[Op]) -> int:
         views, ops = self.views, [op for op in chain if not self._is_free(op)]

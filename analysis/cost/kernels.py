@@ -10,6 +10,7 @@ from ...core.caching import bounded_cache
 from ...dialects.dist.tensors import Spec, specs_of
 from ...dialects.opdef.schema import Call
 from ...dialects.pd_op.elementwise import Elementwise
+from ...dialects.pir.head_loss import chunk_rows
 from .cluster import Cluster
 
 # The head width for which a device's attention efficiency is stated.
@@ -123,6 +124,18 @@ def _experts(c: Call) -> list[Kernel]:
     product = Kernel(traffic, 0, c.definition.flops(c) / max(products, 1), c.x.dtype, min(width, inner))
     moves = Kernel(rows * (4 * width + 5 * inner * bool(c.down)) * c.x.itemsize)
     return [*[product] * products, *[moves] * (3 if c.definition.forward else 1)]
+
+
+@_prices("pir.linear_cross_entropy", "pir.linear_cross_entropy_grad", "pir.softmax_parts")
+def _head_loss(c: Call) -> list[Kernel]:
+    """For each chunk of rows: the logits, a softmax that reads them twice, and a product for each gradient."""
+    rows, width = chunk_rows(c), c.x.shape[-1]
+    inputs, logits = (c.x.with_shape((rows, size)) for size in (width, c.weight.size // max(width, 1)))
+    tensors, flops = (inputs, c.weight, logits), 2 * rows * c.weight.size
+    wanted = (c.results or [])[-3:-1] if "log_sum" in c.arguments or c.definition.grad else []
+    kernels = [_product(flops, tensors, logits), Kernel((3 if any(wanted) else 2) * logits.nbytes, 0)]
+    kernels += [_product(flops, tensors, made) for made, spec in zip((inputs, c.weight), wanted) if spec]
+    return kernels * math.ceil(c.label.size / rows)
 
 
 @_prices("add_grad", "subtract_grad", "expand_grad")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from xdsl.ir import Block
 
 from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir.module import is_weight
 from ..execution.order import Execution, Instruction
@@ -78,13 +79,19 @@ def _changes(computing: Computing, parts: Sequence[list[Instruction]], kinds: di
         found: list[tuple[int, int]] = []
         for owner in map(views.owner, buffers):
             spec = owner and buffer_spec(owner)
-            if owner and spec and owner not in computing.execution.variables and owner not in computing.unstored:
+            is_lasting = owner in computing.execution.variables or owner in views.lasting
+            if owner and spec and not is_lasting and owner not in computing.unstored:
                 names[owner] += step
                 if names[owner] == (step > 0):
                     found.append((kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec)))
         return found
 
-    return [[Change(op, counted(makes, 1), counted(frees, -1)) for op, makes, frees in part] for part in parts]
+    def change(op: Op, makes: Sequence[Buffer], frees: Sequence[Buffer]) -> Change:
+        size = op.definition.workspace(call_of(op)) if op.definition.is_fused else 0
+        workspace = [(_ACTIVATIONS, size)] if size else []
+        return Change(op, counted(makes, 1) + workspace, counted(frees, -1) + workspace)
+
+    return [[change(*instruction) for instruction in part] for part in parts]
 
 
 def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, list[Change]]]]:
@@ -95,6 +102,7 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
         categories.setdefault(computing.views.owner(buffer) or buffer, category)
     for value in execution.variables:
         held[categories[value]] += spec_of(value).nbytes
+    held[_GRADIENTS] += sum(spec_of(value).nbytes for value in computing.views.lasting)
     step, sequences = list(execution.step()), dict[int, list[list[Instruction]]]()
     for job, instructions in step:
         sequences.setdefault(job.micro_batch, []).append(instructions)
@@ -106,7 +114,7 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
 
 
 def memory_profile(block: Block, keep_series: bool = False, computing: Computing | None = None) -> MemoryProfile:
-    """For a dense program. It counts no workspace inside an op, and no allocator's slack."""
+    """For a dense program. It counts no allocator's slack, and no workspace but a fused op's own."""
     held, jobs = memory_changes(computing or Computing(Execution(block)))
     peak, most, series = Moment(None, None, tuple(held)), held.copy(), []
     highest = sum(held)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+from xdsl.ir import SSAValue
 
 from ...core.caching import bounded_cache
 from ...dialects.dist.tensors import LOW
 from ...dialects.dist.tiles import Shape
-from ...dialects.opdef.operation import Op, kind_of, spec_of, users_of
-from ...dialects.pd_op import AddInplaceOp, CastOp
+from ...dialects.opdef.operation import Op, is_list, kind_of, spec_of, users_of
+from ...dialects.pd_op import AdamInplaceOp, AdamwInplaceOp, AddInplaceOp, CastOp, MultiplyOp, ScaleOp, SquaredL2NormOp
 from ...dialects.pd_op.elementwise import Elementwise
 from .order import read_values
 from .storage import Buffer, Storage, buffer_spec
@@ -32,7 +34,9 @@ def short_name(op: Op) -> str:
 
 def is_view(op: Op) -> bool:
     """Whether its results may share an operand's memory."""
-    return not op.definition.inplace and (short_name(op) in _VIEWS or is_widened_by_reader(op))
+    return not op.definition.inplace and (
+        short_name(op) in _VIEWS or is_widened_by_reader(op) or is_scaled_by_reader(op)
+    )
 
 
 def is_widened_by_reader(op: Op) -> bool:
@@ -46,6 +50,26 @@ def is_widened_by_reader(op: Op) -> bool:
         and spec_of(reader.x).dtype == "float32"
         and reader.x is not op.out
     )
+
+
+def is_scaled_by_reader(op: Op) -> bool:
+    """Adam and the norm for clipping take a gradient with its factors, so those need no pass of their own."""
+    if not isinstance(op, ScaleOp | MultiplyOp) or op.role != "optimize" or op.attr("bias"):
+        return False
+    (x, factor), (reader, *others) = op.operand_values, users_of(op.out) or [None]
+    is_one_factor = spec_of(x) is spec_of(op.out) and spec_of(x).dtype == "float32" and not is_list(factor)
+    if reader is None or others or not is_one_factor or spec_of(factor).size != 1:
+        return False
+    if isinstance(reader, AdamInplaceOp | AdamwInplaceOp):
+        takes_factor = reader.grad is op.out
+    else:
+        takes_factor = isinstance(reader, SquaredL2NormOp) or (
+            is_scaled_by_reader(reader) and reader.operand_values[0] is op.out
+        )
+    following = op.next_op
+    while takes_factor and isinstance(following, Op) and following is not reader and not following.definition.may_write:
+        following = following.next_op
+    return takes_factor and following is reader
 
 
 def repeats_elements(op: Op) -> bool:
@@ -85,10 +109,21 @@ def _shape(buffer: Buffer) -> Shape:
 
 
 class Views:
-    def __init__(self, ops: Sequence[Op], storage: Storage) -> None:
-        self.storage = storage
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        storage: Storage,
+        in_buckets: Mapping[SSAValue, SSAValue],
+        lasting: Collection[SSAValue],
+        absorbed: Collection[Op],
+    ) -> None:
+        """`Buckets` gives the results that lie in another's place, those that last, and the ops that do nothing."""
+        self.storage, self.lasting, self.absorbed = storage, set(lasting), absorbed
         # For each view, the buffer that owns its memory. A constant has none.
-        self.owners: dict[Buffer, Buffer | None] = {}
+        self.owners: dict[Buffer, Buffer | None] = {storage.of(v): owner for v, owner in in_buckets.items()}
+        self._homes = {*self.owners, *map(storage.of, lasting)}
+        # A lasting member is counted once, with the variables.
+        self.owners |= {storage.of(member): member for member in lasting if storage.of(member) is not member}
         self._strides: dict[Buffer, Shape] = {}
         self.written = {buffer for op in ops for buffer in storage.written_by(op)}
         for op in ops:
@@ -121,7 +156,9 @@ class Views:
 
     def _note_views(self, op: Op) -> None:
         source = next(iter(self.read_by(op)), None)
-        for result in (result for result in self.made_by(op) if result not in self.written):
+        for result in (
+            result for result in self.made_by(op) if result not in self.written and result not in self._homes
+        ):
             strides = self._strides_after(op, source, result)
             if strides is not None:
                 self.owners[result] = source and self.owner(source)

@@ -86,9 +86,12 @@ class Space:
             held = factor if factor in slot.dims else self.rule.along.get(factor, factor)
             return Shard(slot.dims.index(held)) if held in slot.dims else otherwise
 
-        left_over = REPLICATE if factor in self.rule.exchanged else Partial(self.rule.reduce)
+        def left_over(slot: Slot) -> Placement:
+            is_reduced = factor in self.rule.exchanged and slot.port.name not in self.rule.unreduced
+            return REPLICATE if is_reduced else Partial(self.rule.reduce)
+
         operands = tuple(placement(slot, REPLICATE) for slot in self.operands)
-        return Choice(operands, tuple(placement(slot, left_over) for slot in self.results), factor)
+        return Choice(operands, tuple(placement(slot, left_over(slot)) for slot in self.results), factor)
 
     def _keeps_buffers(self, choice: Choice) -> bool:
         return all(not self.results[r].spec or choice.results[r] is choice.operands[o] for r, o in self.aliases.items())

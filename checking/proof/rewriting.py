@@ -17,20 +17,26 @@ from ...dialects.opdef.operation import Op, kind_of, plain_of, producer, replace
 from ...dialects.pd_op import (
     AddOp,
     CheckFiniteAndUnscaleInplaceOp,
+    ExpOp,
     GreaterThanOp,
     LessThanOp,
     LogicalAndOp,
+    MatmulGradOp,
+    MultiplyOp,
     PadOp,
     PutAlongAxisOp,
     SeedOp,
     SubtractOp,
+    SumOp,
     TakeAlongAxisOp,
     WhereOp,
 )
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import all_blocks, body_ops, clone_module, programs_of, random_ids, set_body
+from ...transforms.editing.formulas import expand_formulas
 from .components import Mismatch
 from .forms import fill_of
+from .joining import unjoined
 from .relations import ensure
 
 # Marks an `isfinite` that stands for the check of loss scaling.
@@ -140,6 +146,15 @@ def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
     ), window
 
 
+def _shifted_anew(b: Emitter, op: MultiplyOp) -> SSAValue:
+    """`sum(exp(x - a)) * exp(a - b)` is `sum(exp(x - b))`, where `a` and `b` have one number for each row."""
+    (powers, _), (step,) = _made_by(op.x, SumOp), _made_by(op.y, ExpOp)
+    (x, old), (same, new) = _made_by(_made_by(powers, ExpOp)[0], SubtractOp), _made_by(step, SubtractOp)
+    ensure(old is same and call_of(producer(op.x)).arguments["axis"] == (-1,))
+    ensure({spec_of(value).shape for value in (old, new, op.x)} == {(*spec_of(x).shape[:-1], 1)})
+    return b.sum(b.exp(b.subtract(x, new)), [-1], keepdim=True)
+
+
 def _seed_op(op: Op) -> Op | None:
     seed = op.operand("seed_tensor") if "seed_tensor" in op.definition.operand_index else None
     maker = seed and producer(seed)
@@ -155,6 +170,7 @@ def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
         op.set_attr("rng_id", number)
     for block in all_blocks(module):
         ops: list[Op] = []
+        expand_formulas(block)
         for op in body_ops(block):
             op.set_attr(OVERFLOW_CHECK, None)
             if op.definition.may_be_random and (seed := _seed_op(op)):
@@ -170,6 +186,12 @@ def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
                 with suppress(Mismatch):
                     value, window = _on_a_tile(b.like(op), op)
                     values, windows[producer(value)] = [value], (window.start, window.size)
+            elif isinstance(op, MultiplyOp):
+                with suppress(Mismatch):
+                    values = [_shifted_anew(b.like(op), op)]
+            elif isinstance(op, pd_op.SplitOp | MatmulGradOp):
+                with suppress(Mismatch):
+                    values = [unjoined(b.like(op), op)]
             for old, new in zip(op.results, values):
                 replace_uses(old, new or old)
             ops += b.ops if values else [op]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,11 +17,21 @@ from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp
 from ...dialects.pir.module import specs_in
 from ...kernels.dtypes import numpy_dtype
+from .buffers import Buffers
+from .homes import Homes
+from .library import functions
 from .literals import Code, dtype_literal, literal
+from .tables import Tables
+from .values import Values
 
 
 class Context(Protocol):
     """What the writer of a job knows."""
+
+    values: Values
+    homes: Homes
+    buffers: Buffers
+    tables: Tables
 
     def name(self, value: SSAValue) -> Any: ...
 
@@ -27,7 +39,9 @@ class Context(Protocol):
 
     def may_overwrite(self, op: Op, value: SSAValue) -> bool: ...
 
-    def random_id(self, op: Op) -> int: ...
+    def is_spent(self, op: Op, value: SSAValue) -> bool: ...
+
+    def random_id(self, op: Op) -> Code: ...
 
 
 def number_in(value: SSAValue) -> Any:
@@ -54,7 +68,7 @@ class Arguments:
     """`a["x"]` is the expression for an operand, a setting or an attribute, so a template can be formatted with it.
 
     Besides those, `shape` and `dtype` are the first result's, `dtypes` all results', `wanted` says which are not null,
-    and `random` is the op's generator.
+    `device` is the rank's, and `random` is the op's generator.
     """
 
     def __init__(self, op: Op, context: Context) -> None:
@@ -71,6 +85,10 @@ class Arguments:
             return self.out.shape if name == "shape" else dtype_literal(self.out.dtype)
         if name in ("wanted", "dtypes"):
             return [kind is not None if name == "wanted" else kind and dtype_literal(kind.dtype) for kind in kinds]
+        if name == "device":
+            return self.context.values.outer("rank.device", "device")
+        if name == "compiled":
+            return Code("rank.compiled")
         if name == "random":
             return self._generator()
         if name not in definition.operand_index:
@@ -100,6 +118,31 @@ class Arguments:
     def may_overwrite(self, name: str) -> bool:
         operand = self.op.operand(name)
         return operand is not None and spec_of(operand) is self.out and self.context.may_overwrite(self.op, operand)
+
+    def constant(self, elements: Sequence[Any], shape: Sequence[int] | None = None) -> str:
+        """A tensor of the result's type. It is made once, since a copy from the host would make the step wait."""
+        entry = self.context.values.inlined(literal(self.resolved(tuple(elements))))
+        spec = self.out if shape is None else self.out.with_shape(list(shape))
+        name = self.context.tables.constant(entry, spec)
+        return self.context.values.outer(f"rank.constants[{name}]", "constant", spec) + ".clone()"
+
+    def call(self, name: str, **given: object) -> str:
+        """Of the embedded function. Its parameters are named as the op's, or given, or among the names above."""
+        signature, ports = functions()[name].args, self.op.definition.operand_index
+        defaults = dict(zip([p.arg for p in signature.args][::-1], map(ast.literal_eval, signature.defaults[::-1])))
+        texts, is_positional, known = list[str](), True, {**self.c.arguments, **given}
+        for parameter in (parameter.arg for parameter in signature.args):
+            if parameter in defaults and known.get(parameter, defaults[parameter]) == defaults[parameter]:
+                is_positional = False
+                continue
+            if parameter == "reuse":
+                value = self.may_overwrite(signature.args[0].arg)
+            else:
+                value = given[parameter] if parameter in given else self.value(parameter)
+            is_tensor = parameter in ports and not self.op.definition.operands[ports[parameter]].is_setting
+            is_positional = is_positional and is_tensor
+            texts.append(literal(value) if is_positional else f"{parameter}={literal(value)}")
+        return f"{name}({',¶'.join(texts)})"
 
     def _generator(self) -> Code:
         given, ports = self.c.arguments, self.op.definition.operand_index

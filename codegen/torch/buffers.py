@@ -19,7 +19,7 @@ class Buffers(Accesses):
 
     def __init__(self, ops: Sequence[Op], jobs: Mapping[Op, str]) -> None:
         super().__init__(ops)
-        self.ops, self.jobs = ops, jobs
+        self.jobs, self.position = jobs, {op: index for index, op in enumerate(ops)}
         self.written_in = {buffer: {jobs.get(ops[at]) for at in places} for buffer, places in self.writes.items()}
         # The last position at which a buffer, or a view of it, is read. An output or a send is read later.
         self.reach: dict[Buffer, float] = {}
@@ -44,8 +44,10 @@ class Buffers(Accesses):
     def read(self, op: Op) -> list[Buffer]:
         return self.flat([value for value in read_values(op) if kind_of(value)])
 
-    def needs_copy(self, op: Op, position: int, result: Buffer) -> bool:
+    def needs_copy(self, op: Op, result: Buffer) -> bool:
         """For a view. A variable that another job writes may change before this micro-batch goes on."""
+        if (position := self.position.get(op)) is None:
+            return True
         reach = self.reach.get(result, position)
         for source in self.read(op):
             writes = self.writes.get(source, ())
@@ -67,11 +69,10 @@ class Buffers(Accesses):
             if owner is not None and self.bases[result] == {owner}:
                 self.owners[result] = owner
 
-    def may_overwrite(self, op: Op, position: int, value: SSAValue) -> bool:
+    def may_overwrite(self, op: Op, value: SSAValue) -> bool:
         """Whether nothing reads the operand's memory after this op, nor as another of its operands."""
-        buffer = self.of(value)
-        owner = self.owners.get(buffer)
-        if owner is None or self.reach.get(owner, 0) > position or owner in self.writes:
+        owner = self.owners.get(self.of(value))
+        if owner is None or self.reach.get(owner, 0) > self.position.get(op, -1) or owner in self.writes:
             return False
         is_alone = sum(owner in self.bases.get(other, ()) for other in self.read(op)) == 1
         return is_alone and self.read_in[owner] <= {self.jobs.get(op), self.made_in[owner]}

@@ -40,7 +40,7 @@ def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
     if kind in ("send", "recv"):
         peer = tables.per_rank("PEERS", {rank: events_of(op, rank, rings)[0].members[kind == "send"] for rank in ranks})
         if kind == "send":
-            return f"rank.send({a['x']}, {peer})"
+            return f"rank.send({a['x']}{'.clone()' * a.context.buffers.is_written(op.operand_values[0])}, {peer})"
         return f"rank.receive({a['shape']}, {a['dtype']}, {peer}){wait}"
     event, group = events_of(op, ranks[0], rings)[0], op.attr("group")
     named = tables.group(
@@ -49,7 +49,8 @@ def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
     if isinstance(op, AllToAllVOp):
         call = "all_to_all_v({x}, {ids}, {experts_per_rank}, {returns})".format_map(a)
     elif kind == "all_reduce":
-        call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' * a.may_overwrite('x')})"
+        is_in_place = a.may_overwrite("x") or op.results[0] in a.context.homes.buckets.spans
+        call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' * is_in_place})"
     else:
         call = f"{kind}({a['x']}{', ' + a['root'] if kind == 'broadcast' else ''})"
     return f"{named}.{call}{wait}"

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
+from ...analysis.execution.buckets import Buckets
 from ...analysis.execution.matching import check_communication
 from ...analysis.execution.order import Execution, read_values
+from ...analysis.execution.runs import Layers
 from ...analysis.execution.storage import Buffer, Storage
 from ...analysis.execution.timeline import UPDATE_JOBS
+from ...analysis.layers import LayerNamed, layer_names
+from ...core.caching import without_collection
 from ...core.diagnostics import PirError, refuse_ops
 from ...core.replacing import write_folder
 from ...dialects.dist.mesh import name_ranks
+from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer
 from ...dialects.pir.module import (
     all_ops,
@@ -31,10 +35,17 @@ from ...dialects.pir.module import (
     startup_of,
 )
 from ...transforms.propagate.startup import ops_that_set
-from .jobs import Writer, can_be_written, function_lines
+from ...transforms.tune_for_torch import tuned
+from .buffers import Buffers
+from .homes import Homes
+from .jobs import Jobs
 from .library import FOLDER, prelude
-from .literals import Code, comment, identifier, literal, ranks_literal
+from .literals import Code, comment, identifier, index, indexed, literal, ranks_literal
+from .loops import finished
+from .spellings import has_steady_betas
+from .statements import Writer, can_be_written
 from .tables import Tables
+from .values import Values
 
 _HEADER = '''"""A distributed training step, written by pir-opt. Its jobs are at the end of this file.
 
@@ -45,18 +56,21 @@ _HEADER = '''"""A distributed training step, written by pir-opt. Its jobs are at
 """'''
 
 
-def _function(name: str, parameters: str, about: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"def {name}({parameters}):", *(line and f"    {line}" for line in [comment(about), *lines])])
+def _head(name: str, about: str) -> str:
+    return f"def {name}(rank, saved):\n    {comment(about)}"
 
 
 class _Stage:
     """The functions of the ranks that share one program."""
 
-    def __init__(self, program: Op, suffix: str, tables: Tables, ids: Mapping[Op, int]) -> None:
-        self.program, self.suffix, self.tables, self.ids = program, suffix, tables, ids
+    def __init__(
+        self, program: Op, suffix: str, tables: Tables, jobs: Jobs, ids: Mapping[Op, int], named: LayerNamed
+    ) -> None:
+        self.program, self.suffix, self.tables, self.jobs, self.ids = program, suffix, tables, jobs, ids
         self.execution, self.who = Execution(inside(program)), name_ranks(ranks_of(program))
         self.keys: dict[Any, str] = {value: tables.key(op, program) for value, op in self.execution.variables.items()}
-        self.functions: list[str] = []
+        self.layers = Layers.of_main(self.execution.ops, named)
+        self.homes = Homes(jobs.values, self.keys, self.layers, Buckets(self.execution))
         self._write_startup(body_ops(startup_of(inside(program))))
         self.names = {job: f"run_{identifier(job)}{suffix}" for job in self.execution.parts}
         if len(set(self.names.values())) < len(self.names):
@@ -100,8 +114,11 @@ class _Stage:
                 rows[key][3:] = [True, names] if names else [True]
 
         def publish(op: Op, value: str) -> list[str]:
-            return [f"rank.set({literal(key)}, {value})" for key in targets[op]] or ["pass"]
+            return [f"rank.set({indexed(key)}, {value})" for key in targets[op]]
 
+        by_variable = {
+            op: self.layers.of(producer(by_name[name_of(op)][0])) for op in targets if name_of(op) in by_name
+        }
         known = {buffer: key for buffer, key in stands_for.items() if not sources.get(buffer)}
         repeated = [
             op
@@ -112,39 +129,55 @@ class _Stage:
             ("startup", ops, read, "Sets the variables"),
             ("derive", repeated, known, "Sets what follows from loaded variables"),
         ):
-            writer = Writer(self.program, part, {}, variables, self.tables, self.ids)
-            statements = [statement for op in part if (statement := writer.statement(op, publish))]
-            body = function_lines({name: statements})[name]
-            self.functions.append(_function(f"{name}{self.suffix}", "rank", f"{about}, on {self.who}.", body))
+            layers = Layers(part, by_variable)
+            homes = Homes(self.jobs.values, variables, layers, Buckets(Execution(Block())))
+            parts = Writer(self.program, Buffers(part, {}), homes, layers, self.tables, self.ids).jobs(
+                {name: part}, publish
+            )
+            head = _head(f"{name}{self.suffix}", f"{about}, on {self.who}.")
+            self.jobs.add({name: head}, parts, [[name]])
 
     def _write_jobs(self) -> None:
-        jobs = {op: name for name, ops in self.execution.parts.items() for op in ops}
-        writer = Writer(self.program, self.execution.ops, jobs, self.keys, self.tables, self.ids)
+        execution = self.execution
+        buffers = Buffers(execution.ops, {op: name for name, ops in execution.parts.items() for op in ops})
+        writer = Writer(self.program, buffers, self.homes, self.layers, self.tables, self.ids)
 
         def publish(op: Op, value: str) -> list[str]:
             self.tables.key(op, self.program)
-            return [f"rank.output({literal(name_of(op))}, {value})"]
+            return [f"rank.output({indexed(name_of(op))}, {value})"]
 
-        statements = {op: writer.statement(op, publish) for op in self.execution.ops}
-        parts = {
-            name: [statement for op in ops if (statement := statements[op])]
-            for name, ops in self.execution.parts.items()
-        }
-        for job, body in function_lines(parts).items():
-            self.functions.append(_function(self.names[job], "rank, saved", f"The job '{job}' of {self.who}.", body))
+        parts = writer.jobs(execution.parts, publish)
+        orders: dict[int, list[str]] = {}
+        for job in execution.jobs_for():
+            orders.setdefault(job.micro_batch, []).append(job.name)
+        # The update follows only the last micro-batch, so for the others it is as good as last too.
+        updates = [name for name in execution.parts if name in UPDATE_JOBS]
+        distinct = {(*(name for name in order if name not in updates), *updates) for order in orders.values()}
+        heads = {job: _head(name, f"The job '{job}' of {self.who}.") for job, name in self.names.items()}
+        self.jobs.add(heads, self.jobs.with_stretches(parts), list(distinct))
+        self.needs_host = writer.needs_host and writer.needs_host.name
 
     def entry(self) -> str:
         schedule = [
-            (Code(self.names[job.name]), None if job.name in UPDATE_JOBS else job.micro_batch)
+            (Code(self.names[job.name]), None if job.name in UPDATE_JOBS else index(job.micro_batch))
             for job in self.execution.jobs
         ]
-        text = "\n".join(textwrap.wrap(literal(schedule), 112, initial_indent=" " * 8, subsequent_indent=" " * 8))
-        return (
-            f"    Stage({ranks_literal(ranks_of(self.program))}, startup{self.suffix}, derive{self.suffix},\n{text}),"
-        )
+        powers = [
+            (*(indexed(self.keys[op.operand(f"beta{n}_pow")]) for n in (1, 2)), call_of(op).beta1, call_of(op).beta2)
+            for op in filter(has_steady_betas, self.execution.ops)
+        ]
+        fields = dict(zip(("schedule", "buckets", "gradients", "powers"), (schedule, *self.homes.tables(), powers)))
+        lines = [
+            f"{name}={literal(value)}," for name, value in (fields | {"needs_host": self.needs_host}).items() if value
+        ]
+        first = f"{ranks_literal(ranks_of(self.program))}, startup{self.suffix}, derive{self.suffix},"
+        return "\n".join(["    Stage(", *(f"        {line}" for line in [first, *lines]), "    ),"])
 
 
+@without_collection()
 def program_text(module: ModuleOp) -> str:
+    """It lowers the module if need be."""
+    module = tuned(module)
     programs = programs_of(module)
     require_layouts(module)
     missing = [op for op in all_ops(module) if not can_be_written(op)]
@@ -153,15 +186,16 @@ def program_text(module: ModuleOp) -> str:
         raise PirError(f"{op.name} has no spelling in PyTorch", op, "decompose it into other ops, or use --backend sim")
     # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
     check_communication(module)
-    tables, ids = Tables(programs), random_ids(module)
+    tables, jobs, ids, named = Tables(programs), Jobs(Values()), random_ids(module), layer_names(list(all_ops(module)))
     stages = [
-        _Stage(program, f"_stage{index}" * (len(programs) > 1), tables, ids) for index, program in enumerate(programs)
+        _Stage(program, f"_stage{number}" if programs[1:] else "", tables, jobs, ids, named)
+        for number, program in enumerate(programs)
     ]
-    jobs = "\n\n\n".join(function for stage in stages for function in stage.functions)
     count = max(stage.execution.micro_batches for stage in stages)
     plan = ["STAGES = [", *(stage.entry() for stage in stages), "]", "", "", "class Program(Trainer):"]
-    plan.append(f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS)")
-    return "\n\n\n".join([f"{_HEADER}\n\n{prelude(jobs)}", "\n".join(tables.lines()), jobs, "\n".join(plan)]) + "\n"
+    plan.append(f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS, constants)")
+    own = finished("\n\n\n".join(["\n".join(tables.lines()), *jobs.functions(), "\n".join(plan)]))
+    return f"{_HEADER}\n\n{prelude(own)}\n\n\n{own}\n"
 
 
 def write_torch_folder(path: str | PathLike[str], module: ModuleOp) -> None:

@@ -1,291 +1,185 @@
-"""Writes the ops of a job as a Python function, in which each tensor is freed after its last use."""
+"""Writes jobs as Python: a function for each kind of layer, and loops that call those.
+
+A tensor that leaves its layer's function goes through `saved`, under its layer's number, until its last use.
+"""
 
 from __future__ import annotations
 
-import ast
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from xdsl.ir import Block, OpResult, SSAValue
+from ...analysis.layers import OUTSIDE, Layer
+from ...dialects.opdef.traits import is_in_startup
+from .literals import comment, identifier, index, indexed, literal
+from .loops import Template, affine, free_names, indented, rolled_lines, with_rolled_lists
+from .stretches import Stretches
+from .values import LocalNames, Statement, Values, assignment, references, substituted
 
-from ...analysis.execution.order import job_of
-from ...analysis.execution.storage import Buffer, buffer_spec
-from ...analysis.execution.views import is_view, short_name
-from ...core.diagnostics import PirError, require
-from ...dialects.dist.tiles import Offset
-from ...dialects.opdef.buffers import is_overwritten
-from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of
-from ...dialects.opdef.schema import NotConstant
-from ...dialects.pd_op import FlashAttnOp, FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
-from ...dialects.pir import WaitOp, YieldOp
-from ...dialects.pir.module import name_of, ranks_of, specs_in
-from ...kernels.dispatch import needs_kernel
-from .arguments import Arguments, number_in
-from .buffers import Buffers
-from .communication import spelt_communication
-from .library import functions
-from .literals import Code, comment, identifier, literal
-from .spellings import SPELLINGS
-from .tables import Tables
-
-_LOCAL = re.compile(r'"(?:[^"\\]|\\.)*"|\'(?:[^\'\\]|\\.)*\'|(?<![\w.])([a-z]\w*_\d+)\b')
+# More targets than this, from more than one layer, are stored by a loop.
+_MOST_TARGETS = 4
 
 
-class Statement(NamedTuple):
-    op: Op
-    lines: list[str]
-    makes: list[str]
+class Part(NamedTuple):
+    """The statements of one run."""
+
+    layer: Layer
+    statements: Sequence[Statement]
 
     @property
-    def names(self) -> list[str]:
-        code = (line for line in self.lines if not line.lstrip().startswith("#"))
-        return list(dict.fromkeys(name for line in code for name in _LOCAL.findall(line) if name))
+    def stem(self) -> str:
+        """For the names of its functions."""
+        op = self.statements[-1].op
+        phase = "startup" if is_in_startup(op) else op.role.replace("optimize", "update")
+        return identifier(f"{phase}_{self.layer.family.rpartition('.')[2]}")
 
 
-class Writer:
-    """For one program. `variables` has the key of each buffer that is a variable, or that stands for one."""
+class _Call(NamedTuple):
+    pieces: tuple[str, ...]
+    number: int
 
-    def __init__(
-        self,
-        program: Op,
-        ops: Sequence[Op],
-        jobs: Mapping[Op, str],
-        variables: Mapping[Buffer, str],
-        tables: Tables,
-        ids: Mapping[Op, int],
-    ) -> None:
-        self.program, self.ops, self.variables, self.tables, self.ids = program, ops, variables, tables, ids
-        self.buffers, self.position = Buffers(ops, jobs), {op: index for index, op in enumerate(ops)}
-        self.names: dict[Buffer, str] = {}
-        self.counts: Counter[str] = Counter()
 
-    def name(self, value: SSAValue) -> Any:
-        buffer = self.buffers.of(value)
-        return list(map(self._name, buffer)) if isinstance(buffer, list) else self._name(buffer)
+def _cause(statement: Statement) -> str:
+    """Without the numbers of layers, so that it holds for all."""
+    cause = statement.op.attr("cause") or f"{statement.op.definition.short_name}, as in the source"
+    return comment(re.sub(r"(?<=[._])\d+(?=[._,])", "*", cause))
 
-    def _name(self, buffer: Buffer) -> Code:
-        if buffer in self.variables:
-            return Code(f"state[{literal(self.variables[buffer])}]")
-        if isinstance(buffer, SSAValue) and self._is_inlined(producer(buffer)):
-            return Code(self._spelt(Arguments(producer(buffer), self)))
-        return Code(self.names[buffer])
 
-    def _is_inlined(self, op: Op | None) -> bool:
-        is_constant = isinstance(op, FullIntArrayOp) or (
-            isinstance(op, FullOp | FullLikeOp) and number_in(op.out) is not None
-        )
-        return op is not None and is_constant and not is_overwritten(op.results[0])
+class _Bodies:
+    """The lines of the jobs that share one `saved`. `orders` are the orders in which those run."""
 
-    def offset(self, offset: Offset) -> Code:
-        return self.tables.per_rank("OFFSETS", {rank: offset.at(rank) for rank in ranks_of(self.program)})
+    def __init__(self, values: Values, jobs: Mapping[str, Sequence[Part]], orders: Sequence[Sequence[str]]) -> None:
+        self.values, self.keys, self.counts = values, dict[int, str](), Counter[tuple[str, int | None]]()
+        self.homes = {n: part for parts in jobs.values() for part in parts for s in part.statements for n in s.makes}
+        self.lasts: dict[int, dict[str, Statement]] = {}
+        self.shared: set[int] = set()
+        for job, parts in jobs.items():
+            for part in parts:
+                for statement in part.statements:
+                    for number in self._mentions(statement):
+                        self.lasts.setdefault(number, {})[job] = statement
+                        if self.homes[number] is not part or self._is_wide(statement):
+                            self.shared.add(number)
+        self.orders = orders
 
-    def may_overwrite(self, op: Op, value: SSAValue) -> bool:
-        return (
-            op in self.position
-            and not op.definition.inplace
-            and self.buffers.may_overwrite(op, self.position[op], value)
-        )
+    def _mentions(self, statement: Statement) -> list[int]:
+        found = (*references(self.values.inlined(statement.text)), *statement.makes)
+        return [number for number in dict.fromkeys(found) if number in self.homes]
 
-    def random_id(self, op: Op) -> int:
-        return self.ids.get(op, 0)
+    def _is_wide(self, statement: Statement) -> bool:
+        made = statement.makes
+        is_list = statement.unpacks and len(made) == len(statement.targets) > _MOST_TARGETS
+        return is_list and len({self.values[number].layer for number in made}) > 1
 
-    def _new_name(self, op: Op, buffer: Buffer) -> str:
-        """The innermost layer and the op, with a number that keeps it apart from every other name."""
-        layer = op.attr("struct_name", "").strip("/").rpartition("/")[2]
-        port = (
-            op.definition.results[buffer.index].name
-            if isinstance(buffer, OpResult) and len(op.definition.results) > 1
-            else ""
-        )
-        what = (
-            name_of(op)
-            if op.definition.declares
-            else f"{layer}_{short_name(op).removesuffix('_grad' * bool(port))}_{port}"
-        )
-        stem = identifier(what)
-        self.counts[stem] += 1
-        return self.names.setdefault(buffer, f"{stem}_{self.counts[stem]}")
+    def _is_last(self, number: int, statement: Statement) -> bool:
+        """If the jobs that read it come in several orders, it goes only with its micro-batch."""
+        lasts = self.lasts[number]
+        finals = {next(job for job in reversed(order) if job in lasts) for order in self.orders}
+        return len(finals) == 1 and lasts[finals.pop()] is statement
 
-    def _spelt(self, a: Arguments) -> Any:
-        name = short_name(a.op)
-        if a.op.definition.communicates:
-            return spelt_communication(a, self.program, self.tables)
-        spelling = SPELLINGS.get(name)
-        if spelling is not None:
-            return spelling(a) if callable(spelling) else str(spelling).format_map(a)
-        return self._call(a, "adamw_" if name == "adam_" else name)
+    def _key(self, number: int) -> str:
+        if number not in self.keys:
+            stem, _, layer, _ = self.values[number]
+            place = None if layer == OUTSIDE else layer.number
+            self.counts[stem, place] += 1
+            name = literal(f"{stem}_{self.counts[stem, place]}")
+            self.keys[number] = name if place is None else f"({name}, {index(place)})"
+        return self.keys[number]
 
-    def _call(self, a: Arguments, name: str) -> str:
-        signature, ports = functions()[name].args, a.op.definition.operand_index
-        defaults = dict(zip([p.arg for p in signature.args][::-1], map(ast.literal_eval, signature.defaults[::-1])))
-        texts, is_positional = list[str](), True
-        for parameter in (parameter.arg for parameter in signature.args):
-            if parameter == "reuse":
-                value = a.may_overwrite(signature.args[0].arg)
-            elif parameter == "known":
-                # What it has learnt of its state holds only while the betas stay as they are.
-                value = None if NotConstant in (a.c.arguments["beta1"], a.c.arguments["beta2"]) else Code("rank.known")
-            elif parameter in defaults and a.c.arguments.get(parameter, defaults[parameter]) == defaults[parameter]:
-                continue
+    def lines(self, part: Part) -> list[str]:
+        local, lines = LocalNames(self.values), list[str]()
+
+        def name(number: int) -> str:
+            return f"saved[{self._key(number).strip('()')}]" if number in self.shared else local[number]
+
+        for statement in part.statements:
+            text = self.values.inlined(statement.text)
+            done = [number for number in self._mentions(statement) if self._is_last(number, statement)]
+            uses = Counter(references(text))
+            # What is taken out for a call can be freed inside it.
+            taken = {n for n in done if n in self.shared and uses[n] == 1 and not re.search(r"\n|⟫ = ", text)}
+            text = substituted(text, lambda n, taken=taken: f"saved.pop({self._key(n)})" if n in taken else name(n))
+            if self._is_wide(statement):
+                text = f"saved.update(zip(⟦{'¦'.join(map(self._key, statement.makes))}⟧,¶{text}))"
             else:
-                value = a.value(parameter)
-            is_tensor = parameter in ports and not a.op.definition.operands[ports[parameter]].is_setting
-            is_positional = is_positional and is_tensor
-            texts.append(literal(value) if is_positional else f"{parameter}={literal(value)}")
-        return f"{name}({', '.join(texts)})"
-
-    def _written(self, a: Arguments) -> list[str]:
-        """An op that writes over an operand."""
-        op, name = a.op, a.op.definition.short_name
-        if name in ("add_", "subtract_", "multiply_"):
-            return [f"{a['x']}.{name[:3]}_({a['y']})"]
-        if name in ("fill_", "increment_"):
-            return [f"{a['x']}.{'fill_' if name == 'fill_' else 'add_'}({a.element('value')})"]
-        if name == "assign_out_":
-            return [f"{a['output']}.copy_({a['x']})"]
-        if name == "assign_value_" or op.definition.pure_form:
-            target = op.operand_values[op.definition.aliased_operands[0]]
-            text = self._spelt(a)
-            return [
-                f"{self.name(target)}.copy_({text})"
-                if spec_of(target) is a.out
-                else f"{self.name(target)} = ({text}).clone()"
-            ]
-        return [self._spelt(a)]
-
-    def _assigned(self, op: Op, spelt: Any) -> Statement:
-        own = [result for index, result in enumerate(op.results) if index not in op.definition.aliased_operands]
-        buffers = [buffer if buffer_spec(buffer) else None for buffer in self.buffers.flat(own)]
-        if isinstance(op, FlashAttnOp):
-            buffers = [buffers[0], buffers[2]]
-            self.names |= {result: "None" for result in (op.results[1], op.results[3])}
-        names = [self._new_name(op, buffer) if buffer else "_" for buffer in buffers]
-        if isinstance(spelt, tuple):
-            lines = [f"{name} = {text}" for name, text in zip(names, spelt) if name != "_"]
-        else:
-            targets = ", ".join(names) + "," * (len(names) == 1 and any(map(is_list, own)))
-            lines = [f"{targets} = {spelt}" if set(names) - {"_"} else spelt]
-        for buffer, name in zip(buffers, names):
-            if buffer is not None:
-                copies = is_view(op) and (
-                    op not in self.position or self.buffers.needs_copy(op, self.position[op], buffer)
-                )
-                lines += [f"{name} = {name}.clone(memory_format=torch.contiguous_format)"] * copies
-                if not isinstance(op, FlashAttnOp) or buffer is op.results[0]:
-                    self.buffers.note(op, buffer, is_view(op) and not copies)
-        return Statement(op, lines, [name for name in names if name != "_"])
-
-    def _wait(self, op: WaitOp) -> Statement:
-        """A receive is started in another job. Its tensor gets a name of its own, under which later jobs find it."""
-        started = self.name(op.x)
-        if job_of(producer(op.x)) == job_of(op):
-            return Statement(op, [f"{started} = {started}.wait()"], [])
-        del self.names[op.x]
-        name = self._new_name(producer(op.x), op.x)
-        return Statement(op, [f"{name} = {started}.wait()"], [name])
-
-    def _branch(self, op: Op) -> Statement:
-        results = [self._new_name(op, result) for result in op.results]
-        carried = [self._new_name(op, value) for value in (op.regions[0].block.args if isinstance(op, WhileOp) else ())]
-        operands = [self.name(value) for value in op.operand_values]
-
-        def assign(names: Sequence[str], values: Sequence[str]) -> list[str]:
-            return [f"{', '.join(names)}, = {', '.join(f'{value}.clone()' for value in values)},"] if names else []
-
-        def body(block: Block, names: Sequence[str]) -> list[str]:
-            inner = [other for other in ops_of(block) if not isinstance(other, YieldOp)]
-            lines = [line for other in inner if (statement := self.statement(other)) for line in statement.lines]
-            yielded = [
-                self.name(v) for other in ops_of(block) if isinstance(other, YieldOp) for v in other.operand_values
-            ]
-            return [f"    {line}" for line in [*lines, *assign(names, yielded)] or ["pass"]]
-
-        if isinstance(op, WhileOp):
-            loop = ["going_on", *carried]
-            lines = [
-                *assign(loop, operands),
-                "while going_on:",
-                *body(op.regions[0].block, loop),
-                *assign(results, carried),
-            ]
-        else:
-            lines = [f"if {operands[0]}:", *body(op.regions[0].block, results)]
-            lines += ["else:", *body(op.regions[1].block, results)] if op.regions[1:] and op.regions[1].blocks else []
-        return Statement(op, lines, results)
-
-    def statement(self, op: Op, publish: Callable[[Op, str], list[str]] | None = None) -> Statement | None:
-        definition = op.definition
-        if definition.is_plumbing or self._is_inlined(op) or (definition.declares and op.results[0] in self.variables):
-            return None
-        try:
-            if definition.publishes and publish:
-                value = op.operand_values[0]
-                return Statement(op, publish(op, self.name(value) + ".clone()" * self.buffers.is_written(value)), [])
-            if definition.declares:
-                return self._assigned(op, f"rank.feed({literal(self.tables.key(op, self.program))})")
-            if isinstance(op, IfOp | WhileOp):
-                return self._branch(op)
-            if isinstance(op, WaitOp):
-                return self._wait(op)
-            if definition.views:
-                return None
-            is_routed = "rows" in op.attributes
-            require(is_routed or all(spec.is_static for spec in specs_in(op.results) if spec), "its size is dynamic")
-            a = Arguments(op, self)
-            if definition.inplace and len(definition.inplace) == len(op.results):
-                return Statement(op, self._written(a), [])
-            sent = self.name(op.operand_values[0]) if definition.communicates == "send" else ""
-            spelt = self._spelt(a)
-            if sent and self.buffers.is_written(op.operand_values[0]):
-                spelt = spelt.replace(sent, f"{sent}.clone()", 1)
-            return self._assigned(op, spelt)
-        except NotConstant as setting:
-            raise PirError(f"{op.name} needs '{setting}' to be a constant", op) from None
-        except PirError as error:
-            raise PirError(f"{op.name} cannot be written in PyTorch: {error.message}", op, error.hint) from None
+                targets = ["_" if n is None or n in done else name(n) for n in statement.targets]
+                text, taken = assignment(targets, statement.unpacks, text), taken | {*statement.makes}
+            lines += [_cause(statement)] if statement.op.definition.communicates else []
+            lines.append(with_rolled_lists(text))
+            freed = [name(number) for number in done if number not in taken]
+            lines += [f"del {', '.join(freed)}"] if freed else []
+        return lines
 
 
-def can_be_written(op: Op) -> bool:
-    name = short_name(op)
-    is_special = not needs_kernel(op) or op.definition.views or name in ("adam_", "fill_", "increment_", "assign_out_")
-    return bool(is_special) or (op.definition.is_known and (name in SPELLINGS or name in functions()))
+class Jobs:
+    """For all programs of a module, since their stages share the layers' functions."""
+
+    def __init__(self, values: Values) -> None:
+        self.values, self.stretches = values, Stretches(values)
+        # For each layer's text: the stem of its name, and the numbers in it, call by call.
+        self._layers: dict[tuple[str, ...], tuple[str, list[tuple[int, ...]]]] = {}
+        self._jobs: list[tuple[str, list[str | _Call]]] = []
+
+    def with_stretches(self, jobs: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
+        shared = _Bodies(self.values, jobs, []).shared
+        return {
+            job: [Part(part.layer, list(self.stretches.gathered(part.statements, part.stem, shared))) for part in parts]
+            for job, parts in jobs.items()
+        }
+
+    def add(
+        self, heads: Mapping[str, str], jobs: Mapping[str, Sequence[Part]], orders: Sequence[Sequence[str]]
+    ) -> None:
+        """`heads` has the first lines of each job's function."""
+        bodies = _Bodies(self.values, jobs, orders)
+        for job, parts in jobs.items():
+            items: list[str | _Call] = []
+            for part in parts:
+                text = "\n".join(bodies.lines(part))
+                if part.layer == OUTSIDE:
+                    items.append(text)
+                else:
+                    label = indexed(f"{part.layer.family}.{part.layer.number}")
+                    template = Template.of(f"with record_function({label}):\n{indented(text)}")
+                    calls = self._layers.setdefault(template.pieces, (part.stem, []))[1]
+                    calls.append(template.numbers)
+                    items.append(_Call(template.pieces, len(calls) - 1))
+            self._jobs.append((heads[job], items))
+
+    def functions(self) -> list[str]:
+        texts, calls, counts = list(self.stretches.functions), dict[_Call, str](), Counter[str]()
+        for pieces, (stem, rows) in self._layers.items():
+            counts[stem] += 1
+            parameters, expressions = _parameters(rows, free_names("".join(pieces)))
+            name, body = f"{stem}{counts[stem]}", Template(pieces, ()).filled(expressions)
+            texts.append(f"def {name}({', '.join(['rank', 'saved', *parameters])}):\n{indented(_with_state(body))}")
+            for number, arguments in enumerate(zip(*parameters.values()) if parameters else [()] * len(rows)):
+                calls[_Call(pieces, number)] = f"{name}({', '.join(['rank', 'saved', *map(index, arguments)])})"
+        for head, items in self._jobs:
+            lines = rolled_lines([item if isinstance(item, str) else calls[item] for item in items])
+            texts.append(head + "\n" + indented(_with_state("\n".join(lines) or "pass")))
+        return texts
 
 
-def function_lines(jobs: Mapping[str, Sequence[Statement]]) -> dict[str, list[str]]:
-    """The body of each job. A tensor that another job needs goes through `saved`, once for each such job."""
-    makers = {name: job for job, statements in jobs.items() for statement in statements for name in statement.makes}
-    mentions = {
-        job: [[name for name in s.names if name in makers] for s in statements] for job, statements in jobs.items()
-    }
-    takers: dict[str, dict[str, None]] = {}
-    for job, lists in mentions.items():
-        for name in (name for names in lists for name in names if makers[name] != job):
-            takers.setdefault(name, {})[job] = None
+def _with_state(body: str) -> str:
+    return f"state = rank.state\n{body}" if "state[" in body else body
 
-    def key(name: str, job: str) -> str:
-        return literal(name if len(takers[name]) == 1 else f"{name} for {job}")
 
-    bodies: dict[str, list[str]] = {}
-    for job, statements in jobs.items():
-        last = {name: index for index, names in enumerate(mentions[job]) for name in names}
-        lines, held, layer = ["state = rank.state"], set[str](), None
-        for index, (statement, names) in enumerate(zip(statements, mentions[job])):
-            if (own := statement.op.attr("struct_name", layer)) != layer and (layer := own).strip("/"):
-                lines += ["", comment(own.strip("/").replace("/", "."))]
-            lines += [
-                f"{name} = saved.pop({key(name, job)})" for name in names if makers[name] != job and name not in held
-            ]
-            held.update(names)
-            if statement.op.definition.communicates:
-                lines.append(
-                    comment(statement.op.attr("cause") or f"{statement.op.definition.short_name}, as in the source")
-                )
-            lines += statement.lines
-            done = [name for name in names if last[name] == index]
-            for name in (name for name in done if makers[name] == job):
-                lines += [f"saved[{key(name, other)}] = {name}" for other in takers.get(name, ())]
-            lines += [f"del {', '.join(done)}"] if done else []
-        bodies[job] = lines
-    return bodies
+def _parameters(rows: Sequence[Sequence[int]], names: list[str]) -> tuple[dict[str, Sequence[int]], list[str]]:
+    """The fewest parameters, with their values by call, and each number of the text in terms of one of them."""
+    parameters, expressions = dict[str, Sequence[int]](), dict[Sequence[int], str]()
+    for column in dict.fromkeys(zip(*rows)):
+        found = (text for name, base in parameters.items() if (text := _in_terms_of(name, base, column)))
+        expressions[column] = index(column[0]) if len(set(column)) == 1 else next(found, "")
+        if not expressions[column]:
+            expressions[column] = names.pop(0) if names else f"number{len(parameters)}"
+            parameters[expressions[column]] = column
+    return parameters, [expressions[column] for column in zip(*rows)]
+
+
+def _in_terms_of(name: str, base: Sequence[int], column: Sequence[int]) -> str | None:
+    other = next(at for at, number in enumerate(base) if number != base[0])
+    factor = (column[other] - column[0]) // (base[other] - base[0])
+    constant = column[0] - factor * base[0]
+    return affine(factor, name, constant) if all(factor * a + constant == b for a, b in zip(base, column)) else None

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from ...core.diagnostics import PirError, require
 from ...dialects.dist.tensors import DTYPES
 
+_SHORT_LIST = 4
+_DIGITS = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+
 
 class Code(str):
     """An expression, which `literal` leaves as it is."""
@@ -18,6 +21,8 @@ class Code(str):
 def literal(value: object) -> str:
     if isinstance(value, Code):
         return value
+    if isinstance(value, list) and len(value) > _SHORT_LIST:
+        return f"⟦{'¦'.join(map(literal, value))}⟧"
     if isinstance(value, tuple | list):
         items = ", ".join(map(literal, value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
@@ -30,6 +35,17 @@ def literal(value: object) -> str:
     if value is None or isinstance(value, int | float | range):
         return repr(value)
     raise PirError(f"{value!r} cannot be written into a PyTorch program")
+
+
+def index(number: int) -> Code:
+    """A number that a loop may count through."""
+    return Code(f"«{number}»")
+
+
+def indexed(name: str) -> Code:
+    """A name whose numbers a loop may count through."""
+    is_plain = re.fullmatch(r"[\w.@/ :-]*", name, re.ASCII)
+    return Code('ƒ"' + _DIGITS.sub(r"{«\1»}", name) + '"' if is_plain else literal(name))
 
 
 def dtype_literal(dtype: str) -> Code:

@@ -8,27 +8,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from ...analysis.execution.views import is_widened_by_reader, short_name
-from ...core.diagnostics import PirError, require
-from ...dialects.opdef.buffers import is_overwritten
-from ...dialects.opdef.operation import is_list, producer, users_of
+from xdsl.ir import SSAValue
+
+from ...analysis.execution.buckets import is_linear_layer
+from ...analysis.execution.views import is_scaled_by_reader, is_widened_by_reader, short_name
+from ...core.diagnostics import require
+from ...dialects.dist.tensors import wide
+from ...dialects.opdef.buffers import buffer_uses, is_overwritten
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, is_list, producer, spec_of
 from ...dialects.opdef.schema import NotConstant
-from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
-from ...dialects.pd_op.attention import first_position, reach
+from ...dialects.pd_op import AdamInplaceOp, AdamwInplaceOp, FlashAttnGradOp, FlashAttnOp, SeedOp
+from ...dialects.pd_op.attention import first_position, has_segments, reach
 from ...dialects.pd_op.convolution import paddings_of
 from ...dialects.pd_op.elementwise import is_fractional
 from ...dialects.pd_op.reduction import reduced_axes
-from ...dialects.pir.module import specs_in
+from ...dialects.pir.head_loss import chunk_rows
+from ...dialects.pir.module import is_variable, specs_in
 from .arguments import Arguments, as_element, number_in
-from .literals import Code, literal
+from .literals import Code, dtype_literal, literal
 
 Spelt = str | tuple[str | None, ...]
 Function = TypeVar("Function", bound=Callable[[Arguments], Spelt])
-
-# The results of these may be their operands' memory, in which the second kind repeats elements.
-_LISTED = "torch.tensor({values}, dtype={dtype}, device=rank.device)"
 
 SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     **{name: f"{{x}}.{name}()" for name in ("isfinite", "isnan", "isinf", "logical_not")},
@@ -56,16 +59,13 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "softmax": "{x}.softmax({axis})",
     "log_softmax": "{x}.log_softmax({axis})",
     "argsort": "{x}.sort(dim={axis}, descending={descending}, stable=True)",
-    "one_hot": "torch.zeros({shape}, device=rank.device).scatter_(-1, {x}[..., None].long(), 1.0)",
-    "squared_l2_norm": "wide({x}).flatten().dot(wide({x}).flatten()).reshape(1).to({dtype})",
+    "one_hot": "torch.zeros({shape}, device={device}).scatter_(-1, {x}[..., None].long(), 1.0)",
     "transpose": "{x}.permute({perm})",
     "expand": "{x}.expand({shape})",
     "tile": "torch.tile({x}, {repeat_times}).reshape({shape})",
     "concat": "torch.cat({x}, {axis})",
     "stack": "torch.stack({x}, {axis})",
     "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
-    "full_int_array": "torch.tensor({value}, dtype={dtype}, device=rank.device)",
-    **dict.fromkeys(("assign_value", "assign_value_"), _LISTED + ".reshape({shape})"),
     "assign_grad": "{out_grad}",
     "square_grad": "({out_grad} * {x}).mul_(2)",
     "sqrt_grad": "{out_grad} * 0.5 / {out}",
@@ -176,6 +176,8 @@ def _scale(a: Arguments) -> str:
 def _add_n(a: Arguments) -> str:
     first, *rest = a.value("inputs")
     members = producer(a.op.operand_values[0]).operand_values
+    if len(rest) > 3:
+        return f"added({a['inputs']})"
     if rest and producer(a.op.operand_values[0]).definition.packs and a.context.may_overwrite(a.op, members[0]):
         return first + "".join(f".add_({other})" for other in rest)
     return f"({first} + {rest[0]})" + "".join(f".add_({other})" for other in rest[1:]) if rest else f"{first}.clone()"
@@ -187,14 +189,14 @@ spells("pow_grad")(
     lambda a: ("{out_grad} * {y} * {x} ** ({y} - 1)" if a.c.y else "torch.zeros_like({x})").format_map(a)
 )
 spells("elementwise_pow")(lambda a: ("{x} ** {y}" if is_fractional(a.out) else "integer_power({x}, {y})").format_map(a))
-spells("full", "full_like")(lambda a: f"rank.full({a['shape']}, {a.element('value')}, {a['dtype']})")
-spells("shape", "shape64")(
-    lambda a: f"torch.tensor({literal(a.c.input.shape)}, dtype={a['dtype']}, device=rank.device)"
-)
-spells("seed")(lambda a: f"torch.tensor([{a.c.seed or f'rank.key({a.context.random_id(a.op)})'}], dtype=torch.int32)")
+spells("full", "full_like")(lambda a: f"filled({a['shape']}, {a.element('value')}, {a['dtype']}, {a['device']})")
+spells("shape", "shape64")(lambda a: a.constant(a.c.input.shape))
+spells("full_int_array")(lambda a: a.constant(a.op.attr("value")))
+spells("assign_value", "assign_value_")(lambda a: a.constant(a.c.values))
+spells("seed")(lambda a: f"rank.on_host({a.c.seed or f'rank.key({a.context.random_id(a.op)})'})")
 spells("transpose_grad")(lambda a: f"{a['out_grad']}.movedim({literal(tuple(range(a.out.ndim)))}, {a['perm']})")
 spells("split", "split_with_num")(
-    lambda a: f"{a['x']}.split({[part.shape[a.c.axis] for part in a.c.out]}, {a['axis']})"
+    lambda a: f"{a['x']}.split({literal([part.shape[a.c.axis] for part in a.c.out])}, {a['axis']})"
 )
 spells("concat_grad")(lambda a: f"{a['out_grad']}.split({[part.shape[a.c.axis] for part in a.c.x]}, {a['axis']})")
 
@@ -208,32 +210,100 @@ def _gelu(a: Arguments) -> str:
 @spells("arange")
 def _arange(a: Arguments) -> str:
     if (a.c.start, a.c.step) == (0, 1):
-        return f"torch.arange({a.out.size}, device=rank.device).to({a['dtype']})"
-    return f"(torch.arange({a.out.size}, device=rank.device).double() * {a['step']} + {a['start']}).to({a['dtype']})"
+        return f"torch.arange({a.out.size}, device={a['device']}).to({a['dtype']})"
+    return f"(torch.arange({a.out.size}, device={a['device']}).double() * {a['step']} + {a['start']}).to({a['dtype']})"
 
 
 @spells("set_value")
 def _set_value(a: Arguments) -> str:
-    values = f"{_LISTED.format_map(a)}.reshape({literal(a.c.shape)})"
+    values = a.constant(a.c.values, a.c.shape)
     bounds = "{starts}, {ends}, {steps}, {axes}, {decrease_axes}, {none_axes}".format_map(a)
     return f"set_value_with_tensor({a['x']}, {values}, {bounds})"
 
 
 @spells("matmul")
 def _matmul(a: Arguments) -> str:
-    return " @ ".join(
+    operands = [
         a[name] + ".mT" * (a.c.arguments[f"transpose_{name}"] and a.c.arguments[name].ndim > 1) for name in "xy"
-    )
+    ]
+    return f"linear({', '.join(operands)})" if is_linear_layer(a.op) else " @ ".join(operands)
 
 
 @spells("matmul_grad")
 def _matmul_grad(a: Arguments) -> Spelt:
-    c, (x, y, grad) = a.c, map(a.__getitem__, ("x", "y", "out_grad"))
-    if c.y.ndim != 2 or c.x.ndim < 2 or c.transpose_x:
-        return "matmul_grad({x}, {y}, {out_grad}, {transpose_x}, {transpose_y}, {wanted})".format_map(a)
-    # A linear layer: one product gives the weight's gradient, in the weight's own order.
-    left, right = (grad, x) if c.transpose_y else (x, grad)
-    return f"{grad} @ {y}{'.T' * (not c.transpose_y)}", f"rows_of({left}).T @ rows_of({right})"
+    if not is_linear_layer(a.op):
+        return a.call("matmul_grad")
+    # One product gives the weight's gradient, in the weight's own order.
+    c, x, grad, homes = a.c, f"rows_of({a['x']})", f"rows_of({a['out_grad']})", a.context.homes
+    x_grad = c.x_grad and f"linear({a['out_grad']}, {a['y']}{'.T' * (not c.transpose_y)})"
+    (left, right), sink = (grad, x) if c.transpose_y else (x, grad), homes.buckets.sinks.get(a.op)
+    if sink is None:
+        return x_grad, f"linear({left}.T, {right})"
+    is_joined, start, calls = homes.buckets.are_neighbours(sink.targets), 0, list[str]()
+    for targets in [sink.targets] if is_joined else [(target,) for target in sink.targets]:
+        end = start + sum(spec_of(target).shape[0] for target in targets)
+        total, rows = homes.span(targets, (end - start, c.y.shape[1])), "" if is_joined else f"[{start}:{end}]"
+        calls.append(f"product_into({total},¶{left}.T{rows}, {right}, adds={sink.adds})")
+        start = end
+    return x_grad, "\n".join(calls)
+
+
+def _unscaled(a: Arguments, name: str) -> tuple[SSAValue, Code | None]:
+    """A gradient before the factors that its reader applies, and their product."""
+    value, factors = cast(SSAValue, a.op.operand(name)), list[str]()
+    while (op := producer(value)) and is_scaled_by_reader(op):
+        value, factor = op.operand_values
+        number = None if is_overwritten(factor) else number_in(factor)
+        factors.append(literal(number) if isinstance(number, int | float) else f"{a.context.name(factor)}.reshape(())")
+    return value, Code(" * ".join(factors)) if factors else None
+
+
+@spells("squared_l2_norm")
+def _squared_norm(a: Arguments) -> str:
+    x, factor = _unscaled(a, "x")
+    return f"squared_norm({a.context.name(x)}).to({a['dtype']})" + (f" * ({factor}) ** 2" if factor else "")
+
+
+@spells("adam_", "adamw_")
+def _adam(a: Arguments) -> str:
+    grad, factor = _unscaled(a, "grad")
+    given: dict[str, object] = {"grad": a.context.name(grad), "factor": factor}
+    given["spends_grad"] = bool(factor) and a.context.is_spent(a.op, grad)
+    if has_steady_betas(a.op):
+        given["counts_steps"] = a.context.values.outer("rank.counts_steps", "counts_steps")
+    return a.call("adamw_", **given)
+
+
+def has_steady_betas(op: Op) -> bool:
+    """Whether it is an Adam that alone writes its powers of the betas, so that they count its steps."""
+    if not isinstance(op, AdamInplaceOp | AdamwInplaceOp):
+        return False
+    c, powers = call_of(op), (op.beta1_pow, op.beta2_pow)
+    is_own = all(is_variable(producer(power)) and buffer_uses(power).writers == [op] for power in powers)
+    return is_own and not c.use_global_beta_pow and NotConstant not in (c.arguments["beta1"], c.arguments["beta2"])
+
+
+@spells("dropout")
+def _dropout(a: Arguments) -> Spelt:
+    """The mask is drawn before the stretch, unless that makes the seed."""
+    kept = f"drawn_mask({a['shape']}, {0 if a.c.is_test else a['p']}, {a['random']})"
+    seed = a.op.operand("seed_tensor")
+    is_ready = (seed is None or isinstance(producer(seed), SeedOp)) and a.c.arguments["p"] is not NotConstant
+    mask = a.context.values.outer(kept, "mask", a.out) if is_ready else kept
+    return a.call("dropout", mask=Code(mask))
+
+
+# It reads its seed on the host.
+spells("fused_dropout_add_grad")(lambda a: a.call("fused_dropout_add_grad", seed=Code(f"int({a['seed_offset']}[0])")))
+
+
+@spells("linear_cross_entropy", "linear_cross_entropy_grad", "softmax_parts")
+def _head_loss(a: Arguments) -> str:
+    names = ("logit_scale", "soft_cap", "ignore_index", "label_smoothing")
+    classes = a.c.weight.shape[not a.c.transpose_y]
+    tile = a.resolved(a.c.arguments.get("start_index", 0)), a.c.arguments.get("vocab_size") or classes
+    head = Code(f"Head{literal((*map(a.value, names), *tile))}")
+    return a.call(short_name(a.op), head=head, chunk=chunk_rows(a.c))
 
 
 @spells("sum", "mean", "max", "min", "prod", "any", "all")
@@ -302,18 +372,25 @@ def _convolution(a: Arguments) -> str:
 
 @spells("flash_attn", "flash_attn_grad")
 def _attention(a: Arguments) -> Spelt:
-    """`softmax_lse` stands for the record that the kernel keeps for its gradient."""
+    """Dropout, packing and a soft cap keep attention out of a compiled stretch: they seed or compile by themselves."""
     c, op = a.c, a.op
     first = a.resolved(first_position(c.query_offset, c.q.shape[1], c.k.shape[1]))
-    band = literal((first, *reach(c.causal, c.window_size_left, c.window_size_right)))
-    operands = f"{a['q']}, {a['k']}, {a['v']}, {a['attn_mask']}, {band}, {a['softmax_scale']}"
+    left, right = (None if n == math.inf else n for n in reach(c.causal, c.window_size_left, c.window_size_right))
+    scale = (c.q.shape[3] or 1) ** -0.5 if c.softmax_scale is None else c.softmax_scale
+    given: dict[str, object] = {
+        "scores": Code(f"Scores{literal((first, left, right, scale, c.soft_cap, c.mask_value))}")
+    }
     if isinstance(op, FlashAttnGradOp):
-        if isinstance(producer(op.softmax_lse), FlashAttnOp):
-            return f"attention_grad({a['softmax_lse']}, {a['out_grad']})"
-        require(not c.dropout, "attention with dropout must be split as its gradient is")
-        return f"attention_grad(attention({operands})[1], {a['out_grad']})"
-    require(not c.return_softmax, "it does not return the softmax here")
-    random = f", {a['dropout']}, {a['random']}" if op.definition.is_random(c) else ""
-    if all(isinstance(user, FlashAttnGradOp) for result in op.results[1:] for user in users_of(result)):
-        return f"attention({operands}{random})"
-    raise PirError("the log-sum-exp of attention is read, and PyTorch's kernel keeps that to itself")
+        maker = producer(op.seed_offset)
+        require(
+            not c.dropout or isinstance(maker, FlashAttnOp), "attention with dropout must be split as its gradient is"
+        )
+        given["dropout"] = c.dropout if c.dropout and maker.definition.is_random(call_of(maker)) else 0.0
+        given["seed_offset"] = a.value("seed_offset") if given["dropout"] else None
+    else:
+        require(not c.return_softmax, "it does not return the softmax here")
+        given |= {"dropout": c.dropout, "random": a.value("random")} if op.definition.is_random(c) else {"dropout": 0.0}
+        is_usual = not c.softmax_lse or (c.softmax_lse.shape[2], c.softmax_lse.dtype) == (c.q.shape[1], wide(c.q.dtype))
+        given["stored_as"] = None if is_usual else (c.softmax_lse.shape[2], dtype_literal(c.softmax_lse.dtype))
+    given["compiled"] = a.value("compiled") if given["dropout"] or c.soft_cap or has_segments(c) else None
+    return a.call(short_name(op), **given)

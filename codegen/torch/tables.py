@@ -15,7 +15,8 @@ from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import FillInplaceOp
 from ...dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of
-from .literals import Code, dtype_literal, literal, ranks_literal
+from .literals import Code, dtype_literal, index, indexed, literal, ranks_literal
+from .loops import rolled_lines
 
 
 def _kind(op: Op) -> str:
@@ -26,6 +27,11 @@ def _kind(op: Op) -> str:
     return "buffer" if any(user.role == "forward" for user in users) else "state"
 
 
+def _variable(name: str, layout: Code, kind: str, is_set: bool = False, sources: Sequence[str] = ()) -> str:
+    rest = [True, tuple(map(indexed, sources))] if sources else [True] if is_set else []
+    return f"Variable(¶{literal((indexed(name), layout, kind, *rest))[1:]}"
+
+
 class Tables:
     def __init__(self, programs: Sequence[Op]) -> None:
         self.layouts: dict[Spec, Code] = {}
@@ -34,6 +40,7 @@ class Tables:
         # For variables, feeds and outputs: the key of each name and layout, and its row.
         self.keys: dict[tuple[str, str, Spec], str] = {}
         self.rows: dict[str, dict[str, list[Any]]] = {"variables": {}, "feeds": {}, "outputs": {}}
+        self.constants: dict[tuple[str, Spec], int] = {}
         self._holders: dict[str, list[int]] = {}
         for program in programs:
             for op in body_ops(inside(program)):
@@ -59,6 +66,9 @@ class Tables:
             self.keys[section, name, layout] = key
             rows[key] = [name, self.layouts.setdefault(layout, Code(f"LAYOUT_{len(self.layouts)}")), kind]
         return self.keys[section, name, layout]
+
+    def constant(self, elements: str, spec: Spec) -> Code:
+        return index(self.constants.setdefault((elements, spec), len(self.constants)))
 
     def group(self, identity: object, label: str, rings: Callable[[], Sequence[Sequence[int]]]) -> str:
         if identity not in self.groups:
@@ -97,6 +107,12 @@ class Tables:
         )
         yield "}"
         for section, rows in self.rows.items():
-            yield f"{section.upper()} = {{"
-            yield from (f"    {literal(key)}: Variable{literal(tuple(row))}," for key, row in rows.items())
-            yield "}"
+            yield f"{section.upper()} = {{}}"
+            yield from rolled_lines(
+                [f"{section.upper()}[{indexed(key)}] = {_variable(*row)}" for key, row in rows.items()]
+            )
+        entries = (
+            f"({elements}, {literal(spec.shape)}, {dtype_literal(spec.dtype)})" for elements, spec in self.constants
+        )
+        yield "\n\ndef constants(rank):"
+        yield f"    return ⟦{'¦'.join(entries)}⟧"

@@ -29,7 +29,14 @@ class Unknown(OpSchema):
 def load_definitions() -> None:
     dialects = __name__.rsplit(".", 2)[0]
     families = pkgutil.iter_modules([str(Path(__file__).parents[1] / "pd_op")])
-    for module in ("pir.ops", "pir.experts", "dist.ops", *(f"pd_op.{family.name}" for family in families)):
+    for module in (
+        "pir.ops",
+        "pir.experts",
+        "pir.gated",
+        "pir.head_loss",
+        "dist.ops",
+        *(f"pd_op.{family.name}" for family in families),
+    ):
         importlib.import_module(f"{dialects}.{module}")
 
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 from xdsl.ir import SSAValue
 
 from ...core.caching import bounded_cache
+from .calls import call_of
 from .emit import Emitter
 from .gradient import emit_gradient, gradient_of
 from .local import Local
+from .operation import Op, spec_of
 from .schema import DEFINITIONS, Call, OpSchema, register
+from .terms import Term
 
 # What stands for an op's results: a value, a list of them for a list or for several results, or None.
 Emitted = SSAValue | Sequence[SSAValue | Sequence[SSAValue] | None] | None
+Formula = Term | Sequence[Term | None]
 Gradients = Mapping[str, SSAValue | list[SSAValue] | None]
 
 
@@ -54,6 +59,17 @@ class OpDef(OpSchema):
         """The gradient op's `localize`."""
         return None
 
+    def formula(self, c: Call, t: SimpleNamespace) -> Formula:
+        """The op in other ops: a term for each result. `t` has a `Term` for each operand, or None for a null.
+
+        It stands in wherever the op has no kernel, and the proof reads it in the op's place.
+        """
+        raise NotImplementedError
+
+    def grad_formula(self, g: Call, t: SimpleNamespace) -> Formula:
+        """The gradient op's `formula`."""
+        raise NotImplementedError
+
     @property
     def is_differentiable(self) -> bool:
         return self.grad is not None or type(self).backward is not OpDef.backward
@@ -66,11 +82,29 @@ def define(name: str, base: type[OpDef], doc: str, **fields: object) -> OpSchema
 
 
 @bounded_cache
+def _hook(definition: OpSchema, name: str) -> Any:
+    """The method that a definition overrides. A gradient op's is `grad_<name>` of its forward op."""
+    for owner, method in ((definition.forward, f"grad_{name}"), (definition, name)):
+        if isinstance(owner, OpDef) and getattr(type(owner), method) is not getattr(OpDef, method):
+            return getattr(owner, method)
+    return None
+
+
 def localizer_of(definition: OpSchema) -> Callable[[Call, Local], Emitted] | None:
     """The hook that adapts an op to one rank's tiles, if it has one."""
-    forward = definition.forward
-    if isinstance(forward, OpDef) and type(forward).grad_localize is not OpDef.grad_localize:
-        return forward.grad_localize
-    if isinstance(definition, OpDef) and type(definition).localize is not OpDef.localize:
-        return definition.localize
-    return None
+    return _hook(definition, "localize")
+
+
+def has_formula(definition: OpSchema) -> bool:
+    return _hook(definition, "formula") is not None
+
+
+def emit_formula(b: Emitter, op: Op, operands: Sequence[SSAValue] | None = None) -> list[SSAValue | None]:
+    """Returns what stands for each of the op's results. `operands` take the place of its own."""
+    definition, c = op.definition, call_of(op)
+    terms: dict[str, Term | None] = dict.fromkeys(definition.operand_index)
+    for port, value in zip(definition.operands, op.operand_values if operands is None else operands):
+        terms[port.name] = spec_of(value) and Term(b, value)
+    found = _hook(definition, "formula")(c, SimpleNamespace(**terms))
+    pairs = zip([found] if isinstance(found, Term) else found, map(spec_of, op.results), strict=True)
+    return [spec and term.to(spec.dtype).value for term, spec in pairs]

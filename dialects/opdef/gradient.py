@@ -83,6 +83,9 @@ class Gradient(OpSchema):
         except NotConstant:
             return 0
 
+    def workspace(self, c: Call) -> int:
+        return self._forward.workspace(c)
+
 
 def gradient_of(forward: OpSchema) -> OpSchema:
     fields = {
@@ -91,6 +94,8 @@ def gradient_of(forward: OpSchema) -> OpSchema:
         "signature": forward.grad,
         "attrs": forward.attrs if forward.grad_attrs is None else forward.grad_attrs,
         "precision": forward.precision,
+        "wide_ports": forward.wide_ports,
+        "is_fused": forward.is_fused,
         "forward": forward,
     }
     return type("Gradient", (Gradient,), fields)()

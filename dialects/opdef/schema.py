@@ -127,6 +127,10 @@ class OpSchema:
     has_effect: ClassVar[bool] = False
     # Under mixed precision, "low" ops get 16-bit operands and "high" ops float32 ones. The rest follow theirs.
     precision: ClassVar[Literal["low", "high"] | None] = None
+    # The operands and results, of this op and of its gradient op, that stay in float32 although the op is "low".
+    wide_ports: ClassVar[Sequence[str]] = ()
+    # The op has a formula, but the emitted PyTorch program runs it as a whole.
+    is_fused: ClassVar[bool] = False
     # The members of its lists may be on different meshes, and each rank sees only its own.
     spans_meshes: ClassVar[bool] = False
     # Any number of operands and results, which the signature does not name.
@@ -208,6 +212,10 @@ class OpSchema:
     def grad_flops(self, c: Call, wanted: int) -> int:
         """Those of the gradient op for this call, where it yields `wanted` gradients."""
         return wanted * self.flops(c)
+
+    def workspace(self, c: Call) -> int:
+        """The bytes that the op, or its gradient op, holds only while it runs."""
+        return 0
 
     def is_random(self, c: Call) -> bool:
         return False

@@ -1524,6 +1524,8 @@ class FlashAttnOp(DefinedOp):
     window_size_left: int
     window_size_right: int
     query_offset: int | None
+    soft_cap: float | None
+    mask_value: float | None
     out: OpResult
     softmax: OpResult
     softmax_lse: OpResult
@@ -1550,6 +1552,8 @@ class FlashAttnOp(DefinedOp):
         window_size_left: int = ...,
         window_size_right: int = ...,
         query_offset: int | None = ...,
+        soft_cap: float | None = ...,
+        mask_value: float | None = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1563,6 +1567,8 @@ class FlashAttnGradOp(DefinedOp):
     window_size_left: int
     window_size_right: int
     query_offset: int | None
+    soft_cap: float | None
+    mask_value: float | None
     q_grad: OpResult
     k_grad: OpResult
     v_grad: OpResult
@@ -1591,6 +1597,8 @@ class FlashAttnGradOp(DefinedOp):
         window_size_left: int = ...,
         window_size_right: int = ...,
         query_offset: int | None = ...,
+        soft_cap: float | None = ...,
+        mask_value: float | None = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

@@ -26,6 +26,8 @@ EXTENSIONS = {
     "window_size_left": Attr("i32", UNBOUNDED),
     "window_size_right": Attr("i32", UNBOUNDED),
     "query_offset": Attr("i64", None),
+    "soft_cap": Attr("f64", None),
+    "mask_value": Attr("f64", None),
 }
 
 
@@ -37,6 +39,10 @@ def first_position(offset: int | None, queries: int, keys: int) -> int:
 def reach(causal: bool, left: int, right: int) -> tuple[float, float]:
     """How far before and after its own position a query sees."""
     return math.inf if left < 0 else left, 0 if causal else math.inf if right < 0 else right
+
+
+def has_segments(c: Call) -> bool:
+    return c.attn_mask is not None and not c.attn_mask.is_float and c.attn_mask.dtype != "bool"
 
 
 def _visible_pairs(c: Call) -> int:
@@ -55,8 +61,10 @@ def _pairs(first: int, queries: int, keys: int, left: float, right: float) -> in
 class FlashAttn(OpDef):
     """`softmax(q k' * softmax_scale + attn_mask) v`, on tensors of shape [batch, sequence, heads, width].
 
-    Neighbouring heads of `q` may share one of `k` and `v`. A boolean mask says which keys are seen. `causal` and the
-    windows count from a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros.
+    Neighbouring heads of `q` may share one of `k` and `v`. A boolean mask says which keys are seen. An integer mask
+    numbers the packed sequences by position, and a query sees the keys of its own. `causal` and the windows count from
+    a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros, unless hiding only
+    adds the finite `mask_value`. With `soft_cap`, the scores pass through `soft_cap * tanh(scores / soft_cap)` first.
     """
 
     name = "pd_op.flash_attn"
@@ -72,6 +80,7 @@ class FlashAttn(OpDef):
     grad = "q, k, v, out, softmax_lse, seed_offset, attn_mask?, out_grad -> q_grad, k_grad, v_grad"
     grad_attrs = {"dropout": attrs["dropout"], "causal": attrs["causal"], **EXTENSIONS}
     precision = "low"
+    wide_ports = ("softmax_lse",)
     grad_redraws = is_replaceable = True
 
     def infer(self, c: Call) -> Inferred:
@@ -85,7 +94,11 @@ class FlashAttn(OpDef):
             scores = (batch, heads, queries, keys)
             fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
             require(fits, f"attn_mask is {c.attn_mask}, which does not broadcast to {list(scores)}")
-            require(c.attn_mask.is_float or c.attn_mask.dtype == "bool", "attn_mask should hold floats or booleans")
+        if has_segments(c):
+            first = first_position(c.query_offset, queries, keys)
+            fits = c.attn_mask.shape[1:] == (1, 1, keys) and (isinstance(first, Offset) or 0 <= first <= keys - queries)
+            require(fits, "an attn_mask of integers has the shape [batch, 1, 1, keys], and each query a key's position")
+        require(c.soft_cap is None or c.soft_cap > 0, "soft_cap should be positive")
         out = Spec((batch, queries, heads, c.v.shape[3]), common_dtype(c.q, c.k, c.v))
         if not c.results:
             return [out, None, Spec((batch, heads, queries), wide(out.dtype)), Spec((2,), "int64")]

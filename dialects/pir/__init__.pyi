@@ -105,12 +105,125 @@ class ExpertFfnGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class GegluOp(DefinedOp):
+    """`gelu(x) * y`. Its gradient works the activation out again, so that is not kept."""
+
+    approximate: bool
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        *,
+        approximate: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class GegluGradOp(DefinedOp):
+    """The gradient of `geglu`."""
+
+    approximate: bool
+    x_grad: OpResult
+    y_grad: OpResult
+    x: SSAValue
+    y: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        out_grad: Operand,
+        *,
+        approximate: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class KeywordArgumentOp(DefinedOp):
     """A keyword argument of Paddle's top block: a variable, found by `name`."""
 
     name_: str
     out: OpResult
     def __init__(self, *, name: str, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class LinearCrossEntropyOp(DefinedOp):
+    """The cross-entropy of `label` with the logits `(x weight + bias) * logit_scale`, for each row or `summed`."""
+
+    transpose_y: bool
+    logit_scale: float
+    soft_cap: float | None
+    ignore_index: int
+    label_smoothing: float
+    summed: bool
+    loss: OpResult
+    log_sum: OpResult
+    x_slope: OpResult
+    weight_slope: OpResult
+    bias_slope: OpResult
+    x: SSAValue
+    weight: SSAValue
+    bias: SSAValue | None
+    label: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = ...,
+        label: Operand = ...,
+        *,
+        transpose_y: bool = ...,
+        logit_scale: float = ...,
+        soft_cap: float | None = ...,
+        ignore_index: int = ...,
+        label_smoothing: float = ...,
+        summed: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class LinearCrossEntropyGradOp(DefinedOp):
+    """The gradient of `linear_cross_entropy`."""
+
+    transpose_y: bool
+    logit_scale: float
+    soft_cap: float | None
+    ignore_index: int
+    label_smoothing: float
+    summed: bool
+    start_index: int
+    vocab_size: int | None
+    x_grad: OpResult
+    weight_grad: OpResult
+    bias_grad: OpResult
+    x: SSAValue
+    weight: SSAValue
+    bias: SSAValue | None
+    label: SSAValue
+    log_sum: SSAValue
+    loss_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = ...,
+        label: Operand = ...,
+        log_sum: Operand = ...,
+        loss_grad: Operand = ...,
+        *,
+        transpose_y: bool = ...,
+        logit_scale: float = ...,
+        soft_cap: float | None = ...,
+        ignore_index: int = ...,
+        label_smoothing: float = ...,
+        summed: bool = ...,
+        start_index: int = ...,
+        vocab_size: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
 
 class NullOp(DefinedOp):
     """Stands for an optional operand that is left out."""
@@ -163,6 +276,41 @@ class SliceOp(DefinedOp):
     x: SSAValue
     def __init__(
         self, x: Operand | Sequence[Operand], *, index: int, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class SoftmaxPartsOp(DefinedOp):
+    """What `linear_cross_entropy` needs of a tile of the vocabulary, for each row."""
+
+    transpose_y: bool
+    logit_scale: float
+    soft_cap: float | None
+    ignore_index: int
+    label_smoothing: float
+    start_index: int
+    vocab_size: int | None
+    top: OpResult
+    total: OpResult
+    picked: OpResult
+    x: SSAValue
+    weight: SSAValue
+    bias: SSAValue | None
+    label: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = ...,
+        label: Operand = ...,
+        *,
+        transpose_y: bool = ...,
+        logit_scale: float = ...,
+        soft_cap: float | None = ...,
+        ignore_index: int = ...,
+        label_smoothing: float = ...,
+        start_index: int = ...,
+        vocab_size: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
     ) -> None: ...
 
 class SplitOp(DefinedOp):

@@ -16,28 +16,33 @@ from ..opdef.classes import class_for, op_class
 from ..opdef.emit import Emitter
 from ..opdef.operation import Op, kind_of, ops_of, replace_uses, walk
 from ..opdef.values import from_attribute
-from .module import body_ops, set_body, specs_in
+from .functions import CALL, FUNCTION, body_of, has_functions, inline_calls, name_of_function
+from .module import clone_module, programs_of, set_body, specs_in
 
-_FUNCTION, _RETURN = "func.func", "func.return"
 
+def adopt(module: ModuleOp, keeps_calls: bool = False) -> None:
+    """Afterwards every op is an `Op`. One of another dialect is also still an instance of its own class.
 
-def adopt(module: ModuleOp) -> None:
-    """Afterwards every op is an `Op`. One of another dialect is also still an instance of its own class."""
+    Calls are inlined. Only per-rank programs can keep theirs.
+    """
     _adopt_block(module.body.block)
-    functions = [op for op in ops_of(module.body.block) if op.name == _FUNCTION]
-    if functions:
-        _inline(functions, module.body.block)
+    if has_functions(module) and not (keeps_calls and programs_of(module)):
+        entry = _entry(ops_of(module.body.block))
+        inline_calls(module, entry)
+        if entry is not None:
+            _as_program(entry, module.body.block)
 
 
-def adopted(module: ModuleOp) -> ModuleOp:
-    """For a function that must leave its argument as it is. It copies only a module with other dialects' ops."""
+def adopted(module: ModuleOp, keeps_calls: bool = False) -> ModuleOp:
+    """For a function that must leave its argument as it is. It copies only a module that needs a change."""
     ops = list(walk(ops_of(module.body.block)))
     for op in ops:
         if isinstance(op, Op) and op.helpers:
             op.insert_helpers()
-    if not all(isinstance(op, Op) for op in ops):
-        module = module.clone()
-        adopt(module)
+    is_ours = all(isinstance(op, Op) for op in ops)
+    if not is_ours or (not keeps_calls and has_functions(module)):
+        module = clone_module(module) if is_ours else module.clone()
+        adopt(module, keeps_calls)
     return module
 
 
@@ -81,20 +86,29 @@ def _given_names(function: Op, key: str, count: int) -> list[str | None]:
     return [name and from_attribute(name) for name in names] or [None] * count
 
 
-def _inline(functions: Sequence[Op], block: Block) -> None:
+def _entry(ops: Sequence[Op]) -> Op | None:
+    """The function that is the program, where the module holds nothing but functions."""
+    functions = [op for op in ops if op.name == FUNCTION]
+    others = [op for op in ops if op.name != FUNCTION and not op.definition.is_isolated and op.name != "pir.schedule"]
+    called = {name_of_function(op) for op in walk(ops) if op.name == CALL}
+    roots = [op for op in functions if name_of_function(op) not in called]
+    if others and roots and not called:
+        raise PirError("a module with a function holds nothing else", others[0], "call the function, or remove it")
+    entries = [op for op in roots if name_of_function(op) == "main"] or roots
+    if functions and not others and len(entries) != 1:
+        raise PirError(
+            "cannot tell which function is the program", functions[-1], "call it @main, and call it from nowhere"
+        )
+    return entries[0] if entries and not others else None
+
+
+def _as_program(function: Op, block: Block) -> None:
     """The arguments become inputs, and the results outputs. `pir.name` on either gives its name."""
-    function, *others = functions
-    if others or len(body_ops(block)) > 1:
-        extra = next(op for op in body_ops(block) if op is not function)
-        raise PirError("a module with a function holds nothing else", extra, "keep one function, with no calls")
-    blocks = [inner for region in function.regions for inner in region.blocks]
-    ops = ops_of(blocks[0]) if len(blocks) == 1 else []
-    if not ops or ops[-1].name != _RETURN:
-        raise PirError("the function should be one block that ends in func.return", function)
-    b, end, taken = Emitter().like(function), ops.pop(), set[str]()
+    body, ops, end = body_of(function)
+    b, taken = Emitter().like(function), set[str]()
     # xDSL's own parser gives `%w_0` and `%w_1` one hint.
-    hints = Counter(argument.name_hint for argument in blocks[0].args)
-    for argument, name in zip(blocks[0].args, _given_names(function, "arg_attrs", len(blocks[0].args))):
+    hints = Counter(argument.name_hint for argument in body.args)
+    for argument, name in zip(body.args, _given_names(function, "arg_attrs", len(body.args))):
         name = name or (hints[argument.name_hint] == 1 and argument.name_hint) or f"arg{argument.index}"
         if name in taken:
             raise PirError(f"two arguments are called '{name}'", function, 'name each: %x: T {pir.name = "x"}')

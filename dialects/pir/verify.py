@@ -19,7 +19,9 @@ from ..opdef.buffers import buffer_uses
 from ..opdef.calls import verify_op
 from ..opdef.operation import ROLES, Op, kinds_of, ops_of, producer, spec_of, users_of
 from . import ProgramOp, ScheduleOp, StartupOp, WaitOp
+from .adoption import adopted
 from .cuts import cut_of
+from .functions import has_functions
 from .module import body_ops, main_blocks, name_of, programs_of, ranks_of, specs_in
 from .spelling import verify_spelling
 
@@ -64,6 +66,7 @@ _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
 
 
 def verify_module(module: ModuleOp) -> None:
+    module = adopted(module) if has_functions(module) else module
     _verify_block(module.body.block, set(), set(), 0)
     for block in main_blocks(module):
         _verify_outputs(block)

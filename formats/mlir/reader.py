@@ -177,5 +177,5 @@ def read_mlir(text: str, file: str) -> ModuleOp:
         raise PirError(message.partition("\n")[0], position_in(file, text, reader.pos if reader else 0)) from None
     if len(module.body.blocks) != 1:
         raise PirError("a module holds one block", Position(file, 1, 1))
-    adopt(module)
+    adopt(module, keeps_calls=True)
     return module

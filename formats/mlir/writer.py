@@ -18,6 +18,7 @@ from ...dialects.dist.placement import Partial, Placement, Shard
 from ...dialects.dist.syntax import MeshAttr, Wrapper, bare_or_quoted, inline_mesh, quote
 from ...dialects.dist.tensors import DTYPES, Kind, Spec
 from ...dialects.opdef.operation import Op, kind_of, ops_of
+from ...dialects.pir.functions import CALL, FUNCTION, RETURN, body_of, name_of_function
 from ...dialects.pir.module import name_of
 from ...dialects.pir.types import render_type
 
@@ -125,6 +126,8 @@ class _Writer:
 
     def op(self, op: Op, indent: str) -> None:
         definition = op.definition
+        if op.name == FUNCTION and not self.generic:
+            return self.function(op, indent)
         results = self.define(op.results, name_of(op) if definition.declares else None)
         head = f"{indent}{results} = " if results else indent
         operands = ", ".join([self.names[value] for value in op.operand_values])
@@ -132,6 +135,13 @@ class _Writer:
         if definition.is_known and not self.generic:
             self.lines.append(f"{head}{op.name}({operands}){attributes}" + (f" : {types}" if types else ""))
             self.regions(op, indent)
+        elif op.name == CALL and not self.generic:
+            signature = f"({self.type_list(op.operand_values)}) -> ({types})"
+            self.lines.append(f"{head}{CALL} {op.properties['callee']}({operands}){attributes} : {signature}")
+        elif op.name == RETURN and not self.generic:
+            self.lines.append(
+                f"{head}{RETURN}" + (f" {operands} : {self.type_list(op.operand_values)}" if operands else "")
+            )
         else:
             properties = f" <{self.attributes(op.properties).lstrip()}>" if op.properties else ""
             self.lines.append(f'{head}"{op.name}"({operands}){properties}')
@@ -140,6 +150,16 @@ class _Writer:
             self.lines[-1] += f"{attributes} : ({self.type_list(op.operand_values)}) -> {types}"
         if self.debug_info and (at := position_of(op)):
             self.lines[-1] += f" loc({quote(at.file)}:{at.line}:{at.column})"
+
+    def function(self, op: Op, indent: str) -> None:
+        (block, _, end), outer = body_of(op), (self.count, self.taken)
+        self.count, self.taken = 0, set()
+        arguments = ", ".join(f"{self.define([a], f'arg{a.index}')}: {self.type(kind_of(a))}" for a in block.args)
+        name, results = bare_or_quoted(name_of_function(op)), self.type_list(end.operand_values)
+        self.lines.append(f"{indent}{FUNCTION} private @{name}({arguments}){results and f' -> ({results})'} {{")
+        self.block(block, indent + "  ")
+        self.lines.append(indent + "}")
+        self.count, self.taken = outer
 
     def regions(self, op: Op, indent: str) -> None:
         if not op.regions:

@@ -29,25 +29,36 @@ class _Scores:
     scale: float
     first: int
     reach: tuple[float, float]
+    soft_cap: float | None
+    mask_value: float | None
     dropout: float
     random: Random
 
-    def blocks(self) -> Iterator[tuple[slice, Array, Array, Array | float]]:
-        """The rows, their probabilities, their log-sum-exp, and dropout's factors."""
+    def blocks(self) -> Iterator[tuple[slice, Array, Array, Array | float, Array | float]]:
+        """The rows, their probabilities, their log-sum-exp, dropout's factors, and the slope of the scores."""
         for start in range(0, self.q.shape[3], _BLOCK):
             rows = slice(start, min(start + _BLOCK, self.q.shape[3]))
-            scores = self._masked(self.q[..., rows, :] @ self.k.swapaxes(-1, -2) * self.scale, rows)
+            scores, slope = self.q[..., rows, :] @ self.k.swapaxes(-1, -2) * self.scale, self.scale
+            if self.soft_cap:
+                bent = np.tanh(scores / self.soft_cap)
+                scores, slope = bent * self.soft_cap, (1 - bent**2) * self.scale
+            scores = self._masked(scores, rows)
             top = scores.max(-1, keepdims=True, initial=-np.inf)
             weights = np.exp(scores - np.where(top == -np.inf, 0, top))
             total = weights.sum(-1, keepdims=True)
-            yield rows, weights / np.where(total == 0, 1, total), top + np.log(total), self._kept(scores, start)
+            yield rows, weights / np.where(total == 0, 1, total), top + np.log(total), self._kept(scores, start), slope
 
     def _masked(self, scores: Array, rows: slice) -> Array:
-        ahead = np.arange(scores.shape[-1]) - np.arange(self.first + rows.start, self.first + rows.stop)[:, None]
+        places = np.arange(self.first + rows.start, self.first + rows.stop)
+        ahead = np.arange(scores.shape[-1]) - places[:, None]
+        is_seen = (-self.reach[0] <= ahead) & (ahead <= self.reach[1])
         if self.mask is not None:
             mask = _by_head(self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask, scores.shape[1])
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
-        return np.where((-self.reach[0] <= ahead) & (ahead <= self.reach[1]), scores, -np.inf)
+            if mask.dtype.kind == "f":
+                scores = scores + mask.astype(scores.dtype)
+            else:
+                is_seen = is_seen & (mask if mask.dtype == bool else mask == mask[..., places].swapaxes(-1, -2))
+        return np.where(is_seen, scores, -np.inf if self.mask_value is None else scores + self.mask_value)
 
     def _kept(self, scores: Array, start: int) -> Array | float:
         """The same numbers as a `dropout` of the whole matrix draws."""
@@ -80,6 +91,8 @@ def _scores(
         q.shape[3] ** -0.5 if attrs["softmax_scale"] is None else attrs["softmax_scale"],
         first_position(attrs["query_offset"], q.shape[1], k.shape[1]),
         reach(attrs["causal"], attrs["window_size_left"], attrs["window_size_right"]),
+        attrs["soft_cap"],
+        attrs["mask_value"],
         dropout,
         random,
     )
@@ -101,7 +114,7 @@ def flash_attn(
     drops = attrs["dropout"] > 0 and not attrs["is_test"]
     scores, values = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random), v.swapaxes(1, 2)[:, :, None]
     out, sums = (np.zeros((*scores.q.shape[:4], width), q.dtype) for width in (v.shape[3], 1))
-    for rows, probabilities, log_sum, kept in scores.blocks():
+    for rows, probabilities, log_sum, kept, _ in scores.blocks():
         out[..., rows, :], sums[..., rows, :] = (probabilities * kept) @ values, log_sum
     rounded = max(results[2].shape[2] - q.shape[1], 0) if results[2] else 0
     sums = np.pad(sums.reshape(q.shape[0], q.shape[2], q.shape[1]), ((0, 0), (0, 0), (0, rounded)))
@@ -124,10 +137,10 @@ def flash_attn_grad(
     scores = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random.with_key(key))
     values, incoming = v.swapaxes(1, 2)[:, :, None], _by_head(out_grad.swapaxes(1, 2), k.shape[2])
     q_grad, k_grad, v_grad = (np.zeros(x.shape, q.dtype) for x in (scores.q, scores.k, values))
-    for rows, probabilities, _, kept in scores.blocks():
+    for rows, probabilities, _, kept, slope in scores.blocks():
         grad = incoming[..., rows, :]
         v_grad += ((probabilities * kept).swapaxes(-1, -2) @ grad).sum(2, keepdims=True)
-        scores_grad = softmax_grad(probabilities, grad @ values.swapaxes(-1, -2) * kept, -1) * scores.scale
+        scores_grad = softmax_grad(probabilities, grad @ values.swapaxes(-1, -2) * kept, -1) * slope
         q_grad[..., rows, :] = scores_grad @ scores.k
         k_grad += (scores_grad.swapaxes(-1, -2) @ scores.q[..., rows, :]).sum(2, keepdims=True)
     return _joined(q_grad), _joined(k_grad), _joined(v_grad)

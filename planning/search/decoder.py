@@ -15,6 +15,7 @@ from ...dialects.opdef.values import to_attribute
 from ...dialects.pd_op.attention import UNBOUNDED
 from ...dialects.pir.module import extend_startup, new_module
 from ...formats.decoder_config import DecoderConfig
+from ...transforms.fuse import fuse
 from .layout import Layout
 
 EMBEDDING, LAYER, HEAD = "/embedding/", "/layers.", "/head/"
@@ -190,7 +191,7 @@ class _Decoder:
             inner = self.activated(*self.projections(x, name, up=c.ffn))
         else:
             gate, up = self.projections(x, name, gate=c.ffn, up=c.ffn)
-            inner = gate.swiglu(up) if c.activation == "silu" else self.activated(gate) * up
+            inner = self.activated(gate) * up
         return self.linear(inner, name, "down", c.width)
 
     def experts(self, x: Term, name: str) -> Term:
@@ -271,4 +272,5 @@ def decoder(config: DecoderConfig, layout: Layout, seq: int, runs: Sequence[int]
     built.b.raw("pir.shadow_output", [built.loss(x).value], [], {"output_name": "loss"})
     module = new_module(built.b.ops)
     extend_startup(module.body.block, built.startup.ops)
+    fuse(module.body.block, bool(layout.fused_loss))
     return module

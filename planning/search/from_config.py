@@ -55,9 +55,9 @@ class Decoder(Model):
     def step(self, layout: Layout) -> ModuleOp:
         return transform(decoder(self.config, layout, self.length, self.runs(layout)), *TRAINING)
 
-    def new_sketch(self, fused_attention: int, compiled: int) -> Sketch:
-        forward = decoder(self.config, Layout(fused_attention=fused_attention), max(self.length, 2), [1])
-        found = tallies(transform(forward, Backward()), self.cluster, bool(compiled), _part_of)
+    def new_sketch(self, layout: Layout) -> Sketch:
+        forward = decoder(self.config, layout, max(self.length, 2), [1])
+        found = tallies(transform(forward, Backward()), self.cluster, bool(layout.compiled), _part_of)
         parts = (found.get(name, Counter()) for name in (LAYER, EMBEDDING, HEAD))
         return Sketch(self.cluster, 2 * self.length * self.config.width, *parts)
 

@@ -15,12 +15,11 @@ from ...dialects.dist.placement import REPLICATE, Shard
 from ...dialects.dist.tensors import DYNAMIC
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pd_op import CastOp, EmbeddingOp, MatmulOp, ReshapeOp, TransposeOp
-from ...dialects.pir import ExpertFfnOp
+from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
 from ...dialects.pir.module import body_ops, clone_module, is_variable, is_weight, layout_of, name_of, programs_of
 from ...transforms.backward import Backward
-from ...transforms.decompose import Decompose
 from ...transforms.framework.driver import transform
-from ...transforms.fuse_attention import FuseAttention
+from ...transforms.fuse import Fuse
 from ...transforms.master_weights import MasterWeights
 from ...transforms.recompute.segments import layer_spans, marked_spans
 from ...transforms.set_shapes import set_shapes
@@ -57,7 +56,9 @@ def _styles(ops: Sequence[Op]) -> dict[Op, str]:
     styles, split = dict[Op, str](), set[SSAValue]()
     for op in ops:
         is_split = not split.isdisjoint(op.operand_values)
-        weight = producer(op.operand_values[1]) if isinstance(op, MatmulOp | EmbeddingOp) else None
+        weight = (
+            producer(op.operand_values[1]) if isinstance(op, MatmulOp | LinearCrossEntropyOp | EmbeddingOp) else None
+        )
         if weight and is_weight(weight) and _is_worth_splitting(layout_of(weight).shape):
             styles[op] = "rowwise" if is_split or isinstance(op, EmbeddingOp) else "colwise"
             is_split = styles[op] == "colwise"
@@ -84,7 +85,7 @@ class Program(Model):
         self.seq = seq or next((shape[1] for shape in shapes if len(shape) > 1 and shape[1] != DYNAMIC), None)
         if seq and not any(shape[1:2] in ((seq,), (DYNAMIC,)) for shape in shapes):
             raise UsageError(f"the program's inputs have no sequence of {seq}", hint="leave --seq out")
-        ops = body_ops(self._forward(1, 1).body.block)
+        ops = body_ops(self._forward(1, Layout()).body.block)
         self.styles = Counter(_styles(ops).values())
         self.layers = len(marked_spans(ops) or layer_spans(ops)) or max(self.styles["colwise"], 1)
         self.has_layers, self.budget = bool(marked_spans(ops) or layer_spans(ops)), max(_OPS_IN_A_SEARCH // len(ops), 3)
@@ -93,7 +94,7 @@ class Program(Model):
         self.has_sequence = any(spec_of(op.results[0]).shape[1:-1] == (self.seq,) for op in _styles(ops))
         self.tokens = self.seq if seq or self.has_sequence else None
 
-    def _forward(self, batch: int, fused_attention: int) -> ModuleOp:
+    def _forward(self, batch: int, layout: Layout) -> ModuleOp:
         module = clone_module(self.module)
         shapes = {name_of(op): layout_of(op).shape for op in _feeds(body_ops(module.body.block))}
         sizes = (batch if self.batch == DYNAMIC else self.batch, self.seq or DYNAMIC, *[DYNAMIC] * 16)
@@ -105,7 +106,7 @@ class Program(Model):
             raise PirError(f"'{name}' has a dynamic size", hint="give --seq, or fix it with pir-opt --set-shapes")
         if fixed:
             set_shapes(module, fixed)
-        return transform(module, Decompose(), *[FuseAttention()] * fused_attention)
+        return transform(module, Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
 
     def objection(self, layout: Layout) -> str | None:
         if self.batch not in (DYNAMIC, layout.dp * layout.micro_batch):
@@ -145,7 +146,7 @@ class Program(Model):
         return Plan([layout.mesh], tensors)
 
     def step(self, layout: Layout) -> ModuleOp:
-        module = self._forward(layout.dp * layout.micro_batch, layout.fused_attention)
+        module = self._forward(layout.dp * layout.micro_batch, layout)
         block = module.body.block
         apply_plan(block, self._plan(body_ops(block), layout))
         ops = body_ops(block)
@@ -156,12 +157,12 @@ class Program(Model):
         stages = [SplitStages(stages=layout.pp, chunks=layout.vpp)] * (layout.pp > 1)
         return transform(module, *stages, *TRAINING, MasterWeights())
 
-    def new_sketch(self, fused_attention: int, compiled: int) -> Sketch:
-        forward = self._forward(1, fused_attention)
+    def new_sketch(self, layout: Layout) -> Sketch:
+        forward = self._forward(1, layout)
         ops, batch = body_ops(forward.body.block), 1 if self.batch == DYNAMIC else self.batch
         with without_warnings():
             step = transform(forward, Backward(), *TRAINING[1:], MasterWeights())
-        whole = tallies(step, self.cluster, bool(compiled), lambda op: op.role.replace("backward", "forward"))[
+        whole = tallies(step, self.cluster, bool(layout.compiled), lambda op: op.role.replace("backward", "forward"))[
             "forward"
         ]
         is_shared = {"weights", "tensors", "experts", "forward launches", "backward launches"}

@@ -15,6 +15,7 @@ _CHOICES: dict[str, tuple[int | str, ...]] = {
     "recompute": RECOMPUTE,
     "fused_attention": (0, 1),
     "compiled": (0, 1),
+    "fused_loss": (0, 1),
 }
 _CHOICES["accumulate"] = ("f32", "bf16")
 
@@ -33,6 +34,7 @@ class Layout(NamedTuple):
     fused_attention: int = 1
     compiled: int = 0
     accumulate: str = "f32"
+    fused_loss: int = 1
 
     def to_dict(self) -> dict[str, int | str]:
         """`accumulate` is left out unless it is the unusual one."""

@@ -32,7 +32,7 @@ class Model(ABC):
 
     def __init__(self, cluster: Cluster, global_batch: int) -> None:
         self.cluster, self.global_batch = cluster, global_batch
-        self._sketches: dict[tuple[int, int], Sketch] = {}
+        self._sketches: dict[Layout, Sketch] = {}
 
     @abstractmethod
     def objection(self, layout: Layout) -> str | None:
@@ -43,11 +43,12 @@ class Model(ABC):
         """The placed training step for one micro-batch."""
 
     @abstractmethod
-    def new_sketch(self, fused_attention: int, compiled: int) -> Sketch: ...
+    def new_sketch(self, layout: Layout) -> Sketch:
+        """For a layout of one device."""
 
     def sketch(self, layout: Layout) -> Sketch:
-        key = layout.fused_attention, layout.compiled
-        return self._sketches.get(key) or self._sketches.setdefault(key, self.new_sketch(*key))
+        key = Layout(fused_attention=layout.fused_attention, compiled=layout.compiled, fused_loss=layout.fused_loss)
+        return self._sketches.get(key) or self._sketches.setdefault(key, self.new_sketch(key))
 
     def runs(self, layout: Layout) -> Sequence[int]:
         return balanced(self.layers, layout.pp, layout.vpp, *self.sketch(layout).ends_in_layers(layout.recompute))

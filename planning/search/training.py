@@ -14,6 +14,7 @@ from ...transforms.optimizer import Optimizer
 from ...transforms.overlap import Overlap
 from ...transforms.pipeline import Pipeline
 from ...transforms.recompute import Recompute
+from ...transforms.tune_for_torch import TuneForTorch
 from ...transforms.zero import Zero
 from .layout import Layout
 
@@ -30,7 +31,7 @@ def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
         passes.append(GradientMerge(steps=micro_batches, wide=layout.accumulate == "f32"))
     if layout.pp > 1:
         passes.append(Pipeline(schedule=layout.schedule, micro_batches=micro_batches))
-    return [*passes, OptimizeCollectives(), Overlap()]
+    return [*passes, OptimizeCollectives(), Overlap(), TuneForTorch()]
 
 
 def lowered(step: ModuleOp, layout: Layout, micro_batches: int) -> ModuleOp:

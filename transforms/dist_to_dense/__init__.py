@@ -57,6 +57,7 @@ __all__ = [
     "PlaceNewOp",
     "RecordLayout",
     "dist_to_dense",
+    "is_lowered",
     "lower",
     "split_by_tile_shape",
 ]
@@ -130,11 +131,10 @@ class DistToDense(Pass):
 
 def lower(module: ModuleOp) -> ModuleOp:
     """Every rank's dense program. A module that is dense already is returned as it is."""
-    module = adopted(module)
-    return module if is_dense(module) or _has_concrete_rings(module) else transform(module, DistToDense())
+    module = adopted(module, keeps_calls=True)
+    return module if is_lowered(module) else transform(module, DistToDense())
 
 
-def _has_concrete_rings(module: ModuleOp) -> bool:
+def is_lowered(module: ModuleOp) -> bool:
     """Paddle's per-rank startup programs keep distributed types, although there is nothing left to lower."""
-    first = module.body.block.first_op
-    return first is not None and "rings" in first.attributes
+    return is_dense(module) or any("rings" in program.attributes for program in programs_of(module))

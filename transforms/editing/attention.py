@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from ...core.diagnostics import PirError, require
 from ...dialects.dist.tensors import wide
@@ -11,7 +12,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import FlashAttnOp
-from ...dialects.pd_op.attention import first_position, reach
+from ...dialects.pd_op.attention import first_position, has_segments, reach
 from ...dialects.pir.module import dist_attr_of
 from .meshes import put_on
 
@@ -26,7 +27,9 @@ class WrittenOut:
         self.q, self.k, self.v = map(self.by_head, "qkv")
         scale = self.call.softmax_scale
         self.scale = self.q.shape[3] ** -0.5 if scale is None else scale
-        self.probabilities = self._softmax(self.q.matmul(self.k, transpose_y=True).scale(self.scale))
+        scores, cap = self.q.matmul(self.k, transpose_y=True).scale(self.scale), self.call.soft_cap
+        self.bent = cap and scores.scale(1 / cap).tanh()
+        self.probabilities = self._softmax(self.bent.scale(cap) if cap else scores)
 
     def term(self, name: str) -> Term | None:
         value = self.op.operand(name)
@@ -52,13 +55,21 @@ class WrittenOut:
     def _softmax(self, scores: Term) -> Term:
         c, mask, (queries, keys) = self.call, self.term("attn_mask"), scores.shape[2:]
         left, right = reach(c.causal, c.window_size_left, c.window_size_right)
-        if mask:
-            scores = mask.choose(scores, -math.inf) if mask.dtype == "bool" else scores + mask.to(scores.dtype)
+        first, hidden = first_position(c.query_offset, queries, keys), list[Term]()
+        if mask and has_segments(c):
+            hidden.append(mask.not_equal(mask.part(3, first, queries).view(-1, 1, queries, 1)))
+        elif mask and mask.dtype == "bool":
+            hidden.append(mask.logical_not())
+        elif mask:
+            scores = scores + mask.to(scores.dtype)
         if min(left, right) < math.inf:
             rows, columns = (Term(self.b, self.b.arange(0, size, 1, dtype="int64")) for size in (queries, keys))
-            ahead = columns - (rows + first_position(c.query_offset, queries, keys)).view(-1, 1)
-            scores = scores if right == math.inf else (ahead > right).choose(-math.inf, scores)
-            scores = scores if left == math.inf else (ahead < -left).choose(-math.inf, scores)
+            ahead = columns - (rows + first).view(-1, 1)
+            hidden += [ahead > right] if right < math.inf else []
+            hidden += [ahead < -left] if left < math.inf else []
+        if hidden:
+            lowered = -math.inf if c.mask_value is None else scores + c.mask_value
+            scores = reduce(lambda a, b: a.logical_or(b), hidden).choose(lowered, scores)
         elif not mask:
             return scores.softmax(axis=-1)
         # Paddle's CPU kernel clips at exp(-64), so hidden keys are zeroed again. That also serves a query with no key.
@@ -76,6 +87,7 @@ class WrittenOut:
     def gradients(self) -> list[Term]:
         incoming, p = self.by_head("out_grad"), self.probabilities
         scores = p.softmax_grad(incoming.matmul(self.v, transpose_y=True), axis=-1).scale(self.scale)
+        scores = scores * (1 - self.bent.square()) if self.bent else scores
         shared = (scores.matmul(self.q, transpose_x=True), p.matmul(incoming, transpose_x=True))
         return [self.restored(scores.matmul(self.k)), *(self.restored(x, is_shared=True) for x in shared)]
 

@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 
 from ...core.diagnostics import PirError, UsageError, nearest
 from ...dialects.pir.adoption import adopt
+from ...dialects.pir.functions import has_functions
 from ...dialects.pir.module import body_ops, programs_of, random_ids, schedule_of
 from ...dialects.pir.verify import verify_module
 
@@ -51,7 +52,7 @@ class Pass(ModulePass):
 
     def __call__(self, module: ModuleOp, follows_pass: bool = False) -> None:
         """Changes `module` in place. `follows_pass` says that nothing has touched it since the last pass."""
-        if not follows_pass:
+        if not follows_pass or has_functions(module):
             adopt(module)
         if programs_of(module) and not self.accepts_pruned:
             message = f"--{self.name} needs the whole program, but this one is split into ranks already"

@@ -14,6 +14,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from ...core.caching import without_collection
 from ...core.diagnostics import PirError, Position, UsageError, nearest
 from ...dialects.pir.adoption import adopt, adopted
+from ...dialects.pir.functions import has_functions
 from ...dialects.pir.module import clone_module
 from ...dialects.pir.verify import verify_module
 from ...dialects.registry import new_context
@@ -59,6 +60,8 @@ def parse_pipeline(text: str) -> list[ModulePass]:
 
 
 def _run_plain_pass(one: ModulePass, module: ModuleOp) -> None:
+    if has_functions(module):
+        adopt(module)
     number_random_ops(module)
     try:
         one.apply(new_context(), module)

@@ -13,8 +13,9 @@ from ..dce import remove_unused_ops
 from ..decompose import decompose
 from ..framework.base import Pass
 from ..framework.patterns import rewrite_block, rewrite_until_stable
+from .folding import FoldBandMask, RemoveIdentityLookUp
 from .masks import Constants
-from .patterns import FoldBandMask, FuseWrittenOut, GroupHeads, UnmergeHeads
+from .patterns import FuseWrittenOut, GroupHeads, UnmergeHeads
 
 
 def fuse_attention(block: Block, finds_written_out: bool = True) -> None:
@@ -25,7 +26,7 @@ def fuse_attention(block: Block, finds_written_out: bool = True) -> None:
     constants = Constants(body_ops(block))
     if finds_written_out:
         rewrite_block(block, [FuseWrittenOut(constants)])
-    rewrite_block(block, [FoldBandMask(constants), GroupHeads()])
+    rewrite_block(block, [RemoveIdentityLookUp(constants), FoldBandMask(constants, finds_written_out), GroupHeads()])
     remove_unused_ops(block)
 
 
@@ -33,8 +34,9 @@ def fuse_attention(block: Block, finds_written_out: bool = True) -> None:
 class FuseAttention(Pass):
     """Replaces attention that is written out by `flash_attn`, whose memory is linear in the sequence.
 
-    A constant causal or windowed mask becomes an attribute, and repeated heads become grouped ones. A key whose score
-    a constant lowers by 9,000 or more counts as hidden. Run it before `--backward` and `--propagate`.
+    A soft cap and a constant causal or windowed mask become attributes, padding and packing a mask of the keys alone,
+    and repeated heads grouped ones. A key whose score a constant lowers by 9,000 or more counts as hidden. Run it
+    before `--backward` and `--propagate`.
     """
 
     name = "fuse-attention"

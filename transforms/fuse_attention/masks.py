@@ -71,6 +71,13 @@ class Constants:
             self._arrays.update(zip(op.results, BoundKernel(op)(operands)))
         return self._arrays[value]
 
+    def counts(self, value: SSAValue, size: int) -> bool:
+        """Whether it holds 0, 1, 2 and so on."""
+        try:
+            return value in self.values and np.array_equal(self.whole(value), np.arange(size))
+        except _TooLarge:
+            return False
+
     def rows(self, value: SSAValue, rows: slice) -> Array:
         """It broadcasts to those rows of the value."""
         op, spec = producer(value), spec_of(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -11,83 +11,35 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ...analysis.execution.order import read_values
 from ...dialects.dist.tiles import Shape
-from ...dialects.opdef.buffers import is_overwritten
-from ...dialects.opdef.calls import call_of, constant_of
+from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, plain_of, producer, spec_of, users_of
+from ...dialects.opdef.operation import Op, plain_of, producer, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import (
     AddOp,
-    AssignOp,
-    BitwiseAndOp,
-    CastOp,
     DivideOp,
     DropoutOp,
     ExpandOp,
     FlashAttnOp,
-    FullLikeOp,
-    FullOp,
-    LogicalAndOp,
     MatmulOp,
     MultiplyOp,
     ReshapeOp,
     ScaleOp,
     SoftmaxOp,
+    TanhOp,
     TransposeOp,
     WhereOp,
 )
 from ...dialects.pd_op.attention import attention
 from ...dialects.pd_op.elementwise import Elementwise
-from ...dialects.pir.module import dist_attr_of
-from ..framework.hazards import drops_stop_gradient
+from ..editing.matching import is_plain, number_of, past_casts, scaled_by, sole_maker
 from .masks import HIDING, Constants
 
 
-def _is_plain(op: Op) -> bool:
-    """Nothing marks, places or overwrites what the op reads and yields, but for the placement of an input."""
-    annotation = dist_attr_of(op)
-    is_placed = (annotation and annotation.is_complete) or spec_of(op.results[0]).dist
-    is_written = any(map(is_overwritten, (*op.operand_values, op.results[0])))
-    return not (is_placed or is_written or drops_stop_gradient(op)) and spec_of(op.results[0]).is_static
-
-
-def _step(value: SSAValue) -> Op | None:
-    """The op that makes a value for just one reader."""
-    op = producer(value)
-    readers = [user for user in users_of(value) if value in read_values(user)]
-    is_alone = op and len(readers) == 1 and not any(result.first_use for result in op.results[1:])
-    return op if is_alone and op.operand_values and not op.definition.has_lists and _is_plain(op) else None
-
-
-def _past_casts(value: SSAValue) -> SSAValue:
-    while isinstance(op := _step(value), CastOp | AssignOp) and spec_of(op.x).is_float:
-        value = op.x
-    return value
-
-
-def _number(value: SSAValue) -> float | None:
-    op = producer(value)
-    if isinstance(op, CastOp | ExpandOp):
-        return _number(op.x)
-    number = call_of(op).arguments["value"] if isinstance(op, FullOp | FullLikeOp) else None
-    return number if isinstance(number, int | float) and not is_overwritten(value) else None
-
-
-def _scaled(op: Op | None) -> tuple[SSAValue, float] | None:
-    if isinstance(op, ScaleOp) and not op.bias and (factor := constant_of(op.scale)):
-        return op.x, factor[0]
-    if isinstance(op, MultiplyOp | DivideOp):
-        for x, y in ((op.x, op.y), (op.y, op.x))[: 2 if isinstance(op, MultiplyOp) else 1]:
-            if (factor := _number(y)) and plain_of(x) is plain_of(op.out):
-                return x, factor if isinstance(op, MultiplyOp) else 1 / factor
-    return None
-
-
 def _has_merged_heads(value: SSAValue, lead: Shape) -> bool:
-    op = _step(value)
+    op = sole_maker(value)
     if isinstance(op, ReshapeOp):
         return spec_of(op.x).shape[:2] == lead or (spec_of(op.x).ndim == 3 and _has_merged_heads(op.x, lead))
     return op is not None and _is_per_head(op) and any(_has_merged_heads(v, lead) for v in op.operand_values)
@@ -128,7 +80,7 @@ class UnmergeHeads(RewritePattern):
         is_split = len(before) == 3 and len(after) == 4 and before[1:] == after[2:] and before[0] > 1
         if (
             is_split
-            and _is_plain(op)
+            and is_plain(op)
             and not isinstance(producer(op.x), ReshapeOp)
             and _has_merged_heads(op.x, after[:2])
         ):
@@ -142,21 +94,28 @@ class _Scores(NamedTuple):
     scale: float
     # Each mask, with None for one that is added, or else whether it is true where keys are seen.
     masks: tuple[tuple[SSAValue, bool | None], ...] = ()
+    soft_cap: float | None = None
+
+    def times(self, factor: float) -> _Scores:
+        return self._replace(scale=self.scale * factor, soft_cap=self.soft_cap and self.soft_cap * abs(factor))
 
 
 class FuseWrittenOut(RewritePattern):
-    """Finds `dropout(softmax(q k' * scale + masks)) v`, where nothing else reads the scores."""
+    """Finds `dropout(softmax(q k' * scale + masks)) v`, also with a soft cap, where nothing else reads the scores."""
 
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
 
     def scores(self, value: SSAValue) -> _Scores | None:
-        op = _step(_past_casts(value))
+        op = sole_maker(past_casts(value))
         if isinstance(op, MatmulOp):
             return _Scores(op, 1.0)
-        if scaled := _scaled(op):
+        if scaled := scaled_by(op):
             found = self.scores(scaled[0])
-            return found._replace(scale=found.scale * scaled[1]) if found and not found.masks else None
+            return found.times(scaled[1]) if found and not found.masks else None
+        if isinstance(op, TanhOp):
+            found = self.scores(op.x)
+            return found._replace(soft_cap=1.0) if found and not found.masks and not found.soft_cap else None
         if isinstance(op, AddOp | WhereOp):
             for inner, other in ((op.x, op.y), (op.y, op.x)):
                 found = self.scores(inner) if plain_of(inner) is plain_of(op.out) else None
@@ -168,7 +127,7 @@ class FuseWrittenOut(RewritePattern):
 
     def hides(self, op: WhereOp, fill: SSAValue) -> bool:
         """A finite fill gives a query that sees no key the mean of all values, so there must be no such query."""
-        number = _number(fill)
+        number = number_of(fill)
         if number is None or number > HIDING or number == -math.inf:
             return number == -math.inf
         b = Emitter()
@@ -178,19 +137,19 @@ class FuseWrittenOut(RewritePattern):
         for new in b.ops:
             new.discard()
         # Another mask could hide all keys of the band.
-        return is_band and isinstance(producer(_past_casts(op.x if fill is op.y else op.y)), _UNMASKED)
+        return is_band and isinstance(producer(past_casts(op.x if fill is op.y else op.y)), _UNMASKED)
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: MatmulOp, rewriter: PatternRewriter, /) -> None:
-        if op.transpose_x or op.transpose_y or spec_of(op.x).ndim not in (3, 4) or not _is_plain(op):
+        if op.transpose_x or op.transpose_y or spec_of(op.x).ndim not in (3, 4) or not is_plain(op):
             return
-        step, attrs = _step(_past_casts(op.x)), {}
+        step, attrs = sole_maker(past_casts(op.x)), {}
         if isinstance(step, DropoutOp):
             c = call_of(step)
             if c.mode != "upscale_in_train" or c.seed_tensor or c.fix_seed or c.arguments["p"] in (1, NotConstant):
                 return
             attrs = {"dropout": 0.0 if c.is_test else c.p, "rng_id": step.attr("rng_id")}
-            step = _step(_past_casts(step.x))
+            step = sole_maker(past_casts(step.x))
         is_softmax = isinstance(step, SoftmaxOp) and step.axis in (-1, spec_of(op.x).ndim - 1)
         found = self.scores(step.operand_values[0]) if step and is_softmax else None
         if found is None or found.product.transpose_x:
@@ -201,10 +160,10 @@ class FuseWrittenOut(RewritePattern):
             return
         k = k if found.product.transpose_y else k.permuted(*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)
         masks = [
-            _with_heads(Term(b, b.logical_not(mask) if sees is False else mask), q.ndim) for mask, sees in found.masks
+            with_heads(Term(b, b.logical_not(mask) if sees is False else mask), q.ndim) for mask, sees in found.masks
         ]
-        q, k, v = (_with_heads(x, x.ndim) for x in (q, k, v))
-        out = attention(q, k, v, _joined(masks), found.scale, **attrs)
+        q, k, v = (with_heads(x, x.ndim) for x in (q, k, v))
+        out = attention(q, k, v, joined(masks), found.scale, soft_cap=found.soft_cap, **attrs)
         out.view(*spec_of(op.out).shape).assign(stop_gradient=op.attr("stop_gradient"))
         self.constants.add(b.ops)
         rewriter.replace(op, b.ops)
@@ -213,60 +172,21 @@ class FuseWrittenOut(RewritePattern):
 _UNMASKED = MatmulOp | ScaleOp | MultiplyOp | DivideOp
 
 
-def _with_heads(x: Term, ndim: int) -> Term:
+def with_heads(x: Term, ndim: int) -> Term:
     shape = (1,) * (ndim - x.ndim) + x.shape
     return x.view(*shape) if ndim == 4 else x.view(shape[0], 1, *shape[1:])
 
 
-def _joined(masks: Sequence[Term]) -> Term | None:
+def joined(masks: Sequence[Term]) -> Term | None:
     flags, added = ([mask for mask in masks if (mask.dtype == "bool") == wanted] for wanted in (True, False))
     is_seen = reduce(lambda a, b: a.logical_and(b), flags) if flags else None
     bias = reduce(lambda a, b: a + b.to(a.dtype), added) if added else None
     return is_seen.choose(bias, -math.inf) if is_seen and bias else is_seen or bias
 
 
-def _conjuncts(mask: SSAValue, constants: Constants) -> list[SSAValue]:
-    op = producer(mask)
-    if mask in constants.values or not isinstance(op, LogicalAndOp | BitwiseAndOp | ExpandOp) or not _is_plain(op):
-        return [mask]
-    parts = [op.x] if isinstance(op, ExpandOp) else op.operand_values
-    return [c for part in parts for c in _conjuncts(part, constants)] if spec_of(op.x).dtype == "bool" else [mask]
-
-
-class FoldBandMask(RewritePattern):
-    """Makes a constant causal or windowed mask an attribute, also where it is joined with a mask of padding."""
-
-    def __init__(self, constants: Constants) -> None:
-        self.constants = constants
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: FlashAttnOp, rewriter: PatternRewriter, /) -> None:
-        mask, c = op.operand("attn_mask"), call_of(op)
-        if mask is None or c.causal or max(c.window_size_left, c.window_size_right) >= 0 or not _may_change(op):
-            return
-        parts = _conjuncts(mask, self.constants)
-        bands = {part: self.constants.band(part, c.q.shape[1], c.k.shape[1]) for part in parts}
-        bounded = [part for part, band in bands.items() if band and _is_bounded(band)]
-        left = [part for part, band in bands.items() if band is None or part in bounded[1:]]
-        if len(left) == len(parts):
-            return
-        b = Emitter().like(op)
-        rest = _joined([_with_heads(Term(b, part), 4) for part in left])
-        op.set_operand(
-            op.definition.operand_index["attn_mask"], b.operand(op.definition.operands[4], rest and rest.value)
-        )
-        for name, value in (bands[bounded[0]] or {}).items() if bounded else ():
-            op.set_attr(name, value)
-        rewriter.insert(b.ops, InsertPoint.before(op))
-
-
-def _is_bounded(band: Mapping[str, object]) -> bool:
-    return bool(band["causal"]) or (band["window_size_left"], band["window_size_right"]) != (None, None)
-
-
-def _may_change(op: FlashAttnOp) -> bool:
+def is_untrained(op: FlashAttnOp) -> bool:
     """It has no gradient op yet."""
-    return _is_plain(op) and not any(result.first_use for result in op.results[1:])
+    return is_plain(op) and not any(result.first_use for result in op.results[1:])
 
 
 def _before_repeat(x: SSAValue) -> SSAValue | None:
@@ -276,7 +196,7 @@ def _before_repeat(x: SSAValue) -> SSAValue | None:
         op = producer(chain[-1])
         while isinstance(op, TransposeOp) and kind is ReshapeOp and _is_undone(op):
             op = producer(producer(op.x).operand_values[0])
-        if not isinstance(op, kind) or not _is_plain(op) or (kind is TransposeOp and op.attr("perm") != (0, 2, 1, 3)):
+        if not isinstance(op, kind) or not is_plain(op) or (kind is TransposeOp and op.attr("perm") != (0, 2, 1, 3)):
             return None
         chain.append(op.operand_values[0])
     (batch, _, *rest), spread, source = (spec_of(value).shape for value in chain[1:])
@@ -286,7 +206,7 @@ def _before_repeat(x: SSAValue) -> SSAValue | None:
 
 def _is_undone(op: TransposeOp) -> bool:
     inner = producer(op.x)
-    is_pair = isinstance(inner, TransposeOp) and _is_plain(op) and _is_plain(inner)
+    is_pair = isinstance(inner, TransposeOp) and is_plain(op) and is_plain(inner)
     return is_pair and [inner.attr("perm")[axis] for axis in op.perm] == [0, 1, 2, 3]
 
 
@@ -296,7 +216,7 @@ class GroupHeads(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: FlashAttnOp, rewriter: PatternRewriter, /) -> None:
         k, v = _before_repeat(op.k), _before_repeat(op.v)
-        if k and v and spec_of(k).shape[1] == spec_of(v).shape[1] and _may_change(op):
+        if k and v and spec_of(k).shape[1] == spec_of(v).shape[1] and is_untrained(op):
             b = Emitter().like(op)
             for index, value in ((1, k), (2, v)):
                 batch, groups, _, *rest = spec_of(value).shape

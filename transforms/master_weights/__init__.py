@@ -104,11 +104,13 @@ class _Converter:
         dtype = self.dtype_for(op, tensors) if tensors else "float32"
         for index, port, value in operands:
             holder = producer(value) if is_list(value) else None
+            wanted = "float32" if port and port.name in definition.wide_ports else dtype
             for position, member in enumerate(members_of(value)):
                 if member in self.movable and not (port and port.is_setting):
-                    (holder or op).operands[position if holder else index] = self.cast(member, dtype, op)
+                    (holder or op).operands[position if holder else index] = self.cast(member, wanted, op)
+        wide = {result for port, result in zip(definition.results, op.results) if port.name in definition.wide_ports}
         for result in result_slots(op) if dtype == self.low else ():
-            if result in self.movable:
+            if result in self.movable and result not in wide:
                 retype(result, spec_of(result).with_dtype(dtype))
 
 

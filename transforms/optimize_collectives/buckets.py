@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Block, SSAValue
 
+from ...analysis.execution.runs import Layers
 from ...analysis.execution.storage import Accesses
+from ...analysis.layers import OUTSIDE, layer_names
 from ...analysis.training import readers_of
 from ...dialects.dist import AllReduceOp, ReduceScatterOp
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
@@ -33,6 +35,15 @@ def _kind(op: Op) -> tuple[object, ...]:
     src, dst = spec_of(op.operand_values[0]), spec_of(op.results[0])
     changes = tuple(old if old is not new else None for old, new in zip(src.placed.placements, dst.placed.placements))
     return type(op), dst.placed.mesh, changes, src.dtype, op.role, op.attr("job")
+
+
+def _may_share(op: Op) -> bool:
+    is_reduction = isinstance(op, AllReduceOp | ReduceScatterOp)
+    return is_reduction and not op.flag("anchored") and not op.flag("repeatable") and spec_of(op.results[0]).is_static
+
+
+def _size(op: Op) -> int:
+    return spec_of(op.operand_values[0]).largest_tile.nbytes
 
 
 class _Packer:
@@ -64,21 +75,25 @@ class _Packer:
         parts = [self.pull(operand, maker, before, depth - 1) for operand in maker.operand_values]
         return None if None in parts else [*(op for part in parts for op in part or ()), maker]
 
+    def _room_needed(self, reductions: Sequence[Op], limit: int) -> dict[Op, int]:
+        """A layer's first reduction needs room for all of the layer's, so that equal layers are cut alike."""
+        sizes = {op: _size(op) for op in reductions}
+        if sum(sizes.values()) > limit:
+            layers, firsts = Layers.of_main(self.ops, layer_names(self.ops)), dict[object, Op]()
+            for op in (op for op in reductions if layers.of(op) != OUTSIDE):
+                first = firsts.setdefault((_kind(op), layers.of(op)), op)
+                sizes[first] += _size(op) if first is not op else 0
+        return sizes
+
     def buckets(self, limit: int) -> Iterator[_Bucket]:
         open_: dict[tuple[object, ...], _Bucket] = {}
-        for op in self.ops:
-            if (
-                not isinstance(op, AllReduceOp | ReduceScatterOp)
-                or op.flag("anchored")
-                or op.flag("repeatable")
-                or not spec_of(op.results[0]).is_static
-            ):
-                continue
-            size, operand = spec_of(op.operand_values[0]).largest_tile.nbytes, op.operand_values[0]
-            if size >= limit or producer(operand) in self.moved:
+        small = [op for op in self.ops if _may_share(op) and _size(op) < limit]
+        for op, room in self._room_needed(small, limit).items():
+            size, operand = _size(op), op.operand_values[0]
+            if producer(operand) in self.moved:
                 continue
             bucket = open_.get(_kind(op))
-            pulled = bucket and bucket.size + size <= limit and self.pull(operand, op, bucket.deadline, _MOST_PULLED)
+            pulled = bucket and bucket.size + room <= limit and self.pull(operand, op, bucket.deadline, _MOST_PULLED)
             if bucket is None or not isinstance(pulled, list):
                 bucket, pulled = _Bucket(self.deadline(op)), []
                 open_[_kind(op)] = bucket

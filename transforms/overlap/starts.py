@@ -70,7 +70,8 @@ class Hoister:
                 # It follows the gather whose result is used next, which stays where it is needed or has moved already.
                 after = max(self.position[waiting[0][0]], *map(self._declared_at, bucket))
                 self.buckets.mark(bucket)
-                self.move(bucket, min(after + 1, self.position[bucket[0]]))
+                # In one order for forward and backward, the shards can lie in their bucket.
+                self.move(sorted(bucket, key=self._declared_at), min(after + 1, self.position[bucket[0]]))
 
     def _declared_at(self, gather: Op) -> int:
         return self.position[producer(gather.operand_values[0])]

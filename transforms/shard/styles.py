@@ -17,9 +17,11 @@ from ...dialects.opdef.operation import Op, replace_uses, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
-from ...dialects.pir import ExpertFfnOp
+from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
 from ..editing.editor import Editor
 from ..framework.hazards import drops_stop_gradient
+
+_LINEAR = MatmulOp | LinearCrossEntropyOp
 
 
 def styled(weight: SSAValue, style: str) -> Placement:
@@ -28,8 +30,8 @@ def styled(weight: SSAValue, style: str) -> Placement:
     if ndim == 1:
         return Shard(0) if is_colwise else REPLICATE
     # Of a tied weight's two layers, take the one whose vocabulary the style splits.
-    for user in sorted(readers_of(weight), key=lambda user: isinstance(user, MatmulOp) != is_colwise):
-        if isinstance(user, MatmulOp | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
+    for user in sorted(readers_of(weight), key=lambda user: isinstance(user, _LINEAR) != is_colwise):
+        if isinstance(user, _LINEAR | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
             return Shard(int(is_colwise != user.flag("transpose_y")))
         if ndim == 3 and _reaches_experts(user):
             return Shard(1 if is_colwise != isinstance(user, TransposeOp) else 2)

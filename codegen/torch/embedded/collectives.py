@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 
 class Started(NamedTuple):
@@ -31,11 +32,12 @@ def as_bytes(x: Tensor) -> Tensor:
 class Group:
     """The ranks with which this one does a collective. Each method starts one, and `wait` gives its result."""
 
-    def __init__(self, handle: Any, processes: Sequence[int], index: int) -> None:
+    def __init__(self, handle: Any, processes: Sequence[int], index: int, device: torch.device) -> None:
         self.handle, self.size, self.index, self.processes = handle, len(processes), index, processes
         # PyTorch orders a group's members by their numbers, and a mesh need not.
-        self.order = None if list(processes) == sorted(processes) else torch.tensor(processes).argsort()
-        self.route: Any = None
+        self.order = None if list(processes) == sorted(processes) else torch.tensor(processes, device=device).argsort()
+        # By the ids that they are for, as long as those live. So backward finds the route of forward.
+        self.routes = WeakTensorKeyDictionary()
 
     def reordered(self, x: Tensor, back: bool = False) -> Tensor:
         if self.order is None:
@@ -86,23 +88,19 @@ class Group:
 
     def routed(self, ids: Tensor, experts_per_rank: int) -> tuple[Tensor, list[int], list[int]]:
         """The rows in the order in which they leave, and how many go to each member and come from each."""
-        if self.route is None or self.route[0] is not ids or self.route[1] != (ids._version, experts_per_rank):
+        key = ids._version, experts_per_rank
+        if self.routes.get(ids, [None])[0] != key:
             torch._assert_async((ids < self.size * experts_per_rank).all(), "an id names no expert")
-            members = torch.where(ids < 0, self.size, ids // experts_per_rank).flatten()
+            members = torch.where(ids < 0, self.size, ids // experts_per_rank).flatten().long()
             if self.order is not None:
-                members = torch.cat([self.order.argsort(), torch.tensor([self.size])]).to(ids.device)[members]
-            sent = members.bincount(minlength=self.size)[: self.size]
-            received = torch.empty_like(sent)
-            dist.all_to_all_single(received, sent, group=self.handle)
-            sent, received = sent.tolist(), received.tolist()
-            self.route = (
-                ids,
-                (ids._version, experts_per_rank),
-                members.argsort(stable=True)[: sum(sent)],
-                sent,
-                received,
-            )
-        return self.route[2:]
+                members = torch.cat([self.order.argsort(), self.order.new_full([1], self.size)])[members]
+            counts = members.new_zeros(2, self.size + 1)
+            counts[0].scatter_add_(0, members, torch.ones_like(members))
+            dist.all_to_all_single(counts[1, :-1], counts[0, :-1], group=self.handle)
+            # The one place where a step waits for the device.
+            sent, received = counts[:, :-1].tolist()
+            self.routes[ids] = key, members.argsort(stable=True)[: sum(sent)], sent, received
+        return self.routes[ids][1:]
 
     def all_to_all_v(self, x: Tensor, ids: Tensor, experts_per_rank: int, returns: bool) -> Started:
         order, sent, received = self.routed(ids, experts_per_rank)

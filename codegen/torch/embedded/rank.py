@@ -3,126 +3,45 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .collectives import Group, Started, as_bytes
-
-
-class Layout(NamedTuple):
-    """A global tensor on a mesh. Each axis has the dimension that it splits, a reduction, or None to replicate."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    ranks: Sequence[int]
-    mesh: tuple[int, ...]
-    placements: tuple[int | str | None, ...]
-
-    def place(self, rank: int) -> list[int]:
-        index = self.ranks.index(rank)
-        return [index // math.prod(self.mesh[axis + 1 :]) % ways for axis, ways in enumerate(self.mesh)]
-
-    def box(self, rank: int) -> tuple[slice, ...]:
-        box = [range(size) for size in self.shape]
-        for ways, index, dim in zip(self.mesh, self.place(rank), self.placements):
-            if isinstance(dim, int):
-                count = -(-len(box[dim]) // ways)
-                box[dim] = box[dim][index * count : (index + 1) * count]
-        return tuple(slice(part.start, max(part.start, part.stop)) for part in box)
-
-    def tile_shape(self, rank: int) -> list[int]:
-        return [part.stop - part.start for part in self.box(rank)]
-
-    def tile(self, name: str, whole: Any, rank: int) -> Tensor:
-        """Of a tensor, an array or a slice of a safetensors file, which reads just that part."""
-        whole = whole if hasattr(whole, "shape") or hasattr(whole, "get_shape") else torch.tensor(whole)
-        shape = tuple(whole.get_shape() if hasattr(whole, "get_shape") else whole.shape)
-        if shape != self.shape and not math.prod(shape) == math.prod(self.shape) == 1:
-            raise ValueError(f"'{name}' has shape {list(shape)}, but the program declares {list(self.shape)}")
-        part = whole[self.box(rank)] if shape == self.shape and shape else whole[...]
-        part = part.detach() if isinstance(part, Tensor) else torch.tensor(part)
-        part = part if shape == self.shape else part.reshape(self.shape)[self.box(rank)]
-        if part.is_floating_point() and not (self.dtype.is_floating_point or self.dtype.is_complex):
-            raise ValueError(f"'{name}' holds {part.dtype}, but the program declares {self.dtype}")
-        for index, reduction in zip(self.place(rank), self.placements):
-            if index and reduction in ("sum", "prod"):
-                part = torch.full_like(part, reduction == "prod")
-        return part
-
-    def joined(self, tiles: Sequence[Tensor]) -> Tensor:
-        """From each rank's tile, with one more dimension in front."""
-        for ways, placement in reversed(list(zip(self.mesh, self.placements))):
-            groups = [list(tiles[start : start + ways]) for start in range(0, len(tiles), ways)]
-            if isinstance(placement, int):
-                tiles = [torch.cat(group, placement + 1) for group in groups]
-            elif placement is None:
-                tiles = [group[0] for group in groups]
-            else:
-                reduce = getattr(torch, {"avg": "mean", "max": "amax", "min": "amin"}.get(placement, placement))
-                tiles = [reduce(torch.stack(group), 0).to(self.dtype) for group in groups]
-        return tiles[0]
-
-
-class Variable(NamedTuple):
-    """`kind` is weight, buffer, state, or accumulator for one that is zero between updates.
-
-    For an output, it says whether each micro-batch or the update yields it.
-    """
-
-    name: str
-    layout: Layout
-    kind: str
-    is_set_by_startup: bool = False
-    # The variables from which startup derives it, as a master from its weight.
-    sources: tuple[str, ...] = ()
-
-
-class Stage(NamedTuple):
-    """What some ranks run. The schedule lists each job with its micro-batch, or None for the update."""
-
-    ranks: Sequence[int]
-    startup: Callable[[Rank], None]
-    derive: Callable[[Rank], None]
-    schedule: Sequence[tuple[Callable[[Rank, dict[str, Any]], None], int | None]]
-
-
-class Plan(NamedTuple):
-    micro_batches: int
-    stages: Sequence[Stage]
-    # For each group, its concrete sets of ranks.
-    groups: Mapping[str, Sequence[Sequence[int]]]
-    # By a key, which is the name unless several meshes declare that.
-    variables: Mapping[str, Variable]
-    feeds: Mapping[str, Variable]
-    outputs: Mapping[str, Variable]
+from .plan import Layout, Plan, Stage, Variable
 
 
 class Rank:
-    def __init__(self, plan: Plan, device: torch.device, seed: int) -> None:
+    def __init__(self, plan: Plan, device: torch.device, seed: int, compile: bool | str) -> None:
         ranks = sorted(rank for stage in plan.stages for rank in stage.ranks)
         started = dist.get_world_size() if dist.is_initialized() else 1
         if started != len(ranks):
             raise RuntimeError(f"the program needs a process group of {len(ranks)}, but it has {started}")
-        self.plan, self.device, self.seed = plan, device, seed
+        self.plan, self.device, self.seed, self.compile = plan, device, seed, compile
         self.processes = {rank: index for index, rank in enumerate(ranks)}
         self.number = ranks[dist.get_rank() if dist.is_initialized() else 0]
-        self.world = Group(dist.group.WORLD if started > 1 else None, range(started), self.processes[self.number])
+        self.world = Group(
+            dist.group.WORLD if started > 1 else None, range(started), self.processes[self.number], device
+        )
         self.groups = self._make_groups()
-        self.state = {
-            key: torch.zeros(layout.tile_shape(self.number), dtype=layout.dtype, device=device)
-            for key, (_, layout, *_) in plan.variables.items()
-            if self.number in layout.ranks
-        }
-        # The micro-batch that is running, counted from the start of training, and its global inputs.
-        self.micro_batch, self.inputs = 0, dict[str, Any]()
+        self.stage = next(stage for stage in plan.stages if self.number in stage.ranks)
+        self._allocate(self.stage)
+        self.constants = [
+            torch.tensor(elements, dtype=dtype, device=device).reshape(shape)
+            for elements, shape, dtype in plan.constants(self)
+        ]
+        # The micro-batch that is running, counted from the start of training, and what gives its inputs' tiles.
+        self.micro_batch = 0
+        self.inputs: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
         self.settable = set(self.state)
-        self.known: dict[int, bool] = {}
+        self.counts_steps = False
+        self.functions: dict[Any, Any] = {}
         self.sends: dict[int, tuple[Any, Tensor]] = {}
 
     def _make_groups(self) -> dict[str, Group]:
@@ -133,14 +52,74 @@ class Rank:
                 processes = [self.processes[rank] for rank in ring]
                 key = tuple(sorted(processes))
                 if key not in handles:
-                    handles[key] = dist.new_group(list(key)) if len(key) > 1 else None
+                    handles[key] = dist.new_group(list(key), group_desc=name) if len(key) > 1 else None
                 if self.number in ring:
-                    groups[name] = Group(handles[key], processes, ring.index(self.number))
+                    groups[name] = Group(handles[key], processes, ring.index(self.number), self.device)
         return groups
 
+    def _allocate(self, stage: Stage) -> None:
+        own = ((key, v.layout) for key, v in self.plan.variables.items() if self.number in v.layout.ranks)
+        variables = {key: (layout.tile_shape(self.number), layout.dtype) for key, layout in own}
+        types = variables | {key: (shape, dtype) for key, shape, dtype in stage.gradients}
+        # For each member of a bucket: the bucket, and where it starts and ends there.
+        self.places: dict[str, tuple[Tensor, int, int]] = {}
+        self.spans: dict[Any, Tensor] = {}
+        for keys in stage.buckets:
+            ends = list(itertools.accumulate(math.prod(types[key][0]) for key in keys))
+            bucket = torch.zeros(ends[-1], dtype=types[keys[0]][1], device=self.device)
+            self.places.update((key, (bucket, *bounds)) for key, bounds in zip(keys, itertools.pairwise([0, *ends])))
+        tensors = {
+            key: self.span(key, key, tuple(shape))
+            if key in self.places
+            else torch.zeros(shape, dtype=dtype, device=self.device)
+            for key, (shape, dtype) in types.items()
+        }
+        self.state, self.gradients = {key: tensors.pop(key) for key in variables}, tensors
+
+    def span(self, first: str, last: str, shape: tuple[int, ...]) -> Tensor:
+        """Those members of a bucket and all between them, as one tensor."""
+        if (first, last, shape) not in self.spans:
+            bucket, start, _ = self.places[first]
+            # Not as a view: a compiled function that writes to one would take the whole bucket for its argument.
+            self.spans[first, last, shape] = torch.from_dlpack(bucket[start : self.places[last][2]].view(shape))
+        return self.spans[first, last, shape]
+
+    def compiled(self, function: Any, dynamic: bool = False, always: bool = False) -> Any:
+        if not (self.compile or always):
+            return function
+        if function not in self.functions:
+            backend = self.compile if isinstance(self.compile, str) else "inductor"
+            self.functions[function] = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+        return self.functions[function]
+
+    def note_powers(self) -> None:
+        """Whether they are equal, whole powers of their betas, which is all that PyTorch's fused Adam can be told."""
+        powers = [self.state[key].reshape(()).double() for entry in self.stage.powers for key in entry[:2]]
+        numbers, self.counts_steps = torch.stack(powers).tolist() if powers else [], True
+        for (*_, beta1, beta2), first, second in zip(self.stage.powers, numbers[::2], numbers[1::2]):
+            steps = round(math.log(second, beta2)) if 0 < second < 1 and 0 < beta2 < 1 else 0
+            pairs = (first, beta1), (second, beta2)
+            self.counts_steps &= steps > 0 and all(
+                math.isclose(1 - x, 1 - beta**steps, rel_tol=1e-4) for x, beta in pairs
+            )
+
+    def on_device(self, tile: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy. From pinned memory, it does not make the host wait."""
+        if tile.is_cpu and self.device.type == "cuda":
+            tile = torch.empty(tile.shape, dtype=dtype, pin_memory=True).copy_(tile)
+        return tile.to(
+            self.device,
+            dtype,
+            non_blocking=self.device.type == "cuda",
+            copy=True,
+            memory_format=torch.contiguous_format,
+        )
+
+    def on_host(self, seed: int) -> Tensor:
+        return torch.tensor([seed], dtype=torch.int32)
+
     def feed(self, key: str) -> Tensor:
-        name, layout, *_ = self.plan.feeds[key]
-        return layout.tile(name, self.inputs[name], self.number).to(self.device, layout.dtype, copy=True)
+        return self.inputs(self.plan.feeds[key])
 
     def output(self, name: str, tile: Tensor) -> None:
         self.outputs.setdefault(name, {})[self.micro_batch] = tile
@@ -148,10 +127,6 @@ class Rank:
     def set(self, key: str, tile: Tensor) -> None:
         if key in self.settable:
             self.state[key].copy_(tile)
-
-    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-        """Not to be written to, since its elements share their memory."""
-        return torch.full((), value, dtype=dtype, device=self.device).expand(shape)
 
     def key(self, op: int) -> int:
         """A seed for one op in this micro-batch."""

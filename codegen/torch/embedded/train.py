@@ -53,10 +53,12 @@ def process_group(device: str, init_method: str | None = None) -> Iterator[None]
         dist.destroy_process_group()
 
 
-def started(params: Mapping[str, Any], device: str, seed: int | None = None, compile: bool = False) -> Any:
+def started(
+    params: Mapping[str, Any], device: str, seed: int | None = None, compile: bool = False, cuda_graph: bool = False
+) -> Any:
     """`params` may be the state of an earlier run."""
     saved_seed, done, accumulated = (int(params[name]) if name in params else 0 for name in PROGRESS)
-    program = program_class()(device, saved_seed if seed is None else seed, compile)
+    program = program_class()(device, saved_seed if seed is None else seed, compile, cuda_graph)
     if any(variable.name in params for variable in program.plan.variables.values()):
         program.load(params)
     program.done, program.accumulated = done, accumulated
@@ -90,7 +92,7 @@ def read(path: Path | None) -> Any:
 
 def train(given: argparse.Namespace) -> None:
     is_npz = given.params is None or given.params.suffix == ".npz"
-    program = started(read(given.params) if is_npz else {}, given.device, given.seed, given.compile)
+    program = started(read(given.params) if is_npz else {}, given.device, given.seed, given.compile, given.cuda_graph)
     if not is_npz:
         program.load_safetensors(given.params)
     feeds, is_first = dict(read(given.feeds)), program.rank.world.index == 0
@@ -125,7 +127,8 @@ def main() -> None:
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--steps", type=int, help="how many micro-batches to run (default: all that the feeds hold)")
     add("--seed", type=int, help="the seed of all random ops (default: a resumed run's, or 0)")
-    add("--compile", action="store_true", help="give each job to torch.compile")
+    add("--compile", action="store_true", help="give the computing between the collectives to torch.compile")
+    add("--cuda-graph", action="store_true", help="record the second step in a CUDA graph, and replay that")
     add("--checkpoint", type=Path, metavar="DIR", help="save checkpoints there, and go on after the last that it holds")
     add("--every", type=int, default=100, metavar="N", help="updates between two checkpoints (default: 100)")
     add("--state", action="store_true", help="also write what resumes the run, as --params")

@@ -5,17 +5,20 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
-from .collectives import Group, Started
-from .rank import Layout, Plan, Rank
+from .graphs import CapturedStep, Tiles
+from .plan import Layout, Plan, Variable
+from .rank import Rank
 
 
 class Trainer:
@@ -23,8 +26,10 @@ class Trainer:
 
     plan: ClassVar[Plan]
 
-    def __init__(self, device: str | torch.device = "cpu", seed: int = 0, compile: bool = False) -> None:
-        """Makes the groups and runs startup. With `compile`, `torch.compile` takes each job."""
+    def __init__(
+        self, device: str | torch.device = "cpu", seed: int = 0, compile: bool | str = False, cuda_graph: bool = False
+    ) -> None:
+        """Makes the groups and runs startup. `compile` may name a back end of `torch.compile`."""
         device = torch.device(device)
         if device.type == "cuda":
             index = (
@@ -32,27 +37,25 @@ class Trainer:
             )
             device = torch.device("cuda", index)
             torch.cuda.set_device(device)
-        self.rank = Rank(self.plan, device, seed)
-        self.stage = next(stage for stage in self.plan.stages if self.rank.number in stage.ranks)
-        self.jobs = {
-            job: self._compiled(job) if compile and index is not None else job for job, index in self.stage.schedule
-        }
+        needs_host = next((stage.needs_host for stage in self.plan.stages if stage.needs_host), None)
+        if cuda_graph and (needs_host or device.type != "cuda"):
+            raise ValueError(f"a CUDA graph cannot hold {needs_host or 'a step that runs on a CPU'}")
+        self.rank = Rank(self.plan, device, seed, compile)
+        self.stage = self.rank.stage
+        # By the variables that are fed, since those decide what a step copies.
+        self.graphs: dict[Any, CapturedStep] | None = {} if cuda_graph else None
         # Counts of micro-batches: in all, and since the last update.
         self.done = self.accumulated = 0
         self.unset = {variable.name for variable in self.plan.variables.values() if not variable.is_set_by_startup}
         self.meshes: dict[Any, Any] = {}
-        self.stage.startup(self.rank)
+        self.stage.startup(self.rank, {})
+        self._note_state()
 
-    def _compiled(self, job: Any) -> Any:
-        """What keeps autograd's records, is fused already, talks to other ranks or draws seeds stays eager."""
-        eager = {"attention", "attention_grad", "expert_ffn", "expert_ffn_grad", "adamw_"}
-        for name in job.__globals__.keys() & eager:
-            job.__globals__[name] = torch.compiler.disable(job.__globals__[name])
-        for kind in (Rank, Group, Started):
-            for name, method in list(vars(kind).items()):
-                if callable(method) and not name.startswith("_") and name != "full":
-                    setattr(kind, name, torch.compiler.disable(method))
-        return torch.compile(job, dynamic=False)
+    def _note_state(self) -> None:
+        counted = self.rank.counts_steps
+        self.rank.note_powers()
+        if self.graphs and counted != self.rank.counts_steps:
+            self.graphs.clear()
 
     def _set(self, name: str, whole: Any) -> None:
         for key, (other, layout, *_) in self.plan.variables.items():
@@ -72,8 +75,8 @@ class Trainer:
         self.rank.settable = {
             key for key, v in self.plan.variables.items() if v.name not in given and not given.isdisjoint(v.sources)
         }
-        self.stage.derive(self.rank)
-        self.rank.known.clear()
+        self.stage.derive(self.rank, {})
+        self._note_state()
 
     def load_safetensors(self, path: str | os.PathLike[str]) -> None:
         """From a file, or a folder of them. Each rank reads only its tiles.
@@ -122,25 +125,47 @@ class Trainer:
     ) -> dict[str, Tensor]:
         """Any number of micro-batches, with an update after each whole step. Returns this rank's tiles."""
         rank, per_step, fed = self.rank, self.plan.micro_batches, self._fed(feeds)
-        variables = sorted(fed & {variable.name for variable in self.plan.variables.values()})
-        rank.outputs = {}
+        variables = tuple(
+            key for key, variable in self.plan.variables.items() if variable.name in fed and key in rank.state
+        )
+        if any(key in variables for entry in self.stage.powers for key in entry[:2]):
+            rank.counts_steps = False
+        outputs: dict[str, list[Tensor]] = {}
         for first in range(-self.accumulated, count, per_step):
-            jobs = [(job, first + (per_step - 1 if i is None else i), i is None) for job, i in self.stage.schedule]
-            jobs = [entry for entry in jobs if 0 <= entry[1] < count]
-            last = {index: position for position, (_, index, _) in enumerate(jobs)}
-            saved: dict[int, dict[str, Any]] = {}
-            for position, (job, index, is_update) in enumerate(jobs):
-                rank.micro_batch, rank.inputs = self.done + index, {name: feeds[name][index] for name in fed}
-                for name in variables if is_update or index not in saved else ():
-                    self._set(name, rank.inputs[name])
-                self.jobs[job](rank, saved.setdefault(index, {}))
-                if last[index] == position:
-                    del saved[index]
-            rank.finish_sends()
+
+            def tiles(index: int, variable: Variable, first: int = first) -> Tensor:
+                name, layout, *_ = variable
+                return rank.on_device(layout.tile(name, feeds[name][first + index], rank.number), layout.dtype)
+
+            present = range(max(-first, 0), min(count - first, per_step))
+            step = partial(self._step, variables, present, self.done + first)
+            if self.graphs is not None and len(present) == per_step:
+                step = self.graphs.setdefault(variables, CapturedStep(step))
+            for name, own in step(tiles).items():
+                outputs.setdefault(name, []).extend(own)
             if report:
                 report(min(first + per_step, count))
+        self.unset -= fed
         self.done, self.accumulated = self.done + count, (self.accumulated + count) % per_step
-        return {name: torch.stack([tiles[index] for index in sorted(tiles)]) for name, tiles in rank.outputs.items()}
+        return {name: torch.stack(own) for name, own in outputs.items()}
+
+    def _step(self, variables: Sequence[str], present: range, done: int, tiles: Tiles) -> dict[str, list[Tensor]]:
+        """The jobs of those micro-batches. The update reads the last one's tensors."""
+        rank, saved = self.rank, dict[int, dict[Any, Any]]()
+        jobs = [(job, self.plan.micro_batches - 1 if i is None else i, i is None) for job, i in self.stage.schedule]
+        last = {index: position for position, (_, index, _) in enumerate(jobs)}
+        rank.outputs = {}
+        for position, (job, index, is_update) in enumerate(jobs):
+            if index in present:
+                rank.micro_batch, rank.inputs = done + index, partial(tiles, index)
+                for key in variables if is_update or index not in saved else ():
+                    rank.state[key].copy_(rank.inputs(self.plan.variables[key]))
+                with record_function(job.__name__.removeprefix("run_")):
+                    job(rank, saved.setdefault(index, {}))
+                if last[index] == position:
+                    del saved[index]
+        rank.finish_sends()
+        return {name: [own[index] for index in sorted(own)] for name, own in rank.outputs.items()}
 
     def _whole(self, key: str) -> Tensor:
         tile = self.rank.state.get(key)
@@ -215,7 +240,7 @@ class Trainer:
                         own.fill_(reduction == "prod")
         self.rank.seed, self.done, self.accumulated = int(state["@seed"]), int(state["@micro_batches"]), 0
         self.unset.clear()
-        self.rank.known.clear()
+        self._note_state()
 
     def save(self, folder: str | os.PathLike[str], keep: int = 2) -> None:
         """Writes a checkpoint into a folder that all ranks see. It counts only once all of it is there."""

@@ -1,29 +1,24 @@
-"""Products, and elementwise ops."""
+"""Elementwise ops."""
 
 # pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import Wanted
 
-
-def matmul_grad(x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool, wanted: Wanted) -> Any:
-    a = x[None] if x.ndim == 1 else x.mT if transpose_x else x
-    b = y[:, None] if y.ndim == 1 else y.mT if transpose_y else y
-    grad = out_grad.reshape(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    x_grad = y_grad = None
-    if wanted[0]:
-        x_grad = (grad @ b.mT).sum_to_size(a.shape)
-        x_grad = x_grad[0] if x.ndim == 1 else x_grad.mT if transpose_x else x_grad
-    if wanted[1]:
-        y_grad = (a.mT @ grad).sum_to_size(b.shape)
-        y_grad = y_grad[:, 0] if y.ndim == 1 else y_grad.mT if transpose_y else y_grad
-    return x_grad, y_grad
+def added(xs: Sequence[Tensor]) -> Tensor:
+    """Many small tensors take two kernels in all."""
+    if xs[0].numel() == 1:
+        return torch.stack(list(xs)).sum(0).to(xs[0].dtype)
+    total = xs[0] + xs[1]
+    for x in xs[2:]:
+        total += x
+    return total
 
 
 def integer_power(x: Tensor, y: Tensor) -> Tensor:

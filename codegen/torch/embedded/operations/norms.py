@@ -46,9 +46,14 @@ def layer_norm_grad(
     ]
 
 
+def has_norm_kernel(x: Tensor, scale: Tensor | None) -> bool:
+    """A compiler does better with the formula, which it fuses with its neighbours."""
+    return x.is_cuda and (scale is None or scale.dtype == x.dtype) and not torch.compiler.is_compiling()
+
+
 def rms_norm(x: Tensor, scale: Tensor | None, normalized_shape: Shape, epsilon: float) -> Any:
     rows = x.shape[: -len(normalized_shape)]
-    if x.is_cuda and (scale is None or scale.dtype == x.dtype):
+    if has_norm_kernel(x, scale):
         y, inverse = torch.ops.aten._fused_rms_norm(x, normalized_shape, scale, epsilon)
         return y, inverse.reshape(rows)
     inverse = wide(x).square().mean(tuple(range(len(rows), x.ndim)), keepdim=True).add_(epsilon).rsqrt_()
@@ -60,7 +65,7 @@ def rms_norm_grad(
     x: Tensor, scale: Tensor | None, invvar: Tensor, y_grad: Tensor, normalized_shape: Shape, wanted: Wanted
 ) -> Any:
     inverse = invvar.reshape(*invvar.shape, *[1] * len(normalized_shape))
-    if x.is_cuda and (scale is None or scale.dtype == x.dtype):
+    if has_norm_kernel(x, scale):
         return torch.ops.aten._fused_rms_norm_backward(y_grad, x, normalized_shape, inverse, scale, wanted)
     normalized, scaled = x * inverse, wide(y_grad) if scale is None else wide(y_grad) * scale
     along = (scaled * normalized).mean(tuple(range(invvar.ndim, x.ndim)), keepdim=True)

@@ -18,7 +18,8 @@ def sgd_(
 ) -> None:
     exact = master_param if multi_precision and master_param is not None else param
     exact.sub_(wide(grad) * learning_rate.reshape(()))
-    param.copy_(exact)
+    if exact is not param:
+        param.copy_(exact)
 
 
 def momentum_(
@@ -43,16 +44,10 @@ def momentum_(
     )
 
 
-def counts_steps(powers: Sequence[Tensor], betas: Sequence[float], known: dict[int, bool]) -> bool:
-    """Whether both are the same whole power of their betas, which is all that the fused kernel can be told."""
-    if id(powers[0]) not in known:
-        first, second = map(float, powers)
-        steps = round(math.log(second, betas[1])) if 0 < second < 1 and 0 < betas[1] < 1 else 0
-        pairs = zip((first, second), betas)
-        known[id(powers[0])] = steps > 0 and all(
-            math.isclose(1 - x, 1 - beta**steps, rel_tol=1e-4) for x, beta in pairs
-        )
-    return known[id(powers[0])]
+def squared_norm(x: Tensor) -> Tensor:
+    """A compiler fuses the square into the sum. Eagerly, the product is the one kernel."""
+    flat = wide(x).flatten()
+    return (flat.square().sum() if torch.compiler.is_compiling() else flat.dot(flat)).reshape(1)
 
 
 def adamw_(
@@ -69,7 +64,9 @@ def adamw_(
     beta1: float,
     beta2: float,
     epsilon: float,
-    known: dict[int, bool] | None,
+    factor: Any = None,
+    spends_grad: bool = False,
+    counts_steps: bool = False,
     multi_precision: bool = False,
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
@@ -77,31 +74,36 @@ def adamw_(
     coeff: float = 0.01,
     with_decay: bool = False,
 ) -> None:
+    """The gradient still lacks its `factor`. With `spends_grad`, it may be overwritten."""
     exact = master_param if multi_precision and master_param is not None else param
-    rate, decay = (
-        learning_rate.reshape(()) if lr_ratio == 1 else learning_rate.reshape(()) * lr_ratio,
-        coeff * with_decay,
-    )
+    rate = learning_rate.reshape(()) if lr_ratio == 1 else learning_rate.reshape(()) * lr_ratio
+    skips, decay = None if skip_update is None else skip_update.reshape(()), coeff * with_decay
     state = [exact, moment1, moment2, *([moment2_max] if amsgrad and moment2_max is not None else [])]
     is_alike = all(part.dtype == exact.dtype and part.is_contiguous() for part in state) and exact.numel()
-    if is_alike and known is not None and counts_steps((beta1_pow, beta2_pow), (beta1, beta2), known):
+    if is_alike and counts_steps and not torch.compiler.is_compiling():
+        # The kernel divides the gradient by a scale, in place.
+        inverse = torch.ones_like(rate, dtype=torch.float32) / factor if spends_grad else None
+        grad = (grad if spends_grad or factor is None else grad * factor).to(exact.dtype).contiguous()
         steps = beta2_pow.reshape(()).log().div_(math.log(beta2)).round_().float()
-        skips = None if skip_update is None else skip_update.reshape(()).float()
-        tensors = [exact], [grad.to(exact.dtype).contiguous()], [moment1], [moment2], state[3:], [steps]
         options: Any = {"beta1": beta1, "beta2": beta2, "eps": epsilon, "amsgrad": amsgrad, "maximize": False}
-        torch._fused_adamw_(*tensors, lr=rate.float(), weight_decay=decay, found_inf=skips, **options)
-    elif skip_update is None or not skip_update.item():
-        moment1.copy_(wide(moment1) * beta1 + wide(grad) * (1 - beta1))
-        moment2.copy_(wide(moment2) * beta2 + wide(grad).square() * (1 - beta2))
-        second = wide(state[-1].copy_(torch.maximum(state[-1], moment2)) / (1 - beta2_pow.reshape(())))
-        exact.copy_(
-            wide(exact) * (1 - rate * decay) - rate / (1 - beta1_pow.reshape(())) * moment1 / (second.sqrt() + epsilon)
-        )
-    param.copy_(exact)
-    for power, beta in () if use_global_beta_pow else ((beta1_pow, beta1), (beta2_pow, beta2)):
-        power.mul_(beta) if skip_update is None else power.copy_(
-            torch.where(skip_update.reshape(()), power, power * beta)
-        )
+        options |= {"grad_scale": inverse, "found_inf": None if skips is None else skips.float(), "weight_decay": decay}
+        torch._fused_adamw_([exact], [grad], [moment1], [moment2], state[3:], [steps], lr=rate.float(), **options)
+    else:
+        grad = wide(grad) if factor is None else grad * factor
+        first = (wide(moment1) * beta1 + grad * (1 - beta1)).to(moment1.dtype)
+        second = (wide(moment2) * beta2 + grad.square() * (1 - beta2)).to(moment2.dtype)
+        largest = torch.maximum(state[3], second) if state[3:] else second
+        root = (wide(largest) / (1 - beta2_pow.reshape(()))).sqrt() + epsilon
+        weight = wide(exact) * (1 - rate * decay) - rate / (1 - beta1_pow.reshape(())) * first / root
+        for old, new in zip(state, (weight, first, second, largest)):
+            old.copy_(new if skips is None else torch.where(skips, old, new))
+    if exact is not param:
+        param.copy_(exact)
+    if skips is None and not use_global_beta_pow:
+        torch._foreach_mul_([beta1_pow, beta2_pow], [beta1, beta2])
+    elif skips is not None and not use_global_beta_pow:
+        for power, beta in ((beta1_pow, beta1), (beta2_pow, beta2)):
+            power.copy_(torch.where(skips, power, power * beta))
 
 
 def check_finite_and_unscale_(x: Sequence[Tensor], scale: Tensor) -> Any:

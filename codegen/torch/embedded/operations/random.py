@@ -33,20 +33,22 @@ def dropout_grad(mask: Tensor | None, out_grad: Tensor, p: float, is_test: bool,
     upscales = mode == "upscale_in_train"
     if is_test or mask is None:
         return out_grad * (1 if upscales else 1 - p)
-    return torch.where(mask.view(torch.bool), out_grad, 0).mul_(1 / (1 - p) if upscales and p < 1 else 1)
+    return torch.where(mask.bool(), out_grad, 0).mul_(1 / (1 - p) if upscales and p < 1 else 1)
 
 
-def dropout(x: Tensor, p: float, is_test: bool, mode: str, random: torch.Generator) -> Any:
-    mask = torch.empty(x.shape, dtype=torch.uint8, device=x.device).bernoulli_(
-        1 if is_test else 1 - p, generator=random
-    )
+def drawn_mask(shape: Shape, p: float, random: torch.Generator) -> Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device=random.device).bernoulli_(1 - p, generator=random)
+
+
+def dropout(x: Tensor, p: float, is_test: bool, mode: str, mask: Tensor) -> Any:
     return dropout_grad(mask, x, p, is_test, mode), mask
 
 
 def fused_dropout_add(x: Tensor, y: Tensor, p: float, is_test: bool, mode: str, random: torch.Generator) -> Any:
-    return dropout(x, p, is_test, mode, random)[0].add_(y), torch.tensor([random.initial_seed(), 0])
+    out = dropout_grad(drawn_mask(x.shape, p, random), x, p, is_test, mode)
+    return out.add_(y), torch.tensor([random.initial_seed(), 0])
 
 
-def fused_dropout_add_grad(seed_offset: Tensor, out_grad: Tensor, p: float, is_test: bool, mode: str) -> Any:
-    random = torch.Generator(out_grad.device).manual_seed(int(seed_offset[0]))
-    return dropout(out_grad, p, is_test, mode, random)[0], out_grad.clone()
+def fused_dropout_add_grad(out_grad: Tensor, seed: int, p: float, is_test: bool, mode: str) -> Any:
+    random = torch.Generator(out_grad.device).manual_seed(seed)
+    return dropout_grad(drawn_mask(out_grad.shape, p, random), out_grad, p, is_test, mode), out_grad.clone()

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...analysis.execution.matching import Meetings
+from ...dialects.pir.module import all_blocks, inside, programs_of
+from ..dist_to_dense import dist_to_dense, is_lowered
+from ..editing.formulas import expand_formulas
+from ..framework.base import Pass
+from ..framework.driver import transform
+from ..framework.patterns import rewrite_block
+from .casts import CastAgain
+from .products import join_products
+from .update import average_at_readers
+
+__all__ = ["CastAgain", "TuneForTorch", "tuned"]
+
+
+@dataclass(frozen=True)
+class TuneForTorch(Pass):
+    """Gives the dense program the form that PyTorch runs. `--emit torch` and `pir-report` run it by themselves.
+
+    Products of one input with several weights become one. The update averages a gradient where it reads it, and clears
+    its accumulator at once. A tensor that was only widened is kept in 16 bits. Ops that are just a formula become that.
+    """
+
+    name = "tune-for-torch"
+    accepts_pruned = True
+
+    def run(self, module: ModuleOp) -> None:
+        if not is_lowered(module):
+            dist_to_dense(module)
+        for block in all_blocks(module):
+            expand_formulas(block, keeps_fused=True)
+        meetings = Meetings(programs_of(module))
+        for program in programs_of(module):
+            join_products(inside(program))
+            rewrite_block(inside(program), [CastAgain()])
+            average_at_readers(program, meetings)
+
+
+def tuned(module: ModuleOp) -> ModuleOp:
+    """A copy, which is lowered if need be."""
+    return transform(module, TuneForTorch())
