@@ -34,12 +34,12 @@ class Rule:
     # Factors that the op's `localize` reduces over by itself, so that no result is partial. The number says
     # how many tensors it all-reduces, each of the first result's shape without the factor.
     exchanged: Mapping[str, int] = field(default_factory=dict)
-    # The results that are partial even so.
-    unreduced: Sequence[str] = ()
     # A partial must pass rather than be reduced first, as through the cast that widens a gradient.
     keeps_partial: bool = False
     # A mesh axis that splits the key, evenly, splits the value too: experts, and the tokens that travel to them.
     along: Mapping[str, str] = field(default_factory=dict)
+    # The results that an `exchanged` factor leaves partial even so.
+    unreduced: Sequence[str] = ()
 
 
 def factors(count: int) -> str:

@@ -92,13 +92,13 @@ def _entry(ops: Sequence[Op]) -> Op | None:
     others = [op for op in ops if op.name != FUNCTION and not op.definition.is_isolated and op.name != "pir.schedule"]
     called = {name_of_function(op) for op in walk(ops) if op.name == CALL}
     roots = [op for op in functions if name_of_function(op) not in called]
-    if others and roots and not called:
-        raise PirError("a module with a function holds nothing else", others[0], "call the function, or remove it")
     entries = [op for op in roots if name_of_function(op) == "main"] or roots
-    if functions and not others and len(entries) != 1:
-        raise PirError(
-            "cannot tell which function is the program", functions[-1], "call it @main, and call it from nowhere"
-        )
+    is_unclear = bool(roots) and not called if others else len(entries) > 1
+    if is_unclear:
+        message = "a module with a function holds nothing else, but for the functions that it calls"
+        raise PirError(message, (others or entries[1:])[0], "call each function, or name the outermost @main")
+    if functions and not others and not entries:
+        raise PirError(f"@{name_of_function(functions[0])} calls itself, and nothing else calls it", functions[0])
     return entries[0] if entries and not others else None
 
 

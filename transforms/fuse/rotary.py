@@ -39,11 +39,18 @@ def _turned(value: SSAValue, x: SSAValue) -> bool | None:
     op, places = sole_maker(value), range(spec_of(x).shape[-1])
     pairs_neighbours = isinstance(op, ReshapeOp)
     op = sole_maker(op.x) if isinstance(op, ReshapeOp) else op
-    if op is None or not isinstance(op, StackOp if pairs_neighbours else ConcatOp) or len(places) % 2:
+    if not isinstance(op, StackOp | ConcatOp) or len(places) % 2:
         return None
-    members, axis = producer(op.operand_values[0]).operand_values, call_of(op).arguments["axis"]
+    joined, members = spec_of(op.out).shape, producer(op.operand_values[0]).operand_values
+    is_last = call_of(op).arguments["axis"] in (-1, len(joined) - 1)
+    if not is_last or joined != (
+        (*spec_of(x).shape[:-1], len(places) // 2, 2) if pairs_neighbours else spec_of(x).shape
+    ):
+        return None
+    # PyTorch stacks by giving each a last dimension, and joining those.
+    members = [m.x if pairs_neighbours and isinstance(m := plain_maker(one), ReshapeOp) else one for one in members]
     negated = scaled_by(plain_maker(members[0])) if len(members) == 2 else None
-    if not negated or negated[1] != -1 or axis not in (-1, spec_of(op.results[0]).ndim - 1):
+    if not negated or negated[1] != -1:
         return None
     half = len(places) // 2
     first, second = (places[::2], places[1::2]) if pairs_neighbours else (places[:half], places[half:])

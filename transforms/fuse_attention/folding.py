@@ -13,11 +13,14 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import producer, spec_of
 from ...dialects.opdef.terms import Term
-from ...dialects.pd_op import BitwiseAndOp, EqualOp, ExpandOp, FlashAttnOp, LogicalAndOp, TakeAlongAxisOp, WhereOp
-from ...dialects.pd_op.attention import first_position, has_segments
-from ..editing.matching import before_reshapes, either_way, is_plain, number_of, plain_maker
+from ...dialects.pd_op import BitwiseAndOp, ExpandOp, FlashAttnOp, LogicalAndOp, TakeAlongAxisOp, WhereOp
+from ...dialects.pd_op.attention import has_segments
+from ..editing.matching import is_plain, number_of, plain_maker
 from .masks import HIDING, Constants
+from .packing import by_index, positions_behind, segments_of
 from .patterns import is_untrained, joined, with_heads
+
+Band = Mapping[str, object]
 
 
 class RemoveIdentityLookUp(RewritePattern):
@@ -41,19 +44,21 @@ def _conjuncts(mask: SSAValue, constants: Constants) -> list[SSAValue]:
     return [c for part in parts for c in _conjuncts(part, constants)] if spec_of(op.x).dtype == "bool" else [mask]
 
 
-def _segments(mask: SSAValue, keys: int) -> SSAValue | None:
-    """The numbers by key, where the mask compares each query's number with each key's."""
-    op = plain_maker(mask)
-    for by_query, by_key in either_way(op) if isinstance(op, EqualOp) else ():
-        rows, columns = spec_of(by_query), spec_of(by_key)
-        fits = rows.shape[1:] == (1, keys, 1) and columns.shape == (rows.shape[0], 1, 1, keys)
-        if fits and columns.dtype.startswith("int") and before_reshapes(by_query) is before_reshapes(by_key):
-            return by_key
-    return None
-
-
-def _is_bounded(band: Mapping[str, object]) -> bool:
-    return bool(band["causal"]) or (band["window_size_left"], band["window_size_right"]) != (None, None)
+def _one_band(bands: Mapping[SSAValue, Band | None]) -> tuple[Band, list[SSAValue]]:
+    """The attributes for as many of the parts as fit together, and the other parts."""
+    attrs, left = dict[str, object](), list[SSAValue]()
+    for part, band in bands.items():
+        own = {name: value for name, value in (band or {}).items() if value is not None and value is not False}
+        bounds = own.keys() - {"query_offset"}
+        sides = [name.replace("causal", "window_size_right") for name in (*bounds, *attrs.keys() - {"query_offset"})]
+        clashes = len(set(sides)) < len(sides) or (
+            bounds and attrs and own.get("query_offset") != attrs.get("query_offset")
+        )
+        if band is None or clashes:
+            left.append(part)
+        elif bounds:
+            attrs |= own
+    return attrs, left
 
 
 class FoldBandMask(RewritePattern):
@@ -74,6 +79,15 @@ class FoldBandMask(RewritePattern):
                 return op.condition, fill if fill > -math.inf else None
         return mask, None
 
+    def _band(self, part: SSAValue, positions: SSAValue | None, queries: int, keys: int) -> Band | None:
+        b = Emitter()
+        constant = (positions and by_index(b, part, positions)) or part
+        self.constants.add(b.ops)
+        band = self.constants.band(constant, queries, keys)
+        for op in reversed(b.ops):
+            op.discard()
+        return band
+
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: FlashAttnOp, rewriter: PatternRewriter, /) -> None:
         mask, c = op.operand("attn_mask"), call_of(op)
@@ -81,19 +95,21 @@ class FoldBandMask(RewritePattern):
         if mask is None or is_folded or has_segments(c) or not is_untrained(op):
             return
         (flags, mask_value), queries, keys = self._as_flags(mask), c.q.shape[1], c.k.shape[1]
-        bands = {part: self.constants.band(part, queries, keys) for part in _conjuncts(flags, self.constants)}
-        bounded = [part for part, band in bands.items() if band and _is_bounded(band)]
-        left = [part for part, band in bands.items() if band is None or part in bounded[1:]]
-        attrs = (bands[bounded[0]] or {}) if bounded else {}
-        is_aligned = queries == keys and not first_position(attrs.get("query_offset", c.query_offset), queries, keys)  # pyright: ignore[reportArgumentType]
-        segments = _segments(left[0], keys) if len(left) == 1 and is_aligned else None
+        parts = _conjuncts(flags, self.constants)
+        # A query finds its segment at its own position among the keys.
+        packed = {part: found for part in parts if queries == keys and (found := segments_of(part, keys))}
+        positions = next(filter(None, map(positions_behind, packed.values())), None)
+        bands = {part: self._band(part, positions, queries, keys) for part in parts}
+        attrs, left = _one_band(bands)
+        segments = packed.get(left[0]) if len(left) == 1 and not attrs.get("query_offset", c.query_offset) else None
         if len(left) == len(bands) and not segments and (len(left) > 1 or left[0] is flags):
             return
         b = Emitter().like(op)
         rest = Term(b, segments) if segments else joined([with_heads(Term(b, part), 4) for part in left])
         index = op.definition.operand_index["attn_mask"]
         op.set_operand(index, b.operand(op.definition.operands[index], rest and rest.value))
-        # Only padding can leave a query without a key.
-        for name, value in {**attrs, "mask_value": mask_value if left and not segments else None}.items():
+        is_own_seen = queries == keys and not attrs.get("query_offset", c.query_offset)
+        sees_a_key = is_own_seen and (segments or not left)
+        for name, value in {**attrs, "mask_value": None if sees_a_key else mask_value}.items():
             op.set_attr(name, value)
         rewriter.insert(b.ops, InsertPoint.before(op))

@@ -69,7 +69,7 @@ pir.shadow_output(%y) {output_name = "y"}
 
 // -----
 
-// Capped scores are not fused.
+// A soft cap becomes an attribute.
 %q = pd_op.data() {name = "capped_28"} : tensor<2x4x6x8xf32>
 %k = pd_op.data() {name = "k"} : tensor<2x4x6x8xf32>
 %p = pd_op.matmul(%q, %k) {transpose_y = true} : tensor<2x4x6x6xf32>
@@ -79,8 +79,8 @@ pir.shadow_output(%y) {output_name = "y"}
 pir.shadow_output(%y) {output_name = "y"}
 
 // CHECK-LABEL: name = "capped_28"
-// CHECK-NOT: flash_attn
-// CHECK: pd_op.softmax
+// CHECK-NOT: pd_op.tanh
+// CHECK: pd_op.flash_attn({{.*}}soft_cap = 1.0, softmax_scale = 1.0
 
 // -----
 
