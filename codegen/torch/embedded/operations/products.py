@@ -10,8 +10,12 @@ from torch import Tensor
 
 from .common import LOW, Wanted, opaque, rows_of
 
-# PyTorch multiplies with MKL, which on AMD's processors takes twice as long as oneDNN.
-PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+# PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+)
 
 
 def suits_onednn(x: Tensor, y: Tensor) -> bool:
