@@ -124,5 +124,5 @@ def test_every_op_has_a_kernel_a_rule_and_a_case():
             )
 
 
-# These make a tensor from their attributes, and each rank makes all of it.
-ALWAYS_WHOLE = ("arange", "assign_value", "assign_value_", "seed")
+# These make a tensor from their attributes, and each rank makes all of it. The last works on a tile already.
+ALWAYS_WHOLE = ("arange", "assign_value", "assign_value_", "seed", "softmax_parts")

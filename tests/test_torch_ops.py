@@ -32,7 +32,8 @@ def test_pytorch_gives_the_same_numbers(case, runtime):
     module, feeds = program_for(case)
     if case.op == "flash_attn":
         # The log-sum-exp of a query that sees no key is whatever its kernel leaves.
-        for op in [op for op in api.ops(module) if op.attr("output_name") == "out1" and case.arguments.get("causal")]:
+        may_be_blind = "attn_mask" in case.arguments and case.arguments["attn_mask"].dtype == bool
+        for op in [op for op in api.ops(module) if op.attr("output_name") == "out1" and may_be_blind]:
             op.remove()
     expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
     exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)

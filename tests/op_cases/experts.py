@@ -17,9 +17,9 @@ def by_formula(x, ids, up, down=None, activation="silu"):
     return (y * (ids[..., None] == paddle.arange(len(up))).astype(y.dtype)[..., None]).sum(2)
 
 
-def routed(parts, experts=12, **rest):
+def routed(parts, experts=12, width=3, **rest):
     ids = make.whole(12, 2, low=-1, high=experts)
-    tensors = {"x": normal(12, 2, 3), "ids": ids, "up": normal(experts, parts, 4, 3) / 2}
+    tensors = {"x": normal(12, 2, width), "ids": ids, "up": normal(experts, parts, 4, width) / 2}
     return case("pir.expert_ffn", "x up" + " down" * ("down" in rest), by_formula, **tensors, **rest)
 
 
@@ -28,4 +28,6 @@ CASES = [
     routed(2, 4, down=normal(4, 3, 4), activation="gelu_tanh"),
     *(routed(1, down=normal(12, 3, 4), activation=name) for name in ("relu", "gelu")),
     routed(1),
+    # Rows of 16 bytes suit PyTorch's grouped product.
+    routed(2, width=4, down=normal(12, 8, 4)),
 ]

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ...analysis.execution.matching import Meetings
 from ...dialects.pir.module import all_blocks, inside, programs_of
 from ..dist_to_dense import dist_to_dense, is_lowered
-from ..editing.formulas import expand_formulas
+from ..editing.formulas import ExpandFormula, expand_formulas
 from ..framework.base import Pass
 from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
@@ -15,7 +15,7 @@ from .casts import CastAgain
 from .products import join_products
 from .update import average_at_readers
 
-__all__ = ["CastAgain", "TuneForTorch", "tuned"]
+__all__ = ["CastAgain", "ExpandFormula", "TuneForTorch", "tuned"]
 
 
 @dataclass(frozen=True)

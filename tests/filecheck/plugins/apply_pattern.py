@@ -9,12 +9,23 @@ from pir_opt.transforms import (
     canonicalize,
     dce,
     dist_to_dense,
+    fuse,
     lower_reshard,
     optimize_collectives,
     remove_useless_comm,
+    tune_for_torch,
 )
 
-HOMES = (canonicalize, dce, dist_to_dense, lower_reshard, optimize_collectives, remove_useless_comm)
+HOMES = (
+    canonicalize,
+    dce,
+    dist_to_dense,
+    fuse,
+    lower_reshard,
+    tune_for_torch,
+    optimize_collectives,
+    remove_useless_comm,
+)
 
 
 @dataclass(frozen=True)

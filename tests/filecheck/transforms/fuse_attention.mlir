@@ -111,3 +111,95 @@ pir.shadow_output(%y) {output_name = "y"}
 // CHECK-LABEL: name = "nor_33"
 // CHECK-NOT: flash_attn
 // CHECK: pd_op.softmax
+
+// -----
+
+// Packed rows keep only their sequences' numbers.
+%q = pd_op.data() {name = "packed"} : tensor<2x6x4x8xf32>
+%none = pir.null() : none
+%true = pd_op.full() {value = 1} : tensor<6x6xi1>
+%causal = pd_op.tril(%true) : tensor<6x6xi1>
+%rows = pd_op.full_int_array() {value = [2, 1, 6, 1]} : tensor<4xi64>
+%columns = pd_op.full_int_array() {value = [2, 1, 1, 6]} : tensor<4xi64>
+%ids = pd_op.data() {name = "ids"} : tensor<2x6xi64>
+%others = pd_op.data() {name = "others"} : tensor<2x6xi64>
+%by_query = pd_op.reshape(%ids, %rows) : tensor<2x1x6x1xi64>
+%by_key = pd_op.reshape(%ids, %columns) : tensor<2x1x1x6xi64>
+%same = pd_op.equal(%by_query, %by_key) : tensor<2x1x6x6xi1>
+%mask = pd_op.logical_and(%causal, %same) : tensor<2x1x6x6xi1>
+%y, %p, %lse, %seed = pd_op.flash_attn(%q, %q, %q, %none, %mask) : tensor<2x6x4x8xf32>, none, tensor<2x4x6xf32>, tensor<2xi64>
+pir.shadow_output(%y) {output_name = "y"}
+
+// CHECK-LABEL: name = "packed"
+// CHECK-NOT: x6x6x
+// CHECK: %[[IDS:.*]] = pd_op.reshape(%ids, {{.*}} : tensor<2x1x1x6xi64>
+// CHECK-NEXT: pd_op.flash_attn({{.*}}, %[[IDS]]) {causal = true}
+
+// -----
+
+// Queries and keys are numbered apart.
+%q = pd_op.data() {name = "crossed"} : tensor<2x6x4x8xf32>
+%none = pir.null() : none
+%true = pd_op.full() {value = 1} : tensor<6x6xi1>
+%causal = pd_op.tril(%true) : tensor<6x6xi1>
+%rows = pd_op.full_int_array() {value = [2, 1, 6, 1]} : tensor<4xi64>
+%columns = pd_op.full_int_array() {value = [2, 1, 1, 6]} : tensor<4xi64>
+%ids = pd_op.data() {name = "ids"} : tensor<2x6xi64>
+%others = pd_op.data() {name = "others"} : tensor<2x6xi64>
+%by_query = pd_op.reshape(%ids, %rows) : tensor<2x1x6x1xi64>
+%by_key = pd_op.reshape(%others, %columns) : tensor<2x1x1x6xi64>
+%same = pd_op.equal(%by_query, %by_key) : tensor<2x1x6x6xi1>
+%mask = pd_op.logical_and(%causal, %same) : tensor<2x1x6x6xi1>
+%y, %p, %lse, %seed = pd_op.flash_attn(%q, %q, %q, %none, %mask) : tensor<2x6x4x8xf32>, none, tensor<2x4x6xf32>, tensor<2xi64>
+pir.shadow_output(%y) {output_name = "y"}
+
+// CHECK-LABEL: name = "crossed"
+// CHECK: %[[SAME:.*]] = pd_op.equal
+// CHECK-NEXT: pd_op.flash_attn({{.*}}, %[[SAME]]) {causal = true}
+
+// -----
+
+// Padding that adds a finite number keeps that number. A look-up of all elements in order goes.
+%q = pd_op.data() {name = "padded"} : tensor<2x6x4x8xf32>
+%none = pir.null() : none
+%true = pd_op.full() {value = 1} : tensor<6x6xi1>
+%causal = pd_op.tril(%true) : tensor<6x6xi1>
+%rows = pd_op.full_int_array() {value = [2, 1, 6, 1]} : tensor<4xi64>
+%columns = pd_op.full_int_array() {value = [2, 1, 1, 6]} : tensor<4xi64>
+%kept = pd_op.data() {name = "kept"} : tensor<12xi1>
+%order = pd_op.assign_value() {dtype = "int64", shape = [12], values = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]} : tensor<12xi64>
+%taken = pd_op.take_along_axis(%kept, %order) {axis = 0} : tensor<12xi1>
+%by_key = pd_op.reshape(%taken, %columns) : tensor<2x1x1x6xi1>
+%seen = pd_op.logical_and(%causal, %by_key) : tensor<2x1x6x6xi1>
+%zero = pd_op.full() {value = 0.0} : tensor<f32>
+%fill = pd_op.full() {value = -1.0e30} : tensor<f32>
+%mask = pd_op.where(%seen, %zero, %fill) : tensor<2x1x6x6xf32>
+%y, %p, %lse, %seed = pd_op.flash_attn(%q, %q, %q, %none, %mask) : tensor<2x6x4x8xf32>, none, tensor<2x4x6xf32>, tensor<2xi64>
+pir.shadow_output(%y) {output_name = "y"}
+
+// CHECK-LABEL: name = "padded"
+// CHECK-NOT: take_along_axis
+// CHECK: pd_op.flash_attn({{.*}}causal = true, mask_value = -1.0e+30}
+
+// -----
+
+// One in another order stays.
+%q = pd_op.data() {name = "reordered"} : tensor<2x6x4x8xf32>
+%none = pir.null() : none
+%true = pd_op.full() {value = 1} : tensor<6x6xi1>
+%causal = pd_op.tril(%true) : tensor<6x6xi1>
+%rows = pd_op.full_int_array() {value = [2, 1, 6, 1]} : tensor<4xi64>
+%columns = pd_op.full_int_array() {value = [2, 1, 1, 6]} : tensor<4xi64>
+%kept = pd_op.data() {name = "kept"} : tensor<12xi1>
+%order = pd_op.assign_value() {dtype = "int64", shape = [12], values = [11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0]} : tensor<12xi64>
+%taken = pd_op.take_along_axis(%kept, %order) {axis = 0} : tensor<12xi1>
+%by_key = pd_op.reshape(%taken, %columns) : tensor<2x1x1x6xi1>
+%seen = pd_op.logical_and(%causal, %by_key) : tensor<2x1x6x6xi1>
+%zero = pd_op.full() {value = 0.0} : tensor<f32>
+%fill = pd_op.full() {value = -1.0e30} : tensor<f32>
+%mask = pd_op.where(%seen, %zero, %fill) : tensor<2x1x6x6xf32>
+%y, %p, %lse, %seed = pd_op.flash_attn(%q, %q, %q, %none, %mask) : tensor<2x6x4x8xf32>, none, tensor<2x4x6xf32>, tensor<2xi64>
+pir.shadow_output(%y) {output_name = "y"}
+
+// CHECK-LABEL: name = "reordered"
+// CHECK: pd_op.take_along_axis

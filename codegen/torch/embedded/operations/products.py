@@ -14,7 +14,7 @@ from .common import LOW, Wanted, opaque, rows_of
 PREFERS_ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    and "AMD" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
 )
 
 
