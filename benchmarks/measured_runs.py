@@ -43,7 +43,9 @@ def config_of(row):
 
 
 def plans_for(row, keys):
-    settings = {"seq": row["seq"], "cluster": row["gpu"], "layout": {key: row[key] for key in keys if key in row}}
+    """None of these runs fused its loss."""
+    layout = {"fused_loss": 0} | {key: row[key] for key in keys if key in row}
+    settings = {"seq": row["seq"], "cluster": row["gpu"], "layout": layout}
     with warnings.catch_warnings(action="ignore", category=api.PirWarning):
         return api.plan(config_of(row), row["devices"], row["global_batch"], **settings)
 

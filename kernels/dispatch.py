@@ -106,16 +106,13 @@ class BoundKernel:
         return self.function(**{name: self._argument(name, operands, rank, seed, step) for name in names})
 
     @cached_property
-    def _formula(self) -> tuple[list[SSAValue], list[Op | BoundKernel], list[SSAValue | None]]:
+    def _formula(self) -> tuple[Sequence[SSAValue], list[Op | BoundKernel], list[SSAValue | None]]:
         """Its operands, its ops and its results. It reads stand-ins, so that the program's values get no new users."""
         b = Emitter().like(self.op)
         operands = [DataOp.make([], [plain_of(value)], {}).results[0] for value in self.op.operand_values]
         results = emit_formula(b, self.op, operands)
-        return (
-            operands,
-            [op if op.definition.is_plumbing else BoundKernel(op, self.op_id, self.exact) for op in b.ops],
-            results,
-        )
+        steps = [op if op.definition.is_plumbing else BoundKernel(op, self.op_id, self.exact) for op in b.ops]
+        return operands, steps, results
 
     def _by_formula(self, operands: Sequence[Any], rank: int, seed: int, step: int) -> Any:
         stand_ins, steps, results = self._formula

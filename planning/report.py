@@ -21,6 +21,7 @@ from ..dialects import pir
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op
 from ..dialects.pd_op import FlashAttnGradOp
+from ..dialects.pir import LinearCrossEntropyGradOp
 from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
 from ..transforms.tune_for_torch import tuned
 from .figures import Collective, Figures, RankClass
@@ -81,14 +82,17 @@ def _runs(execution: Execution) -> Counter[Op]:
     return Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
 
 
+# One of the five products in attention's gradient is the scores again, and one of the head's three the logits.
+_NOT_REPEATED: dict[type[Op], float] = {FlashAttnGradOp: 4 / 5, LinearCrossEntropyGradOp: 2 / 3}
+
+
 def model_flops(program: Op, execution: Execution) -> float:
     """Those of all the program's ranks in products, without what is recomputed."""
     ranks, total = ranks_of(program), 0.0
     for op, count in _runs(execution).items():
         if (op.definition.forward or op.definition).precision == "low" and "bwd_recompute_id" not in op.attributes:
             flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
-            # One of the five products in attention's gradient is the scores again.
-            total += count * len(ranks) * flops * (0.8 if isinstance(op, FlashAttnGradOp) else 1)
+            total += count * len(ranks) * flops * _NOT_REPEATED.get(type(op), 1)
     return total
 
 

@@ -115,24 +115,26 @@ def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path)
     on_ranks(2, tmp_path, run)
 
 
-def test_a_compiled_step_of_an_imported_model_has_pytorchs_losses(tmp_path):
-    model, batch = causal_model("llama", layers=1, rows=4, padded=True)
-    module = placed(
-        api.transform(api.from_torch(model, batch)[0], api.Fuse()), tmp_path, dict.fromkeys(batch, "shard(0)")
-    )
-    kind = exported(api.transform(module, TRAINING, "optimize-collectives,overlap"), tmp_path / "ranks")
+@pytest.mark.parametrize("source", ["config", "model"])
+def test_a_compiled_step_has_pytorchs_losses(source, tmp_path):
+    model, batch = causal_model("llama", layers=1, rows=4, padded=source == "model")
+    if source == "config":
+        lowered = planned("dp=2 micro-batch=2", 1, 1)[1]
+    else:
+        module = api.transform(api.from_torch(model, batch)[0], api.Fuse())
+        split = placed(module, tmp_path, dict.fromkeys(batch, "shard(0)"))
+        lowered = api.transform(split, TRAINING, "optimize-collectives,overlap")
+    kind, feeds = exported(lowered, tmp_path / "ranks"), {name: tensor[None] for name, tensor in batch.items()}
 
     def run(rank):
         program, optimizer = kind(compile=True), torch.optim.AdamW(model.parameters(), 0.01, eps=0.01)
-        program.load(dict([*model.named_parameters(), *model.named_buffers()]))
+        program.load(dict([*model.named_parameters(), *(model.named_buffers() if source == "model" else ())]))
         for _ in range(3):
             optimizer.zero_grad()
             (loss := model(**batch).loss).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
-            torch.testing.assert_close(
-                program.step({name: x[None] for name, x in batch.items()})["loss"][0], loss, rtol=1e-4, atol=0
-            )
+            torch.testing.assert_close(program.step(feeds)["loss"][0], loss, rtol=1e-4, atol=0)
 
     on_ranks(2, tmp_path, run)
 

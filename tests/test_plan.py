@@ -136,7 +136,7 @@ def test_when_nothing_fits_it_says_what_would():
 
 
 def test_a_layout_that_needs_16_bit_accumulators_says_so():
-    config, cluster = LLAMA_8B | {"num_hidden_layers": 2}, replace(api.Cluster.load("a100"), memory=16e9)
+    config, cluster = LLAMA_8B | {"num_hidden_layers": 2}, replace(api.Cluster.load("a100"), memory=17e9)
     with pytest.warns(api.PirWarning, match="accumulate in bf16"):
         (plan,) = api.plan(config, 4, 8, seq=128, layout=WHOLE | {"zero": 1}, cluster=cluster)
     assert plan.fits and "accumulate=bf16" in plan.flags

@@ -10,6 +10,7 @@ from ...core.caching import bounded_cache
 from ...dialects.dist.tensors import Spec, specs_of
 from ...dialects.opdef.schema import Call
 from ...dialects.pd_op.elementwise import Elementwise
+from ...dialects.pir.experts import expected_rows
 from ...dialects.pir.head_loss import chunk_rows
 from .cluster import Cluster
 
@@ -117,11 +118,11 @@ def _attention(c: Call) -> list[Kernel]:
 
 @_prices("pir.expert_ffn", "pir.expert_ffn_grad")
 def _experts(c: Call) -> list[Kernel]:
-    """The rows are sorted by expert and put back. Each expert has its products, and the activation between them."""
-    rows, (experts, parts, inner, width) = c.ids.size if c.rows is None else c.rows, c.up.shape
-    products = experts * (2 if c.down else 1) * (3 if c.definition.forward else 1)
-    traffic = (_bytes([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / max(2 * experts, 1)
-    product = Kernel(traffic, 0, c.definition.flops(c) / max(products, 1), c.x.dtype, min(width, inner))
+    """The rows are sorted by expert and put back. The products are grouped, and the activation lies between them."""
+    rows, (_, parts, inner, width) = expected_rows(c), c.up.shape
+    products = (2 if c.down else 1) * (3 if c.definition.forward else 1)
+    traffic = (_bytes([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / 2
+    product = Kernel(traffic, 0, c.definition.flops(c) / products, c.x.dtype, min(width, inner))
     moves = Kernel(rows * (4 * width + 5 * inner * bool(c.down)) * c.x.itemsize)
     return [*[product] * products, *[moves] * (3 if c.definition.forward else 1)]
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import pd_op, pir
 from ...dialects.dist.tensors import LOW
@@ -36,8 +36,10 @@ def _sole_user(value: SSAValue) -> Op | None:
     return users[0] if len(users) == 1 else None
 
 
-def is_linear_layer(op: MatmulOp | MatmulGradOp) -> bool:
-    return spec_of(op.y).ndim == 2 and spec_of(op.x).ndim > 1 and not op.transpose_x
+def is_linear_layer(op: Op) -> bool:
+    return (
+        isinstance(op, MatmulOp | MatmulGradOp) and spec_of(op.y).ndim == 2 <= spec_of(op.x).ndim and not op.transpose_x
+    )
 
 
 def _parts(value: SSAValue) -> tuple[list[Op], Sequence[SSAValue]]:
@@ -51,7 +53,8 @@ def _parts(value: SSAValue) -> tuple[list[Op], Sequence[SSAValue]]:
 
 class Buckets:
     def __init__(self, execution: Execution) -> None:
-        self.execution, self.position = execution, {op: index for index, op in enumerate(execution.ops)}
+        self.execution = execution
+        self.position: dict[Operation, int] = {op: index for index, op in enumerate(execution.ops)}
         names = Counter(map(name_of, execution.variables.values()))
         self._variables = {value for value, op in execution.variables.items() if names[name_of(op)] == 1}
         self.rows: list[Members] = []
@@ -66,10 +69,10 @@ class Buckets:
         for op in execution.ops:
             if isinstance(op, ConcatOp):
                 self._join(op)
-            elif op.definition.communicates == "all_reduce" and self._may_reduce_in_place(
-                op, [op.operand_values[0]], [self._arrived(op)]
-            ):
-                self.spans[op.results[0]] = (op.operand_values[0],)
+            elif op.definition.communicates == "all_reduce":
+                members = (op.operand_values[0],)
+                if self._may_reduce_in_place(op, members, [self._arrived(op)]):
+                    self.spans[op.results[0]] = members
         for op in execution.ops:
             if isinstance(op, MatmulGradOp) and spec_of(op.y_grad) and spec_of(op.y).size and is_linear_layer(op):
                 self._sink(op)
@@ -105,8 +108,8 @@ class Buckets:
         readers, writers = buffer_uses(variable)
         uses = [op for op in (*readers, *writers) if self.position.get(op, math.inf) > since]
         first = min(uses, key=lambda op: self.position.get(op, -1), default=None)
-        is_near = isinstance(first, FillInplaceOp) and first in self.position
-        return is_near and self.position[first] > until and job_of(first) == job_of(self.execution.ops[since])
+        is_later = self.position.get(first, -1) > until if first else False
+        return is_later and isinstance(first, FillInplaceOp) and job_of(first) == job_of(self.execution.ops[since])
 
     @staticmethod
     def _arrived(collective: Op) -> SSAValue:
@@ -129,7 +132,9 @@ class Buckets:
             return
         makers = [producer(value) for value in listed.operand_values]
         reshapes = [maker for maker in makers if isinstance(maker, ReshapeOp) and _sole_user(maker.out) is listed]
-        members = tuple(m.x if m in reshapes else value for m, value in zip(makers, listed.operand_values))
+        members = tuple(
+            m.operand_values[0] if m in reshapes else value for m, value in zip(makers, listed.operand_values)
+        )
         readers = users_of(op.out)
         if not readers or not all(spec_of(member).size for member in members) or not self.position.keys() >= {*readers}:
             return
@@ -195,7 +200,7 @@ class Buckets:
     def _sink(self, op: MatmulGradOp) -> None:
         """A weight's gradient that is only widened, and then added to a variable or put into a bucket."""
         absorbed, parts = _parts(op.y_grad) if op.transpose_y else ([], [op.y_grad])
-        targets, between = list[SSAValue](), [[op.y_grad]]
+        targets, between = list[SSAValue](), [list[SSAValue]([op.y_grad])]
         for part in parts:
             chain, user = [part], _sole_user(part)
             if isinstance(user, CastOp) and spec_of(part).dtype in LOW and spec_of(user.out).dtype == "float32":

@@ -83,8 +83,10 @@ class _Bodies:
             stem, _, layer, _ = self.values[number]
             place = None if layer == OUTSIDE else layer.number
             self.counts[stem, place] += 1
-            name = literal(f"{stem}_{self.counts[stem, place]}")
-            self.keys[number] = name if place is None else f"({name}, {index(place)})"
+            count = self.counts[stem, place]
+            # Outside the layers, the count is what a loop runs over, as it does over buckets.
+            name, at = (f"{stem}_", count) if place is None else (f"{stem}_{count}", place)
+            self.keys[number] = f"({literal(name)}, {index(at)})"
         return self.keys[number]
 
     def lines(self, part: Part) -> list[str]:

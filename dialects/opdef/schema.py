@@ -129,7 +129,7 @@ class OpSchema:
     precision: ClassVar[Literal["low", "high"] | None] = None
     # The operands and results, of this op and of its gradient op, that stay in float32 although the op is "low".
     wide_ports: ClassVar[Sequence[str]] = ()
-    # The op has a formula, but the emitted PyTorch program runs it as a whole.
+    # The emitted PyTorch program runs it as a whole, even if it has a formula. Only such an op has a `workspace`.
     is_fused: ClassVar[bool] = False
     # The members of its lists may be on different meshes, and each rank sees only its own.
     spans_meshes: ClassVar[bool] = False

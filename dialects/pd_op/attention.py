@@ -94,7 +94,7 @@ class FlashAttn(OpDef):
             scores = (batch, heads, queries, keys)
             fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
             require(fits, f"attn_mask is {c.attn_mask}, which does not broadcast to {list(scores)}")
-        if has_segments(c):
+        if c.attn_mask and has_segments(c):
             first = first_position(c.query_offset, queries, keys)
             fits = c.attn_mask.shape[1:] == (1, 1, keys) and (isinstance(first, Offset) or 0 <= first <= keys - queries)
             require(fits, "an attn_mask of integers has the shape [batch, 1, 1, keys], and each query a key's position")

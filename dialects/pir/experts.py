@@ -21,6 +21,10 @@ from ..pd_op.shapes import common_dtype, same_shape
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 
+def expected_rows(c: Call) -> int:
+    return c.ids.size if c.rows is None else c.rows
+
+
 def _route(c: Call, local: Local, value: SSAValue, returns: bool = False) -> SSAValue:
     """Takes the rank's rows to the ranks of their experts, or brings the rows that it sent back."""
     group, ids = local.group("up", 0), local.value("ids")
@@ -51,7 +55,7 @@ class ExpertFfn(OpDef):
     attrs = {"activation": Attr("str", "silu"), "first_expert": Attr("i64", 0), "rows": Attr("i64", None)}
     grad = "x, ids, up, down?, out_grad -> x_grad, up_grad, down_grad"
     precision = "low"
-    is_replaceable = True
+    is_fused = is_replaceable = True
 
     def infer(self, c: Call) -> Inferred:
         require_indices("ids", c.ids)
@@ -87,8 +91,13 @@ class ExpertFfn(OpDef):
         return [x_grad and _route(g, local, x_grad, returns=True), *weights]
 
     def _products(self, c: Call) -> list[int]:
-        rows = c.ids.size if c.rows is None else c.rows
-        return [2 * rows * math.prod(weight.shape[1:]) for weight in (c.up, c.down) if weight]
+        return [2 * expected_rows(c) * math.prod(weight.shape[1:]) for weight in (c.up, c.down) if weight]
+
+    def workspace(self, c: Call) -> int:
+        """The sorted rows and what lies between the products, and for the gradient op also the gradients of those."""
+        _, parts, inner, width = c.up.shape
+        forward = width + (parts + 1) * inner if c.down else width + inner
+        return abs(expected_rows(c)) * c.x.itemsize * (2 * forward if c.definition.forward else forward)
 
     def flops(self, c: Call) -> int:
         return sum(self._products(c))

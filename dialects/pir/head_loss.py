@@ -143,8 +143,10 @@ class _Head(OpDef):
         return 2 * c.label.size * c.weight.size
 
     def workspace(self, c: Call) -> int:
-        """A chunk's logits as the product yields them, and once more in float32."""
-        return min(chunk_rows(c), c.label.size) * _classes(c) * (c.x.itemsize + max(c.x.itemsize, 4))
+        """A chunk's logits, and the slope of a cap. Those of 16 bits are widened, and their gradient is narrowed."""
+        wide_size = max(c.x.itemsize, 4)
+        size = wide_size * (2 if c.soft_cap else 1) + (2 * c.x.itemsize if c.x.itemsize < wide_size else 0)
+        return min(chunk_rows(c), c.label.size) * _classes(c) * size
 
 
 class LinearCrossEntropy(_Head):
@@ -241,7 +243,8 @@ class SoftmaxParts(_Head):
     wide_ports = ("top", "total", "picked")
 
     def infer(self, c: Call) -> Inferred:
-        return [_check(c).with_shape((*c.label.shape, 1))] * 3
+        column = _check(c).with_shape((*c.label.shape, 1))
+        return [column, column, column]
 
     def formula(self, c: Call, t: SimpleNamespace) -> Formula:
         return _parts(c, t)

@@ -50,7 +50,7 @@ def body_ops(block: Block | None) -> list[Op]:
     return [] if block is None else ops_of(block)[len(_header(block)) :]
 
 
-def set_body(block: Block, ops: Iterable[Op]) -> None:
+def set_body(block: Block, ops: Iterable[Operation]) -> None:
     set_ops(block, [*_header(block), *ops])
 
 

@@ -53,7 +53,8 @@ class _Scores:
         ahead = np.arange(scores.shape[-1]) - places[:, None]
         is_seen = (-self.reach[0] <= ahead) & (ahead <= self.reach[1])
         if self.mask is not None:
-            mask = _by_head(self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask, scores.shape[1])
+            mask = self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask
+            mask = _by_head(mask, 1 if mask.shape[1] == 1 else scores.shape[1])
             if mask.dtype.kind == "f":
                 scores = scores + mask.astype(scores.dtype)
             else:
@@ -73,7 +74,6 @@ class _Scores:
 
 
 def _by_head(x: Array, groups: int) -> Array:
-    groups = min(groups, x.shape[1])
     return x.reshape(x.shape[0], groups, x.shape[1] // max(groups, 1), *x.shape[2:])
 
 

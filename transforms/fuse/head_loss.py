@@ -202,5 +202,6 @@ class SumHeadLoss(RewritePattern):
         if len(reduced_axes(rows.ndim, axis)) == rows.ndim and spec_of(op.out).is_float and rows.size:
             b, attrs = Emitter().like(fused), {name: fused.attr(name) for name in fused.definition.attrs}
             operands = (fused.operand(port.name) for port in fused.definition.operands)
-            total = Term(b, b.emit(fused.name, *operands, **attrs | {"summed": True})[0])
+            attrs["summed"] = True
+            total = Term(b, b.emit(fused.name, *operands, **attrs)[0])
             replace_by(op, total / rows.size if isinstance(op, MeanOp) else total, rewriter)

@@ -43,7 +43,7 @@ def _siblings(block: Block, kind: type[Product], also_by: Callable[[Any], object
     for op in (op for op in ops if isinstance(op, kind) and _is_joinable(op) and also_by(op)):
         key = op.x, op.role, job_of(op), op.attr("bwd_recompute_id"), producer(op.y).flag("trainable", True)
         groups.setdefault((*key, also_by(op)), {}).setdefault(op.y, op)
-    position = {op.results[0]: index for index, op in enumerate(ops) if is_weight(op)}
+    position: dict[SSAValue, int] = {op.results[0]: index for index, op in enumerate(ops) if is_weight(op)}
     return [[group[y] for y in sorted(group, key=position.__getitem__)] for group in groups.values() if len(group) > 1]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...analysis.execution.matching import Meetings
 from ...analysis.execution.order import job_of, read_values
@@ -43,8 +43,12 @@ def _renames(op: Op) -> bool:
     return op.definition.is_plumbing or any(op.results[index].first_use for index in op.definition.aliased_operands)
 
 
+def _positions(ops: Sequence[Op]) -> dict[Operation, int]:
+    return {op: index for index, op in enumerate(ops)}
+
+
 def _averages(ops: Sequence[Op]) -> dict[SSAValue, _Average]:
-    found, position = dict[SSAValue, _Average](), {op: index for index, op in enumerate(ops)}
+    found, position = dict[SSAValue, _Average](), _positions(ops)
     for op in (op for op in ops if isinstance(op, ScaleInplaceOp) and op.role == "optimize" and not op.bias):
         factor, writers = constant_of(op.scale), buffer_uses(op.x).writers
         later = [writer for writer in writers if position.get(writer, len(ops)) > position[op]]
@@ -118,12 +122,12 @@ def average_at_readers(program: Op, meetings: Meetings) -> None:
         return
     while (flow := _Flow(program, meetings, averages)).stuck:
         averages = {total: average for total, average in averages.items() if total not in flow.stuck}
-    before, after, position = dict[Op, list[Op]](), dict[Op, list[Op]](), {op: index for index, op in enumerate(ops)}
+    before, after, position = dict[Op, list[Op]](), dict[Op, list[Op]](), _positions(ops)
     for reader, value, factor in flow.readers:
         b = Emitter(before.setdefault(reader, [])).like(reader)
         scaled = b.scale(value, factor)
         reader.operands = [scaled if operand is value else operand for operand in reader.operand_values]
-    gone = {average.scaling for average in averages.values()}
+    gone: set[Op] = {average.scaling for average in averages.values()}
     for total, (_, _, filling) in averages.items():
         reads = (op for op in buffer_uses(total).readers if position.get(op, len(ops)) < position[filling])
         last = max([flow.last_readers[total], *reads], key=position.__getitem__)

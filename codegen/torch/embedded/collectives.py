@@ -89,7 +89,7 @@ class Group:
     def routed(self, ids: Tensor, experts_per_rank: int) -> tuple[Tensor, list[int], list[int]]:
         """The rows in the order in which they leave, and how many go to each member and come from each."""
         key = ids._version, experts_per_rank
-        if self.routes.get(ids, [None])[0] != key:
+        if ids not in self.routes or self.routes[ids][0] != key:
             torch._assert_async((ids < self.size * experts_per_rank).all(), "an id names no expert")
             members = torch.where(ids < 0, self.size, ids // experts_per_rank).flatten().long()
             if self.order is not None:

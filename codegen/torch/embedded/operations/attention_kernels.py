@@ -121,8 +121,8 @@ def summed_by_group(x: Tensor, groups: int) -> Tensor:
 def suits_cudnn(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> bool:
     # What it can do depends on whether there will be a gradient.
     with torch.enable_grad():
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-        asked = torch.backends.cuda.SDPAParams(*inputs, None, 0.0, is_causal, True)
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        asked = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, is_causal, True)
         return capability(q) >= 9 and torch.backends.cuda.can_use_cudnn_attention(asked)
 
 

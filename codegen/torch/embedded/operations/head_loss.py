@@ -28,17 +28,21 @@ def softmax_of_chunk(
     product: Tensor, bias: Tensor | None, label: Tensor, log_sum: Tensor | None, factor: Tensor | None, head: Head
 ) -> Any:
     """The largest logit, the sum of the powers and the target's logit, and with `factor` the product's gradient."""
-    logits, smoothing = wide(product) if bias is None else wide(product) + bias, head.label_smoothing
-    logits = logits if head.logit_scale == 1 else logits * head.logit_scale
-    logits = (logits / head.soft_cap).tanh_() * head.soft_cap if head.soft_cap else logits
+    # It works in the product's own memory, which a compiled function would have to write back.
+    logits, smoothing = wide(product).clone() if torch.compiler.is_compiling() else wide(product), head.label_smoothing
+    logits = logits if bias is None else logits.add_(bias)
+    logits = logits if head.logit_scale == 1 else logits.mul_(head.logit_scale)
+    cap_slope = None
+    if head.soft_cap:
+        cap_slope = logits.div_(head.soft_cap).tanh_().square().neg_().add_(1)
+        logits.mul_(head.soft_cap)
     place = label - head.start
     is_own, place = (place >= 0) & (place < logits.shape[1]), place.clamp(0, logits.shape[1] - 1)
     picked = torch.where(is_own, logits.gather(1, place), 0)
-    picked = (
-        picked * (1 - smoothing) + logits.sum(1, keepdim=True) * (smoothing / head.classes) if smoothing else picked
-    )
+    if smoothing:
+        picked = picked * (1 - smoothing) + logits.sum(1, keepdim=True) * (smoothing / head.classes)
     top = logits.amax(1, keepdim=True) if log_sum is None else log_sum
-    powers = (logits - top).exp_()
+    powers = logits.sub_(top).exp_()
     total = powers.sum(1, keepdim=True) if log_sum is None else torch.ones_like(top)
     if factor is None:
         return top, total, picked, None
@@ -49,7 +53,7 @@ def softmax_of_chunk(
     else:
         error.scatter_add_(1, place, -share)
     error = error.sub_(smoothing / head.classes) if smoothing else error
-    error = error.mul_(1 - (logits / head.soft_cap).square_()) if head.soft_cap else error
+    error = error if cap_slope is None else error.mul_(cap_slope)
     return top, total, picked, error.mul_(factor * head.logit_scale).to(product.dtype)
 
 
