@@ -1,6 +1,10 @@
-"""How the emitted program grows with a model's depth: its length, and its first compiled step on two CPU ranks."""
+"""How the emitted program grows with a model's depth: its length, and its first compiled step on two CPU ranks.
+
+It also compares the memory that a step allocates on a CPU with the report's.
+"""
 
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -58,7 +62,26 @@ def first_step(module):
         return time.perf_counter() - start
 
 
+def memory(layout, **config):
+    """The report's peak, and that of the allocations which the profiler sees."""
+    config = SIZES | dict(model_type="llama", num_hidden_layers=4, hidden_size=128, intermediate_size=384) | config
+    plan = api.plan(config | {"vocab_size": 4000}, 1, 8, seq=512, layout=WHOLE | dict(dp=1, micro_batch=4) | layout)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        api.export_torch(plan.lowered, folder)
+        program = runpy.run_path(f"{folder}/program.py")["Program"](compile=bool(layout.get("compiled")))
+        feeds = dict.fromkeys(("input_ids", "labels"), torch.randint(4000, (2, 4, 512)))
+        program.step(feeds)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            program.step(feeds)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    allocated = max(np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]))
+    return plan.peak_bytes / 1e6, (allocated + sum(tensor.nbytes for tensor in program.rank.state.values())) / 1e6
+
+
 if __name__ == "__main__":
+    for layout in ({}, {"fused_loss": 0}, {"recompute": "full"}, {"compiled": 1}):
+        ratio(f"memory, {layout}: measured against the report", *reversed(memory(layout)), 1.1, "MB")
+    ratio("the same with experts", *reversed(memory({}, model_type="mixtral", num_local_experts=4)), 1.1, "MB")
     for label, layout in LAYOUTS.items():
         ratio(f"Llama, {label}: 48 layers against 12", *(length(llama(n, layout)) for n in (48, 12)), 1.25, "lines")
     ratio("Gemma 3, imported: 48 layers against 12", length(gemma(48)), length(gemma(12)), 1.25, "lines")

@@ -37,7 +37,11 @@ def test_pytorch_gives_the_same_numbers(case, runtime):
             op.remove()
     expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
     exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)
-    actual = names["Program"]().step({name: storable(array) for name, array in feeds.items()})
+    # Dynamo has to follow each op without a break.
+    is_traced = case is next(one for one in CASES if one.op == case.op)
+    actual = names["Program"](compile=is_traced and "eager").step(
+        {name: storable(array) for name, array in feeds.items()}
+    )
     for name, ours in expected.outputs.items():
         assert (tuple(actual[name].shape), str(actual[name].dtype)) == (ours.shape, f"torch.{ours.dtype.name}")
         if not random_ids(module):

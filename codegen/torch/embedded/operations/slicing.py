@@ -52,7 +52,8 @@ def set_value_with_tensor(
 ) -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
     view, backwards = strided(out, axes, starts, ends, steps)
-    shape, dropped = list[int](), [axis % x.ndim for axis in decrease_axes]
+    shape: list[int] = []
+    dropped = [axis % x.ndim for axis in decrease_axes]
     for axis, size in enumerate(view.shape):
         shape += [1] * none_axes.count(axis) + [size] * (axis not in dropped)
     shape += [1 for axis in none_axes if axis >= x.ndim]
