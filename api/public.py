@@ -13,7 +13,8 @@ from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.opdef.rule import Rule, factors
 from ..dialects.opdef.schema import Attr, Call
-from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, WritesInPlace
+from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, IsProduct, IsView, WritesInPlace
+from ..dialects.opdef.work import Kernel
 from ..formats.paddle.models import from_paddle
 from ..formats.torch.plans import plan_from_transformers
 from ..kernels.dispatch import kernel
@@ -85,6 +86,9 @@ __all__ = [
     "FuseAttention",
     "GradientMerge",
     "Inline",
+    "IsProduct",
+    "IsView",
+    "Kernel",
     "LegalizeForPaddle",
     "Link",
     "LowerReshard",

@@ -90,7 +90,7 @@ def model_flops(program: Op, execution: Execution) -> float:
     """Those of all the program's ranks in products, without what is recomputed."""
     ranks, total = ranks_of(program), 0.0
     for op, count in _runs(execution).items():
-        if (op.definition.forward or op.definition).precision == "low" and "bwd_recompute_id" not in op.attributes:
+        if op.definition.is_product and "bwd_recompute_id" not in op.attributes:
             flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
             total += count * len(ranks) * flops * _NOT_REPEATED.get(type(op), 1)
     return total

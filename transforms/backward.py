@@ -142,7 +142,7 @@ class _Differentiator:
         except PirError as error:
             raise error.located(op) from None
         self.refuse_overwritten(op, position, b.ops)
-        if definition.precision == "low" and b.ops:
+        if definition.is_product and b.ops:
             split_like_forward(b.ops[-1], op)
         for name, members in needed.items():
             gradient = gradients.get(name)

@@ -9,13 +9,14 @@ from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.schema import Call
+from ...dialects.opdef.work import Kernel
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
 from ..execution.storage import Buffer, buffer_spec
 from ..execution.views import is_elementwise, is_view
 from .cluster import Cluster
-from .kernels import Kernel, op_seconds
+from .kernels import kernel_seconds, op_seconds
 
 
 def is_priced(op: Op) -> bool:
@@ -32,7 +33,7 @@ def _runs(op: Op) -> bool:
 def _fuses(op: Op) -> bool:
     """A compiler writes its own kernels for all but products."""
     definition = op.definition.forward or op.definition
-    is_product = definition.precision == "low" and "embedding" not in definition.name
+    is_product = definition.is_product and not definition.looks_up
     is_barrier = definition.communicates or definition.views
     return is_priced(op) and not is_product and not is_barrier
 
@@ -100,7 +101,7 @@ class Computing:
         for chain in self.chains:
             apart = sum(found.pop(op, 0.0) for op in chain)
             arithmetic = sum(op.definition.flops(call_of(op)) for op in chain)
-            found[chain[-1]] = min(apart, Kernel(self._traffic(chain), 0, arithmetic).seconds(cluster))
+            found[chain[-1]] = min(apart, kernel_seconds(Kernel(self._traffic(chain), 0, arithmetic), cluster))
         return found
 
     def _is_strided(self, op: Op) -> bool:

@@ -12,18 +12,19 @@ from ...core.caching import bounded_cache
 from ...dialects.dist.tensors import LOW
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.operation import Op, is_list, kind_of, spec_of, users_of
-from ...dialects.pd_op import AdamInplaceOp, AdamwInplaceOp, AddInplaceOp, CastOp, MultiplyOp, ScaleOp, SquaredL2NormOp
+from ...dialects.pd_op import (
+    AdamInplaceOp,
+    AdamwInplaceOp,
+    AddInplaceOp,
+    CastOp,
+    MultiplyOp,
+    ScaleOp,
+    SquaredL2NormOp,
+    SubtractGradOp,
+)
 from ...dialects.pd_op.elementwise import Elementwise
 from .order import read_values
 from .storage import Buffer, Storage, buffer_spec
-
-_REGROUPING = {name + end for name in ("reshape", "flatten", "squeeze", "unsqueeze") for end in ("", "_grad")}
-_CUTTING = {"slice", "split", "split_with_num", "concat_grad", "stack_grad"}
-_TRANSPOSING = {"transpose", "transpose_grad"}
-# Their results are the incoming gradient, unless that has to be summed or negated.
-_PASSING = {"assign", "assign_grad", "memcpy", "expand_grad", "add_grad", "subtract_grad"}
-_REPEATING = {"expand", "sum_grad", "mean_grad", "full", "full_like", "full_with_tensor"}
-_VIEWS = _REGROUPING | _CUTTING | _TRANSPOSING | _PASSING | _REPEATING
 
 
 def short_name(op: Op) -> str:
@@ -34,9 +35,8 @@ def short_name(op: Op) -> str:
 
 def is_view(op: Op) -> bool:
     """Whether its results may share an operand's memory."""
-    return not op.definition.inplace and (
-        short_name(op) in _VIEWS or is_widened_by_reader(op) or is_scaled_by_reader(op)
-    )
+    is_shared = op.definition.strides is not None or is_widened_by_reader(op) or is_scaled_by_reader(op)
+    return is_shared and not op.definition.inplace
 
 
 def is_widened_by_reader(op: Op) -> bool:
@@ -73,7 +73,7 @@ def is_scaled_by_reader(op: Op) -> bool:
 
 
 def repeats_elements(op: Op) -> bool:
-    return short_name(op) in _REPEATING
+    return op.definition.strides == "repeated"
 
 
 def is_elementwise(op: Op) -> bool:
@@ -166,17 +166,18 @@ class Views:
                     self._strides[result] = strides
 
     def _strides_after(self, op: Op, source: Any, result: Buffer) -> Shape | None:
-        name, to = short_name(op), _shape(result)
-        if source is None or name in _REPEATING:
+        how, to = op.definition.strides, _shape(result)
+        if source is None or how == "repeated":
             return (0,) * len(to)
         shape, strides = _shape(source), self.strides(source)
-        if name in _TRANSPOSING:
+        if how == "transposed":
             perm = [axis % len(to) for axis in op.attr("perm")]
-            return tuple(strides[perm[dim] if name == "transpose" else perm.index(dim)] for dim in range(len(to)))
-        if name in _CUTTING:
+            return tuple(strides[perm.index(dim) if op.definition.forward else perm[dim]] for dim in range(len(to)))
+        if how == "cut":
             return strides if len(shape) == len(to) else tuple(2 * stride for stride in _dense(to))
-        is_negated = name == "subtract_grad" and result is op.results[1]
-        return _regrouped(shape, strides, to) if name in _REGROUPING or (shape == to and not is_negated) else None
+        # An incoming gradient passes as it is, unless it has to be summed or negated.
+        is_negated = isinstance(op, SubtractGradOp) and result is op.y_grad
+        return _regrouped(shape, strides, to) if how == "regrouped" or (shape == to and not is_negated) else None
 
     def _keep_order(self, op: Op) -> None:
         for result in (result for result in self.made_by(op) if result not in self.written):

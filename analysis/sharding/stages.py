@@ -57,7 +57,7 @@ def places_of(ops: Sequence[Op], meshes: Mapping[Op, Mesh], stages: Sequence[Mes
             places[op] = chunk_of(op) * count + index[meshes[op]]
         elif gradients:
             places[op] = at_most(min(gradients), op)
-        elif makers or (op in spine and (op.definition.precision == "low" or any(map(is_weight, inputs)))):
+        elif makers or (op in spine and (op.definition.is_product or any(map(is_weight, inputs)))):
             places[op] = earliest[op]
         else:
             floating.append(op)

@@ -20,25 +20,8 @@ from ...dialects.opdef.operation import Op, ops_of, plain_of, producer, spec_of,
 from ...dialects.opdef.rule import WHOLE, Rule
 from ...dialects.opdef.schema import Call, NotConstant
 from ...dialects.opdef.values import value_key
+from ...dialects.pd_op.elementwise import Copy
 from ...dialects.pir.module import inputs_of, is_random, specs_in
-
-_REGROUPINGS = {
-    f"pd_op.{name}{end}" for name in ("reshape", "flatten", "squeeze", "unsqueeze") for end in ("", "_grad")
-}
-_COPIES = {"pd_op.assign", "pd_op.assign_grad", "pd_op.memcpy", "pd_op.assign_out_"}
-# They say where an op runs or what a type says already, or they are checked as positions.
-_UNCOMPARED = {"place", "dtype", "infer_flags", "vocab_size", "rows", "start_index", "query_offset", "first_expert"}
-_SHAPED = ("expand", "uniform", "gaussian", "truncated_gaussian_random", "full_with_tensor", "assign_value")
-# Their `localize` does nothing that the result's type does not say, or the proof has what else it does.
-_UNDERSTOOD = (*_SHAPED, "mean", "softmax", "log_softmax", "cross_entropy_with_softmax", "max", "min", "expert_ffn")
-# The operand and the dimension by whose positions an op counts.
-_POSITIONAL = {
-    "embedding": "weight",
-    "c_embedding": "weight",
-    "flash_attn": "q",
-    "take_along_axis": "arr",
-    "put_along_axis": "arr",
-}
 
 
 class Side(NamedTuple):
@@ -75,12 +58,10 @@ def name_for(op: Op) -> str:
     return (op.definition.pure_form or op.definition).name.replace("assign_value_", "assign_value")
 
 
-def _positional_factor(base: str, call: Call, dims: Mapping[str, str]) -> str | None:
-    port = _POSITIONAL.get(base, "")
+def _positional_factor(call: Call, dims: Mapping[str, str]) -> str | None:
+    port, axis = (call.definition.forward or call.definition).counts_along(call) or ("", 0)
     letters = dims.get(port) or dims.get(f"{port}_grad")
-    if base == "cross_entropy_with_softmax" and call.definition.forward and not call.soft_label:
-        return dims["softmax"][call.axis]
-    return letters and letters[call.arguments.get("axis", int(base == "flash_attn"))]
+    return letters and letters[axis]
 
 
 def _rule(space: Space) -> Rule:
@@ -99,14 +80,14 @@ def _rule(space: Space) -> Rule:
 @bounded_cache
 def _form(space: Space, name: str) -> Form:
     call, rule = space.call, _rule(space)
-    definition = call.definition.forward or call.definition.pure_form or call.definition
-    base = definition.short_name if definition.dialect in ("pd_op", "pir") else definition.name
+    definition = call.definition
 
     def side(index: int, slot: Slot) -> Side:
         assert slot.spec is not None
         dims = slot.dims or WHOLE * slot.spec.ndim
         # Ids outside its rows give zeros, so a table may be split further.
-        dims = "v" + dims[1:] if base == "c_embedding" and slot.port.name.startswith("weight") else dims
+        is_tile = definition.looks_up and definition.position and slot.port.name.startswith("weight")
+        dims = "v" + dims[1:] if is_tile else dims
         return Side(index, slot.port.name, dims, slot.spec.shape, kind_of_number(slot.spec.dtype))
 
     def is_read(slot: Slot) -> bool:
@@ -116,19 +97,16 @@ def _form(space: Space, name: str) -> Form:
     inputs = tuple(side(index, slot) for index, slot in enumerate(space.operands) if is_read(slot))
     results = tuple(side(index, slot) for index, slot in enumerate(space.results) if slot.spec)
     names = [*call.definition.attrs, *(port.name for _, port in call.definition.settings)]
-    ignored = _UNCOMPARED | ({"shape"} if base.removesuffix("_") in _SHAPED else set())
+    # A position is checked against the rank's tile instead.
+    ignored = (*definition.restated, definition.position)
     settings = {n: call.arguments[n] for n in names if n not in ignored and call.arguments[n] is not NotConstant}
     whole = {factor for factor, count in rule.exchanged.items() if count} | rule.along.keys()
-    if localizer_of(call.definition) and base not in (*_UNDERSTOOD, *_POSITIONAL, "reshape"):
+    if localizer_of(call.definition) and not definition.is_proved_split:
         whole |= space.sizes.keys()
-    positional = _positional_factor(base, call, {one.port: one.dims for one in (*inputs, *results)})
+    positional = _positional_factor(call, {one.port: one.dims for one in (*inputs, *results)})
     unruled = frozenset(index for index, slot in enumerate(space.results) if slot.dims is None)
     shapes = tuple((one.at, one.shape, one.dtype) for one in (*inputs, *results))
-    exact = tuple(
-        (n, value_key(call.arguments[n]))
-        for n in names
-        if n in settings or n in ("start_index", "query_offset", "first_expert")
-    )
+    exact = tuple((n, value_key(call.arguments[n])) for n in names if n in settings or n == definition.position)
     return Form(name, settings, inputs, results, unruled, rule, frozenset(whole), positional, (name, exact, shapes))
 
 
@@ -163,7 +141,7 @@ def verify_settings(op: Op) -> None:
             specs = [spec for spec in specs_in(op.operand_values[index : index + 1]) if spec]
             is_number = port.mark == "ints" or sum(math.prod(spec.shape) for spec in specs) == 1
             is_whole = port.mark == "float" or not any(spec.is_float for spec in specs)
-            if not (is_number and is_whole) or name_for(op) in _REGROUPINGS:
+            if not (is_number and is_whole) or op.definition.strides == "regrouped":
                 raise PirError(f"the {port.name} of {op.name} is not known before the run", op)
 
 
@@ -181,34 +159,25 @@ def fill_of(op: Op) -> Any:
 
 
 def regrouped_operand(op: Op) -> SSAValue | None:
-    return op.operand("out_grad" if op.definition.forward else "x") if name_for(op) in _REGROUPINGS else None
+    is_regrouped = op.definition.strides == "regrouped"
+    return op.operand("out_grad" if op.definition.forward else "x") if is_regrouped else None
 
 
 def copied_operand(op: Op) -> SSAValue | None:
     """The operand that the op yields as it is, in exact arithmetic."""
-    name = name_for(op)
-    if name in _COPIES or op.definition.is_reshard:
+    if isinstance(op.definition.forward or op.definition, Copy) or op.definition.is_reshard:
         return op.operand_values[0]
-    if name not in (
-        "pd_op.cast",
-        "pd_op.transpose",
-        "pd_op.transpose_grad",
-        "pd_op.scale",
-        "pd_op.set_value_with_tensor",
-    ):
-        return None
-    c = call_of(op)
+    name = name_for(op)
     if name == "pd_op.set_value_with_tensor":
+        c = call_of(op)
         is_all = not c.axes and (c.values.shape == c.x.shape or fill_of(producer(op.operand_values[1])) is not None)
         return op.operand_values[1] if is_all else None
     if name == "pd_op.cast":
-        is_copy = kind_of_number(c.x.dtype) == kind_of_number(c.out.dtype)
+        is_copy = kind_of_number(call_of(op).x.dtype) == kind_of_number(call_of(op).out.dtype)
+    elif name == "pd_op.scale":
+        is_copy = call_of(op).arguments["scale"] == 1 and not call_of(op).bias
     else:
-        is_copy = (
-            c.arguments["scale"] == 1 and not c.bias
-            if name == "pd_op.scale"
-            else list(c.perm) == list(range(len(c.perm)))
-        )
+        is_copy = op.definition.strides == "transposed" and call_of(op).perm == tuple(range(len(call_of(op).perm)))
     return op.operand_values[0] if is_copy else None
 
 
@@ -240,7 +209,8 @@ def region_key(op: Op) -> Hashable:
     for inner in walk([op]):
         blocks = [block for region in inner.regions for block in region.blocks]
         require(inner.definition.is_known and not draws(inner), "a region holds an op that is unknown or random")
-        attrs = tuple(value_key(call_of(inner).arguments[name]) for name in inner.definition.attrs if name != "place")
+        names = (name for name in inner.definition.attrs if name not in inner.definition.restated)
+        attrs = tuple(value_key(call_of(inner).arguments[name]) for name in names)
         sizes = tuple(len(ops_of(block)) for block in blocks)
         lines.append((inner.name, attrs, sizes, *map(numbers.get, inner.operand_values), *map(plain_of, inner.results)))
         for value in (*inner.results, *(argument for block in blocks for argument in block.args)):

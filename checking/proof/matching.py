@@ -13,6 +13,7 @@ from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer
+from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
 from ...dialects.pd_op.attention import first_position
 from .forms import Form, form_of, is_alike, rounded, stream_of
 from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, same_for
@@ -74,10 +75,10 @@ class Told(NamedTuple):
 
 def counts_from(op: Op) -> Any:
     """The position that an op's attributes give to the first row of its table, or to its first query."""
-    given = call_of(op).arguments
-    if "query_offset" in given:
-        return first_position(given["query_offset"], given["q"].shape[1], given["k"].shape[1])
-    return given.get("start_index")
+    c, name = call_of(op), op.definition.position
+    if isinstance(op, FlashAttnOp | FlashAttnGradOp):
+        return first_position(c.query_offset, c.q.shape[1], c.k.shape[1])
+    return c.arguments.get(name) if name else None
 
 
 def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:

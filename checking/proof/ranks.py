@@ -18,6 +18,7 @@ from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
 from ...dialects.opdef.rule import WHOLE
+from ...dialects.pir import ExpertFfnGradOp, ExpertFfnOp
 from ...dialects.pir.module import body_ops, inputs_of, inside, layout_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
 from .experts import run_at_experts
@@ -187,14 +188,13 @@ class Relations:
         own = [results[side.at] for side in form.results]
         if all(held.is_empty for held in own) and form.name != "pd_op.slice":
             return inputs
-        if "first_expert" in op.definition.attrs and inputs[1].routed:
+        if isinstance(op, ExpertFfnOp | ExpertFfnGradOp) and inputs[1].routed:
             run_at_experts(self.source, form, inputs, self.by_rank(call_of(op).first_expert), own)
             return inputs
         if op.definition.is_optimizer and not self.source.scales_loss:
             form, inputs = self._never_skipped(form, inputs)
-        if not call_of(op).arguments.get("first_expert"):
-            for held, tiles in zip(own, matched(self.source, op, form, inputs, self._told(op), self.count)):
-                held.tiles = tiles
+        for held, tiles in zip(own, matched(self.source, op, form, inputs, self._told(op), self.count)):
+            held.tiles = tiles
         self._fold(op, form, inputs, own)
         rule = OWN_RULES.get(form.name)
         if rule:

@@ -19,7 +19,7 @@ from ...dialects.opdef.definition import has_formula
 from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of, users_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
-from ...dialects.pir import WaitOp, YieldOp
+from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp, WaitOp, YieldOp
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
 from .arguments import Arguments, number_in
@@ -234,7 +234,7 @@ class Writer:
             yield self._wait(op)
             self.fresh.clear()
         elif not definition.views and not is_scaled_by_reader(op):
-            is_routed = "rows" in op.attributes
+            is_routed = isinstance(op, AllToAllVOp | ExpertFfnOp | ExpertFfnGradOp)
             require(is_routed or all(spec.is_static for spec in specs_in(op.results) if spec), "its size is dynamic")
             a = Arguments(op, self)
             if definition.inplace and len(definition.inplace) == len(op.results):

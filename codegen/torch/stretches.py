@@ -16,7 +16,7 @@ from .values import LocalNames, Statement, Values, assignment, reference, refere
 
 def _may_fuse(op: Op) -> bool:
     is_large = any(spec and spec.size > 1 for spec in specs_in([*op.operand_values, *op.results]))
-    return is_large and not is_view(op) and (op.definition.forward or op.definition).precision != "low"
+    return is_large and not is_view(op) and not op.definition.is_product
 
 
 def _is_worth_compiling(statements: Sequence[Statement]) -> bool:

@@ -52,7 +52,7 @@ class DistReshape(OpDef):
     """Reshapes each rank's tile to its tile of the result type."""
 
     name = "dist.dist_reshape"
-    is_replaceable = True
+    may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         require(c.results, "needs a result type")
@@ -64,7 +64,7 @@ class _Pieces(OpDef):
     """Its `op_dist_attr` is part of its meaning, since it says which piece is which. No data moves."""
 
     signature = "->"
-    variadic = is_replaceable = True
+    variadic = may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         require(c.results and c.inputs, "needs an operand and a result type")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from .local import Local
 from .operation import Op, spec_of
 from .schema import DEFINITIONS, Call, OpSchema, register
 from .terms import Term
+from .work import Kernel
 
 # What stands for an op's results: a value, a list of them for a list or for several results, or None.
 Emitted = SSAValue | Sequence[SSAValue | Sequence[SSAValue] | None] | None
@@ -29,6 +30,9 @@ class OpDef(OpSchema):
     def __init_subclass__(cls) -> None:
         if "name" not in cls.__dict__:
             return
+        # Either of the two implies the other.
+        if cls.is_product or cls.precision == "low":
+            cls.is_product, cls.precision = True, cls.precision or "low"
         definition = cls()
         register(definition)
         if cls.pure_form is not None:
@@ -70,6 +74,13 @@ class OpDef(OpSchema):
         """The gradient op's `formula`."""
         raise NotImplementedError
 
+    def kernels(self, c: Call) -> Iterable[Kernel]:
+        """What a device runs for the op. The default is one kernel, which passes over each tensor once."""
+        raise NotImplementedError
+
+    def grad_kernels(self, g: Call) -> Iterable[Kernel]:
+        raise NotImplementedError
+
     @property
     def is_differentiable(self) -> bool:
         return self.grad is not None or type(self).backward is not OpDef.backward
@@ -82,7 +93,7 @@ def define(name: str, base: type[OpDef], doc: str, **fields: object) -> OpSchema
 
 
 @bounded_cache
-def _hook(definition: OpSchema, name: str) -> Any:
+def hook_of(definition: OpSchema, name: str) -> Any:
     """The method that a definition overrides. A gradient op's is `grad_<name>` of its forward op."""
     for owner, method in ((definition.forward, f"grad_{name}"), (definition, name)):
         if isinstance(owner, OpDef) and getattr(type(owner), method) is not getattr(OpDef, method):
@@ -92,11 +103,11 @@ def _hook(definition: OpSchema, name: str) -> Any:
 
 def localizer_of(definition: OpSchema) -> Callable[[Call, Local], Emitted] | None:
     """The hook that adapts an op to one rank's tiles, if it has one."""
-    return _hook(definition, "localize")
+    return hook_of(definition, "localize")
 
 
 def has_formula(definition: OpSchema) -> bool:
-    return _hook(definition, "formula") is not None
+    return hook_of(definition, "formula") is not None
 
 
 def emit_formula(b: Emitter, op: Op, operands: Sequence[SSAValue] | None = None) -> list[SSAValue | None]:
@@ -105,6 +116,6 @@ def emit_formula(b: Emitter, op: Op, operands: Sequence[SSAValue] | None = None)
     terms: dict[str, Term | None] = dict.fromkeys(definition.operand_index)
     for port, value in zip(definition.operands, op.operand_values if operands is None else operands):
         terms[port.name] = spec_of(value) and Term(b, value)
-    found = _hook(definition, "formula")(c, SimpleNamespace(**terms))
+    found = hook_of(definition, "formula")(c, SimpleNamespace(**terms))
     pairs = zip([found] if isinstance(found, Term) else found, map(spec_of, op.results), strict=True)
     return [spec and term.to(spec.dtype).value for term, spec in pairs]

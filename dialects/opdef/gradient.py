@@ -13,6 +13,9 @@ from .emit import Emitter
 from .rule import WHOLE, Rule
 from .schema import DEFINITIONS, Call, Inferred, NotConstant, OpSchema
 
+# What a gradient op has in common with its forward op.
+_SHARED = ("is_product", "looks_up", "precision", "wide_ports", "is_fused", "restated", "position", "is_proved_split")
+
 
 class Gradient(OpSchema):
     @property
@@ -93,10 +96,9 @@ def gradient_of(forward: OpSchema) -> OpSchema:
         "__doc__": f"The gradient of `{forward.short_name}`.",
         "signature": forward.grad,
         "attrs": forward.attrs if forward.grad_attrs is None else forward.grad_attrs,
-        "precision": forward.precision,
-        "wide_ports": forward.wide_ports,
-        "is_fused": forward.is_fused,
+        "strides": forward.grad_strides,
         "forward": forward,
+        **{name: getattr(forward, name) for name in _SHARED},
     }
     return type("Gradient", (Gradient,), fields)()
 

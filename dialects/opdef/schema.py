@@ -20,6 +20,8 @@ DEFINITIONS: dict[str, OpSchema] = {}
 
 # What `infer` gives: the result's kind, or a list with one for each result.
 Inferred = Kind | list[Kind]
+# A result has its operand's elements in another shape, some of them, in another order, as they are, or repeated.
+Strides = Literal["regrouped", "cut", "transposed", "passed", "repeated"]
 
 
 @dataclass(frozen=True)
@@ -125,12 +127,26 @@ class OpSchema:
     has_inplace_form: ClassVar[bool] = False
     # The op stays although nothing uses its results.
     has_effect: ClassVar[bool] = False
+    # It contracts its operands, as a matrix product, a convolution and attention do. Its precision is then "low". Such
+    # ops decide placements and stages, and count towards MFU.
+    is_product: ClassVar[bool] = False
+    # It is a product with a one-hot matrix, which only copies rows.
+    looks_up: ClassVar[bool] = False
+    # How its results, and those of its gradient op, are views where tensors have strides.
+    strides: ClassVar[Strides | None] = None
+    grad_strides: ClassVar[Strides | None] = None
     # Under mixed precision, "low" ops get 16-bit operands and "high" ops float32 ones. The rest follow theirs.
     precision: ClassVar[Literal["low", "high"] | None] = None
     # The operands and results, of this op and of its gradient op, that stay in float32 although the op is "low".
     wide_ports: ClassVar[Sequence[str]] = ()
     # The emitted PyTorch program runs it as a whole, even if it has a formula. Only such an op has a `workspace`.
     is_fused: ClassVar[bool] = False
+    # The attributes and settings that only restate a type or a device. The proof compares all others.
+    restated: ClassVar[Sequence[str]] = ()
+    # The attribute that says where the rank's tile begins, along the dimension that `counts_along` names.
+    position: ClassVar[str | None] = None
+    # The proof can follow the op although `localize` adapts it: that only adapts types and positions, or has a lemma.
+    is_proved_split: ClassVar[bool] = False
     # The members of its lists may be on different meshes, and each rank sees only its own.
     spans_meshes: ClassVar[bool] = False
     # Any number of operands and results, which the signature does not name.
@@ -161,8 +177,8 @@ class OpSchema:
     logits: ClassVar[str | None] = None
     # The gradient op draws this op's random numbers again.
     grad_redraws: ClassVar[bool] = False
-    # The op came after the first release, so a user's own definition of it still takes its place.
-    is_replaceable: ClassVar[bool] = False
+    # A user's own definition of this name takes its place.
+    may_be_redefined: ClassVar[bool] = False
     # The op is an optimizer's update, with operands `param` and `grad`.
     is_optimizer: ClassVar[bool] = False
     # For a communication op of a dense program: all_reduce, all_gather, reduce_scatter, all_to_all, broadcast,
@@ -217,6 +233,10 @@ class OpSchema:
         """The bytes that the op, or its gradient op, holds only while it runs."""
         return 0
 
+    def counts_along(self, c: Call) -> tuple[str, int] | None:
+        """The operand and the dimension on whose positions the result depends, also for the gradient op's call."""
+        return None
+
     def is_random(self, c: Call) -> bool:
         return False
 
@@ -246,7 +266,7 @@ def register(definition: OpSchema) -> None:
     if (
         earlier is not None
         and earlier.is_known
-        and not (earlier.forward or earlier.pure_form or earlier).is_replaceable
+        and not (earlier.forward or earlier.pure_form or earlier).may_be_redefined
     ):
         raise PirError(f"the op {definition.name} is defined twice", hint="give yours a name in a dialect of your own")
     DEFINITIONS[definition.name] = definition

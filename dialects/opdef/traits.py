@@ -44,6 +44,14 @@ class DrawsRandomNumbers(MemoryEffect):
         return _allocations(op)
 
 
+class IsProduct(OpTrait):
+    """The op contracts its operands, as a matrix product, a convolution and attention do."""
+
+
+class IsView(OpTrait):
+    """Where tensors have strides, the op's results may share an operand's memory."""
+
+
 class UsesBuffers(MemoryEffect):
     """Qualifies `Pure`: a tensor is a buffer, which another op may overwrite or keep as a variable."""
 
@@ -82,6 +90,8 @@ def traits_of(definition: OpSchema) -> list[OpTrait]:
     if not found and not definition.has_effect and not definition.declares:
         found = [traits.Pure(), UsesBuffers()]
     table = [
+        (definition.is_product, IsProduct()),
+        (definition.strides and not definition.inplace, IsView()),
         (definition.has_regions, traits.NoTerminator()),
         (definition.is_isolated, traits.IsolatedFromAbove()),
         (definition.is_terminator, traits.IsTerminator()),

@@ -12,6 +12,7 @@ from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
+from ..opdef.work import picking, scattering
 from .indexing import require_indices
 from .shapes import axis_of
 
@@ -54,7 +55,9 @@ class TakeAlongAxis(OpDef):
     signature = "arr, indices -> out"
     attrs = {"axis": Attr("i32")}
     grad = "arr:shape, indices, out_grad -> arr_grad"
-    is_replaceable = True
+    may_be_redefined = True
+    is_proved_split = True
+    kernels, grad_kernels = picking, scattering
 
     def infer(self, c: Call) -> Inferred:
         _check_indices(c)
@@ -93,6 +96,9 @@ class TakeAlongAxis(OpDef):
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"indices": c.arr.shape[c.axis]}
 
+    def counts_along(self, c: Call) -> tuple[str, int]:
+        return "arr", c.axis
+
 
 class PutAlongAxis(OpDef):
     """`arr`, with `values` at `indices` along `axis`. Of two that are assigned, the later stays.
@@ -103,7 +109,8 @@ class PutAlongAxis(OpDef):
     name = "pd_op.put_along_axis"
     signature = "arr, indices, values -> out"
     attrs = {"axis": Attr("i32"), "reduce": Attr("str", "assign"), "include_self": Attr("bool", True)}
-    is_replaceable = True
+    may_be_redefined = True
+    is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
         _check_indices(c)
@@ -134,6 +141,9 @@ class PutAlongAxis(OpDef):
         terms = (Term(b, value) for value in (v.arr, v.indices, v.values, v.out, v.out_grad))
         arr_grad, values_grad = _put_gradients(c, *terms)
         return {"arr": arr_grad.value, "values": values_grad.value}
+
+    def counts_along(self, c: Call) -> tuple[str, int]:
+        return "arr", c.axis
 
 
 def _put_gradients(c: Call, arr: Term, indices: Term, values: Term, out: Term, grad: Term) -> tuple[Term, Term]:
@@ -186,7 +196,7 @@ class Argsort(OpDef):
     signature = "x -> out, indices"
     attrs = {"axis": Attr("i32", -1), "descending": Attr("bool", False), "stable": Attr("bool", False)}
     grad = "indices, x:shape, out_grad -> x_grad"
-    is_replaceable = True
+    may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         axis_of(c.axis, max(c.x.ndim, 1))

@@ -64,7 +64,7 @@ def _gradient_outside(c: Call, b: Emitter, v: SimpleNamespace) -> SSAValue:
 
 class _Assignment(OpDef):
     has_inplace_form = True
-    is_replaceable = True
+    may_be_redefined = True
 
     def flops(self, c: Call) -> int:
         return 0

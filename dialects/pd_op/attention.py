@@ -16,6 +16,7 @@ from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, broadcast_dims
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
+from ..opdef.work import Kernel, traffic_of
 from .normalization import require_floats
 from .shapes import common_dtype, same_shape, same_size
 
@@ -79,9 +80,11 @@ class FlashAttn(OpDef):
     }
     grad = "q, k, v, out, softmax_lse, seed_offset, attn_mask?, out_grad -> q_grad, k_grad, v_grad"
     grad_attrs = {"dropout": attrs["dropout"], "causal": attrs["causal"], **EXTENSIONS}
-    precision = "low"
+    is_product = True
     wide_ports = ("softmax_lse",)
-    grad_redraws = is_replaceable = True
+    grad_redraws = may_be_redefined = True
+    position = "query_offset"
+    is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
         require(c.q.ndim == c.k.ndim == c.v.ndim == 4, f"q, k and v need 4 dimensions, but are {c.q}, {c.k} and {c.v}")
@@ -145,6 +148,18 @@ class FlashAttn(OpDef):
     def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         # Paddle's kernel writes all three gradients.
         return super().backward(c, b, v, ("q", "k", "v"))
+
+    def counts_along(self, c: Call) -> tuple[str, int]:
+        return "q", 1
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        widths = c.q.shape[3] + c.v.shape[3]
+        keys = self.flops(c) / 2 / max(math.prod(c.q.shape[:3]) * widths, 1)
+        return [Kernel(traffic_of(c), 0, c.definition.flops(c), c.q.dtype, widths / 2, keys=max(keys, 1))]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        """It first takes a product of each row of the output, and sums the queries' gradient in float32."""
+        return [*self.kernels(g), Kernel(2 * g.q.nbytes), Kernel(3 * g.q.nbytes)]
 
 
 def attention(q: Term, k: Term, v: Term, mask: Term | None, scale: float | None, **attrs: object) -> Term:

@@ -11,7 +11,7 @@ from .elementwise import Elementwise, is_fractional
 class _Bitwise(Elementwise):
     signature = "x, y -> out"
     has_inplace_form = False
-    is_replaceable = True
+    may_be_redefined = True
 
     def result_dtype(self, c: Call) -> str:
         require(not is_fractional(c.x), f"takes integers, not {c.x.dtype}")

@@ -112,6 +112,7 @@ class Receive(Communication):
     signature = "-> out"
     attrs = {**_PEER, "out_shape": Attr("i32[]", None), "dtype": Attr("dtype", None)}
     communicates = "recv"
+    restated = ("dtype",)
 
     def infer(self, c: Call) -> Inferred:
         require(c.results, "needs a result type")

@@ -29,6 +29,7 @@ def declared_type(c: Call) -> Spec:
 
 class _Typed(OpDef):
     signature = "-> out"
+    restated = tuple(TYPE_ATTRS)
 
     def infer(self, c: Call) -> Inferred:
         return declared_type(c)
@@ -67,6 +68,7 @@ class Full(_Typed):
 
     name = "pd_op.full"
     attrs = {**TYPE_ATTRS, "value": Attr("scalar")}
+    strides = "repeated"
 
     def constant(self, c: Call) -> tuple[float, ...] | None:
         if not c.out.is_static or c.out.size > _LARGEST_SETTING:
@@ -81,6 +83,7 @@ class FullIntArray(OpDef):
     name = "pd_op.full_int_array"
     signature = "-> out"
     attrs = {"value": Attr("i64[]"), "dtype": Attr("dtype", None), "place": Attr("place", "cpu")}
+    restated = ("dtype", "place")
 
     def infer(self, c: Call) -> Inferred:
         return Spec((len(c.value),), (c.dtype != "Undefined" and c.dtype) or (c.out.dtype if c.results else "int64"))

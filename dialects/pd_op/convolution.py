@@ -10,6 +10,7 @@ from ..dist.tensors import DYNAMIC
 from ..opdef.definition import OpDef
 from ..opdef.rule import Rule
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import Kernel, bytes_of, made_by, product_kernel
 from .shapes import same_size
 
 
@@ -40,8 +41,8 @@ class Conv2d(OpDef):
         "data_format": Attr("str", "NCHW"),
     }
     grad = "input, filter, out_grad -> input_grad, filter_grad"
-    precision = "low"
-    is_replaceable = True
+    is_product = True
+    may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         require(c.input.ndim == c.filter.ndim == 4, f"input is {c.input} and filter {c.filter}; both need 4 dimensions")
@@ -66,3 +67,15 @@ class Conv2d(OpDef):
 
     def flops(self, c: Call) -> int:
         return 2 * c.out.size * math.prod(c.filter.shape[1:])
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        """A filter that is more than a product over the channels wants them last, so the images are transposed."""
+        out, made = c.out_grad if c.definition.forward else c.out, made_by(c)
+        tensors, flops = (c.input, c.filter, out), c.definition.flops(c) / max(len(made), 1)
+        is_transposed = math.prod(c.filter.shape[2:]) > 1 and c.data_format != "NHWC"
+        copies = [Kernel(2 * bytes_of(tensors))] if is_transposed else []
+        products = (product_kernel(flops, tensors, result)._replace(rows=()) for result in made)
+        return [kernel for product in products for kernel in (product, *copies)]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return self.kernels(g)

@@ -29,6 +29,9 @@ def dtype_or(dtype: str | None, default: str) -> str:
 class Shaped(OpDef):
     """An op that fills a tensor of the given `shape`, so that each rank can make its own tile."""
 
+    restated = tuple(TYPE_ATTRS)
+    is_proved_split = True
+
     def infer(self, c: Call) -> Inferred:
         require(min(c.shape, default=0) >= 0, f"the shape {list(c.shape)} holds a negative size")
         return Spec(c.shape, dtype_or(c.dtype, c.out.dtype if c.results else "float32"))
@@ -82,6 +85,8 @@ class FullLike(Movement):
     name = "pd_op.full_like"
     signature = "x:shape, value:float -> out"
     attrs = {"dtype": Attr("dtype", None), "place": PLACE}
+    strides = "repeated"
+    restated = ("dtype", "place")
 
     def infer(self, c: Call) -> Inferred:
         return c.x.with_dtype(dtype_or(c.dtype, c.x.dtype))
@@ -96,6 +101,7 @@ class FullWithTensor(Shaped, Movement):
     name = "pd_op.full_with_tensor"
     signature = "value, shape:ints -> out"
     attrs = {"dtype": Attr("dtype", None)}
+    strides = "repeated"
 
     def infer(self, c: Call) -> Inferred:
         require(c.value.size == 1, f"value should hold one element, but is {c.value}")
@@ -118,6 +124,7 @@ class Arange(Movement):
     name = "pd_op.arange"
     signature = "start:float, end:float, step:float -> out"
     attrs = {"dtype": Attr("dtype", None), "place": PLACE}
+    restated = ("dtype", "place")
 
     def infer(self, c: Call) -> Inferred:
         dtype = dtype_or(c.dtype, c.out.dtype if c.results else "float64")
@@ -135,6 +142,7 @@ class AssignValue(OpDef):
     name = "pd_op.assign_value"
     signature = "-> out"
     attrs = {**TYPE_ATTRS, "shape": Attr("i32[]", None), "values": Attr("scalar[]")}
+    restated = tuple(TYPE_ATTRS)
 
     def infer(self, c: Call) -> Inferred:
         return _filled(c, declared_type(c))
@@ -152,6 +160,7 @@ class AssignValueInPlace(Movement):
     signature = "output -> out"
     attrs = AssignValue.attrs
     inplace = {"out": "output"}
+    restated = tuple(TYPE_ATTRS)
 
     def infer(self, c: Call) -> Inferred:
         return _filled(c, Spec(c.output.shape if c.shape is None else c.shape, dtype_or(c.dtype, c.output.dtype)))

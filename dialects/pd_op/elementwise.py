@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from ..opdef.definition import Gradients, OpDef, define
 from ..opdef.emit import Emitter
 from ..opdef.rule import ADDITIVE, ANY_REDUCTION, Rule, broadcast_dims, factors, whole_at
 from ..opdef.schema import DEFINITIONS, Attr, Call, Inferred, NotConstant
+from ..opdef.work import Kernel, bytes_of, overwriting, summing
 from .shapes import broadcast_shapes, common_dtype, same_shape
 
 
@@ -77,7 +78,37 @@ class _Arithmetic(Binary):
         require(g.arguments.get("axis", -1) == -1, "only axis = -1, which is NumPy's broadcasting, is supported")
 
 
-class Divide(_Arithmetic):
+class Add(_Arithmetic):
+    """`x + y`."""
+
+    name = "pd_op.add"
+    grad = "x:shape, y:shape, out_grad -> x_grad, y_grad"
+    linear = ["x+y"]
+    grad_strides = "passed"
+    grad_kernels = summing
+
+
+class Subtract(Add):
+    """`x - y`."""
+
+    name = "pd_op.subtract"
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return [*summing(self, g), Kernel(2 * g.y_grad.nbytes)] if g.y_grad else summing(self, g)
+
+
+class _Scaling(_Arithmetic):
+    def grad_kernels(self, g: Call) -> Iterator[Kernel]:
+        """A gradient is worked out at the full size, and then summed to that of its operand."""
+        full = g.out_grad
+        for grad, other in ((g.x_grad, g.y), (g.y_grad, g.x)):
+            if grad:
+                yield Kernel(bytes_of([full, other, full]), full.size if 1 < other.size < full.size else 0)
+            if grad and grad.size < full.size:
+                yield Kernel(bytes_of([full, grad]))
+
+
+class Divide(_Scaling):
     """`x / y`. Integers round towards zero."""
 
     name = "pd_op.divide"
@@ -87,10 +118,7 @@ class Divide(_Arithmetic):
         return ["x"] if is_fractional(c.x) else []
 
 
-_SUM = {"grad": "x:shape, y:shape, out_grad -> x_grad, y_grad", "linear": ["x+y"]}
-define("pd_op.add", _Arithmetic, "`x + y`.", **_SUM)
-define("pd_op.subtract", _Arithmetic, "`x - y`.", **_SUM)
-define("pd_op.multiply", _Arithmetic, "`x * y`.", linear=["x", "y"])
+define("pd_op.multiply", _Scaling, "`x * y`.", linear=["x", "y"])
 
 _PLAIN = {"grad_attrs": {}, "has_inplace_form": False}
 define("pd_op.maximum", _Arithmetic, "The larger of `x` and `y`.", linear=["x+y"], carries=("max",), **_PLAIN)
@@ -109,14 +137,14 @@ _unary("sqrt", "The square root.", "out", precision="high")
 _unary("rsqrt", "`1 / sqrt(x)`.", "out", precision="high")
 _unary("reciprocal", "`1 / x`.", "out", precision="high")
 _unary("abs", "The absolute value.", "x", False)
-_unary("log1p", "`log(1 + x)`, precise near 0.", "x", precision="high", is_replaceable=True, has_inplace_form=False)
-_unary("expm1", "`exp(x) - 1`, precise near 0.", "out", precision="high", is_replaceable=True, has_inplace_form=False)
-_ROUNDING = {"grad": "out_grad -> x_grad", "is_replaceable": True, "has_inplace_form": False}
+_unary("log1p", "`log(1 + x)`, precise near 0.", "x", precision="high", may_be_redefined=True, has_inplace_form=False)
+_unary("expm1", "`exp(x) - 1`, precise near 0.", "out", precision="high", may_be_redefined=True, has_inplace_form=False)
+_ROUNDING = {"grad": "out_grad -> x_grad", "may_be_redefined": True, "has_inplace_form": False}
 define("pd_op.floor", Elementwise, "Rounds down. Its gradient is 0.", **_ROUNDING)
 define("pd_op.ceil", Elementwise, "Rounds up. Its gradient is 0.", **_ROUNDING)
 _unary("sin", "The sine.", "x")
 _unary("cos", "The cosine.", "x")
-_unary("atan", "The inverse tangent.", "x", is_replaceable=True, has_inplace_form=False)
+_unary("atan", "The inverse tangent.", "x", may_be_redefined=True, has_inplace_form=False)
 _unary("erf", "The error function.", "x")
 _unary("tanh", "The hyperbolic tangent.", "out")
 _unary("sigmoid", "`1 / (1 + exp(-x))`.", "out")
@@ -184,6 +212,14 @@ class Swiglu(OpDef):
             return Rule(dict.fromkeys(("x", "out"), whole_at(dims, [-1])))
         return Rule(dict.fromkeys(("x", "y", "out"), dims))
 
+    def kernels(self, c: Call) -> list[Kernel]:
+        half = c.x.nbytes if c.y else c.x.nbytes / 2
+        return [Kernel(2 * half), Kernel(3 * half)]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        activation, product = self.kernels(g)
+        return [activation, product, product, product]
+
 
 class Clip(Elementwise):
     """`x`, limited to the range from `min` to `max`."""
@@ -232,6 +268,7 @@ class Cast(Elementwise):
 
     name = "pd_op.cast"
     attrs = {"dtype": Attr("dtype"), "master_grad_cast": Attr("bool", False)}
+    restated = ("dtype",)
 
     def result_dtype(self, c: Call) -> str:
         require(c.dtype != "Undefined", "needs a dtype to cast to")
@@ -247,7 +284,7 @@ class Cast(Elementwise):
         return {"x": b.cast(v.out_grad, dtype=c.x.dtype)} if is_fractional(c.x) and is_fractional(c.out) else {}
 
 
-class _Copy(Elementwise):
+class Copy(Elementwise):
     has_inplace_form = False
     linear = ["x"]
     carries = ANY_REDUCTION
@@ -259,18 +296,20 @@ class _Copy(Elementwise):
         return {"x": b.assign(v.out_grad)}
 
 
-define("pd_op.assign", _Copy, "A copy of `x`.", grad="out_grad -> x_grad", has_inplace_form=True)
-define("pd_op.memcpy", _Copy, "A copy of `x` on another kind of device.", attrs={"dst_place_type": Attr("i32", 0)})
-define("pd_op.share_data_", _Copy, "Another name for the buffer of `x`.", views={"out": "x"})
+_PASSED = {"strides": "passed", "grad_strides": "passed"}
+define("pd_op.assign", Copy, "A copy of `x`.", grad="out_grad -> x_grad", has_inplace_form=True, **_PASSED)
+define("pd_op.memcpy", Copy, "A copy of `x` on another device.", attrs={"dst_place_type": Attr("i32", 0)}, **_PASSED)
+define("pd_op.share_data_", Copy, "Another name for the buffer of `x`.", views={"out": "x"})
 
 
-class AssignOut(_Copy):
+class AssignOut(Copy):
     """Copies `x` into `output`."""
 
     name = "pd_op.assign_out_"
     signature = "x, output -> out"
     inplace = {"out": "output"}
     linear = ["x+output"]
+    kernels = overwriting
 
     def infer(self, c: Call) -> Inferred:
         require(same_shape(c.x.shape, c.output.shape), f"{c.x} cannot be written over {c.output}")
@@ -302,6 +341,9 @@ class AddN(OpDef):
         # Copies, because clipping and unscaling later write over each gradient.
         return {"inputs": [b.assign(v.out_grad) for _ in c.inputs]}
 
+    def kernels(self, c: Call) -> list[Kernel]:
+        return [Kernel(3 * bytes_of([c.out]))] * (len(c.inputs) - 1)
+
 
 define("pd_op.add_n_", AddN, "`add_n`. Its operands are left as they are.", pure_form=DEFINITIONS[AddN.name])
 
@@ -319,6 +361,7 @@ class Fill(_Update):
 
     name = "pd_op.fill_"
     signature = "x, value:float -> out"
+    kernels = overwriting
 
     def linear_in(self, c: Call) -> Sequence[str]:
         return ["x"] if c.arguments["value"] == 0 else []

@@ -10,6 +10,7 @@ from ..opdef.definition import Emitted
 from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import picking, scattering
 from .indexing import require_indices
 from .reshaping import Movement
 
@@ -17,12 +18,17 @@ NO_PADDING = -1
 
 
 class _Lookup(Movement):
-    precision = "low"
+    is_product = looks_up = True
+    is_proved_split = True
+    kernels, grad_kernels = picking, scattering
 
     def infer(self, c: Call) -> Inferred:
         require_indices("x", c.x)
         require(c.weight.ndim == 2, f"weight should be a matrix, not {c.weight}")
         return c.weight.with_shape((*c.x.shape, c.weight.shape[1]))
+
+    def counts_along(self, c: Call) -> tuple[str, int]:
+        return "weight", 0
 
 
 def _lookup_rule(c: Call, rows: str) -> Rule:
@@ -83,6 +89,8 @@ class CEmbedding(_Lookup):
     attrs = {"start_index": Attr("i64", 0), "vocab_size": Attr("i64", -1)}
     grad = "weight:shape, x, out_grad -> weight_grad"
     grad_attrs = {"start_index": attrs["start_index"]}
+    restated = ("vocab_size",)
+    position = "start_index"
 
     def rule(self, c: Call) -> Rule:
         return _lookup_rule(c, WHOLE)

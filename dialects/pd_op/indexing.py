@@ -10,6 +10,7 @@ from ..dist.tiles import Shape
 from ..opdef.definition import define
 from ..opdef.rule import ANY_REDUCTION, WHOLE, Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import picking, scattering
 from .reshaping import Movement, moved
 from .shapes import axis_of
 
@@ -49,6 +50,9 @@ class Slice(Movement):
     signature = "input, starts:ints, ends:ints -> out"
     attrs = {"axes": Attr("i64[]"), "infer_flags": Attr("i64[]", ()), "decrease_axis": Attr("i64[]", ())}
     grad = "input:shape, out_grad, starts:ints, ends:ints -> input_grad"
+    strides = "cut"
+    restated = ("infer_flags",)
+    kernels, grad_kernels = picking, scattering
 
     def infer(self, c: Call) -> Inferred:
         slices = slices_for(c.input.ndim, c.axes, c.starts, c.ends, dropped=c.decrease_axis)
@@ -69,6 +73,7 @@ class StridedSlice(Movement):
     signature = "x, starts:ints, ends:ints, strides:ints -> out"
     attrs = {"axes": Attr("i32[]")}
     grad = "x:shape, out_grad, starts:ints, ends:ints, strides:ints -> x_grad"
+    kernels = picking
 
     def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(sliced_shape(c.x.shape, slices_for(c.x.ndim, c.axes, c.starts, c.ends, c.strides)))
@@ -105,6 +110,7 @@ class Gather(Movement):
     name = "pd_op.gather"
     signature = "x, index, axis:int -> out"
     grad = "x:shape, index, out_grad, axis:int -> x_grad"
+    kernels, grad_kernels = picking, scattering
 
     def infer(self, c: Call) -> Inferred:
         require_indices("index", c.index)

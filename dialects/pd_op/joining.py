@@ -44,6 +44,7 @@ class Concat(Permutation):
     name = "pd_op.concat"
     signature = "x[], axis:int -> out"
     grad = "x[]:shape, out_grad, axis:int -> x_grad[]"
+    grad_strides = "cut"
 
     def infer(self, c: Call) -> Inferred:
         return _concatenated(c.x, c.axis)
@@ -59,6 +60,7 @@ class Stack(Permutation):
     signature = "x[] -> out"
     attrs = {"axis": Attr("i32", 0)}
     grad = "x[]:shape, out_grad -> x_grad[]"
+    grad_strides = "cut"
 
     def infer(self, c: Call) -> Inferred:
         require(c.x, "the list is empty")
@@ -74,6 +76,7 @@ class Stack(Permutation):
 class _Splitting(Permutation):
     grad = "out_grad[], axis:int -> x_grad"
     grad_attrs = {}
+    strides = "cut"
 
     def sizes(self, c: Call, size: int) -> Sequence[int]:
         """The pieces' sizes along the axis."""

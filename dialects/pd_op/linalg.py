@@ -7,6 +7,7 @@ from ..dist.tensors import Spec
 from ..opdef.definition import OpDef
 from ..opdef.rule import Rule, broadcast_dims, factors
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import Kernel, made_by, product_kernel
 from .shapes import broadcast_shapes, common_dtype, same_size
 
 
@@ -24,7 +25,7 @@ class Matmul(OpDef):
     signature = "x, y -> out"
     attrs = {"transpose_x": Attr("bool", False), "transpose_y": Attr("bool", False)}
     grad = "x, y, out_grad -> x_grad, y_grad"
-    precision = "low"
+    is_product = True
 
     def infer(self, c: Call) -> Inferred:
         require(c.x.ndim and c.y.ndim, "the operands need at least one dimension")
@@ -46,3 +47,10 @@ class Matmul(OpDef):
 
     def flops(self, c: Call) -> int:
         return 2 * c.out.size * abs(c.x.shape[-2:][_matrix_dims(c)[0].index("k")])
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        return [product_kernel(self.flops(c), (c.x, c.y, c.out), c.out)]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        made = made_by(g)
+        return [product_kernel(g.definition.flops(g) / len(made), (g.x, g.y, g.out_grad), result) for result in made]

@@ -15,6 +15,7 @@ from ..opdef.local import Local
 from ..opdef.operation import spec_of
 from ..opdef.rule import Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import Kernel
 from .indexing import require_indices
 from .normalization import less_maximum, require_floats, wide_operand
 from .shapes import axis_of, same_shape
@@ -76,6 +77,7 @@ class CrossEntropyWithSoftmax(OpDef):
     grad = "label, softmax, loss_grad -> input_grad"
     precision = "high"
     logits = "input"
+    is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
         return [c.input, _loss_type(c, c.input)]
@@ -141,3 +143,10 @@ class CrossEntropyWithSoftmax(OpDef):
         error = local.subtract(softmax, local.as_dtype(_is_labelled(g, local, "softmax"), spec_of(softmax).dtype))
         input_grad = local.multiply(error, _unless_ignored(g, local, wide_operand(local, "loss_grad"), "softmax"))
         return local.as_dtype(input_grad, g.input_grad.dtype)
+
+    def counts_along(self, c: Call) -> tuple[str, int] | None:
+        return ("softmax", c.axis) if c.definition.forward and not c.soft_label else None
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        """A row of logits does not stay in the cache, so the softmax reads it three times. It is then exponentiated."""
+        return [Kernel(4 * c.input.nbytes), Kernel(2 * c.input.nbytes)]

@@ -15,6 +15,7 @@ from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, factors
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
+from ..opdef.work import Kernel, made_by, normalizing_gradient, traffic_of
 from .reshaping import product
 from .shapes import axis_of, same_shape
 
@@ -44,6 +45,7 @@ class _Softmax(OpDef):
     grad = "out, out_grad -> x_grad"
     logits = "x"
     precision = "high"
+    is_proved_split = True
 
     def emit_split(self, local: Local, shifted: SSAValue, axis: int) -> SSAValue:
         """The result for a split axis, from the operand less its maximum."""
@@ -80,6 +82,12 @@ class _Softmax(OpDef):
         x_grad = self.emit_split_grad(local, wide_operand(local, "out"), wide_operand(local, "out_grad"), g.axis)
         return local.as_dtype(x_grad, g.x_grad.dtype)
 
+    def kernels(self, c: Call) -> list[Kernel]:
+        return [Kernel(traffic_of(c), sum(spec.size for spec in made_by(c)))]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return self.kernels(g)
+
 
 class Softmax(_Softmax):
     """Exponentials that are scaled to sum to 1 along `axis`."""
@@ -115,6 +123,7 @@ class LayerNorm(OpDef):
     attrs = {"epsilon": Attr("f32", 1e-5), "begin_norm_axis": Attr("i32", 1)}
     grad = "x, scale?, bias?:shape, mean, variance, out_grad -> x_grad, scale_grad, bias_grad"
     precision = "high"
+    grad_kernels = normalizing_gradient
 
     def infer(self, c: Call) -> Inferred:
         require_floats("x", c.x)

@@ -119,7 +119,7 @@ class FusedDropoutAdd(OpDef):
     attrs = {"p": Attr("f32"), **Dropout.attrs}
     grad = "seed_offset, out_grad -> x_grad, y_grad"
     grad_attrs = {"p": attrs["p"], **_DROPOUT_ATTRS, "fix_seed": attrs["fix_seed"]}
-    grad_redraws = is_replaceable = True
+    grad_redraws = may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         _check_dropout(c)

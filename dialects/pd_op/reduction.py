@@ -94,6 +94,8 @@ class Sum(_Reduction):
     attrs = {"dtype": Attr("dtype", "Undefined"), **_KEEPDIM}
     grad = "x:shape, out_grad, axis:ints -> x_grad"
     precision = "high"
+    grad_strides = "repeated"
+    restated = ("dtype",)
 
     def result_dtype(self, c: Call) -> str:
         if c.dtype != "Undefined":
@@ -128,6 +130,8 @@ class Mean(_Reduction):
     grad = "x:shape, out_grad, axis:ints -> x_grad"
     precision = "high"
     reduce = "avg"
+    grad_strides = "repeated"
+    is_proved_split = True
 
     def carries(self, c: Call) -> Sequence[str]:
         return additive_for(c.x) if is_fractional(c.x) else ()
@@ -169,6 +173,7 @@ class _Extreme(_Reduction):
     """Elements that tie share the gradient equally, so ranks that split them must count them together."""
 
     grad = _READS_OUT
+    is_proved_split = True
 
     def grad_rule(self, g: Call, derived: Rule) -> Rule:
         counted = {factors(g.x.ndim)[i]: 1 for i in _axes(g)}
@@ -220,6 +225,7 @@ define("pd_op.all", _Quantifier, "Whether every element over `axis` is nonzero."
 class _Position(OpDef):
     signature = "x, axis:int64 -> out"
     attrs = {"keepdims": Attr("bool", False), "flatten": Attr("bool", False), "dtype": Attr("dtype", "int64")}
+    restated = ("dtype",)
 
     @staticmethod
     def _searched(c: Call) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from ..opdef.definition import Emitted, OpDef
 from ..opdef.local import Local
 from ..opdef.rule import ANY_REDUCTION, WHOLE, Rule, broadcast_dims, factors
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import summing
 from .shapes import axis_of, same_size
 
 # Stands for a dynamic size, which no product of static sizes should equal.
@@ -69,6 +70,7 @@ class _Regrouping(Permutation):
     """Gives the same elements, in the same order, another shape."""
 
     has_inplace_form = True
+    strides = grad_strides = "regrouped"
 
     def rule(self, c: Call) -> Rule:
         return moved(*_regrouped(c.x.shape, c.out.shape))
@@ -104,6 +106,7 @@ class Reshape(_Regrouping):
     name = "pd_op.reshape"
     signature = "x, shape:ints -> out"
     grad = "x:shape, out_grad -> x_grad"
+    is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(reshaped(c.x.shape, c.shape))
@@ -203,6 +206,7 @@ class Transpose(Permutation):
     name = "pd_op.transpose"
     attrs = {"perm": Attr("i32[]")}
     grad = "out_grad -> x_grad"
+    strides = grad_strides = "transposed"
 
     def infer(self, c: Call) -> Inferred:
         return c.x.with_shape([c.x.shape[axis] for axis in _permutation(c.perm, c.x.ndim)])
@@ -231,6 +235,10 @@ class Expand(Movement):
     name = "pd_op.expand"
     signature = "x, shape:ints -> out"
     grad = "x:shape, out_grad, shape:ints -> x_grad"
+    strides, grad_strides = "repeated", "passed"
+    restated = ("shape",)
+    is_proved_split = True
+    grad_kernels = summing
 
     def infer(self, c: Call) -> Inferred:
         return c.x.with_shape(expanded(c.x.shape, c.shape))

@@ -7,6 +7,7 @@ from ..dist.tensors import Spec, wide
 from ..opdef.definition import OpDef
 from ..opdef.rule import WHOLE, Rule, factors
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import normalizing_gradient
 from .normalization import require_floats
 from .shapes import same_shape
 
@@ -19,7 +20,8 @@ class RmsNorm(OpDef):
     attrs = {"normalized_shape": Attr("i64[]", ()), "epsilon": Attr("f64", 1e-5)}
     grad = "x, scale?, invvar, y_grad -> x_grad, scale_grad"
     precision = "high"
-    is_replaceable = True
+    may_be_redefined = True
+    grad_kernels = normalizing_gradient
 
     def infer(self, c: Call) -> Inferred:
         require_floats("x", c.x)

@@ -11,6 +11,7 @@ from ..opdef.definition import Gradients, OpDef
 from ..opdef.emit import Emitter
 from ..opdef.rule import WHOLE, Rule
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import Kernel, made_by
 from .indexing import require_indices
 from .normalization import require_floats
 from .shapes import same_shape
@@ -89,7 +90,7 @@ class FusedRotaryPositionEmbedding(OpDef):
         "rotary_emb_base": Attr("f32", 10000.0),
     }
     grad = "sin?, cos?, position_ids?, out_q_grad, out_k_grad?, out_v_grad? -> q_grad, k_grad, v_grad"
-    is_replaceable = True
+    may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         return [*_check(c, _ROTATED)]
@@ -117,3 +118,11 @@ class FusedRotaryPositionEmbedding(OpDef):
         ]
         attrs = {name: c.arguments[name] for name in self.attrs}
         return dict(zip(_ROTATED, b.emit(f"{self.name}_grad", v.sin, v.cos, v.position_ids, *incoming, **attrs)))
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        """A product with the cosines, and one with the sines for each half."""
+        halves = [Kernel(1.5 * spec.nbytes, spec.size / 2) for spec in made_by(c)]
+        return [*(Kernel(2 * spec.nbytes, spec.size) for spec in made_by(c)), *halves, *halves]
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return self.kernels(g)

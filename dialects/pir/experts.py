@@ -14,6 +14,7 @@ from ..opdef.local import Local
 from ..opdef.operation import kind_of, spec_of
 from ..opdef.rule import WHOLE, Rule
 from ..opdef.schema import Attr, Call, Inferred
+from ..opdef.work import Kernel, bytes_of
 from ..pd_op.communication import Communication
 from ..pd_op.indexing import require_indices
 from ..pd_op.shapes import common_dtype, same_shape
@@ -21,7 +22,7 @@ from ..pd_op.shapes import common_dtype, same_shape
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 
-def expected_rows(c: Call) -> int:
+def _expected_rows(c: Call) -> int:
     return c.ids.size if c.rows is None else c.rows
 
 
@@ -54,8 +55,11 @@ class ExpertFfn(OpDef):
     signature = "x, ids, up, down? -> out"
     attrs = {"activation": Attr("str", "silu"), "first_expert": Attr("i64", 0), "rows": Attr("i64", None)}
     grad = "x, ids, up, down?, out_grad -> x_grad, up_grad, down_grad"
-    precision = "low"
-    is_fused = is_replaceable = True
+    is_product = True
+    is_fused = may_be_redefined = True
+    restated = ("rows",)
+    position = "first_expert"
+    is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
         require_indices("ids", c.ids)
@@ -91,13 +95,13 @@ class ExpertFfn(OpDef):
         return [x_grad and _route(g, local, x_grad, returns=True), *weights]
 
     def _products(self, c: Call) -> list[int]:
-        return [2 * expected_rows(c) * math.prod(weight.shape[1:]) for weight in (c.up, c.down) if weight]
+        return [2 * _expected_rows(c) * math.prod(weight.shape[1:]) for weight in (c.up, c.down) if weight]
 
     def workspace(self, c: Call) -> int:
         """The sorted rows and what lies between the products, and for the gradient op also the gradients of those."""
         _, parts, inner, width = c.up.shape
         forward = width + (parts + 1) * inner if c.down else width + inner
-        return abs(expected_rows(c)) * c.x.itemsize * (2 * forward if c.definition.forward else forward)
+        return abs(_expected_rows(c)) * c.x.itemsize * (2 * forward if c.definition.forward else forward)
 
     def flops(self, c: Call) -> int:
         return sum(self._products(c))
@@ -111,6 +115,18 @@ class ExpertFfn(OpDef):
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"ids": c.up.shape[0]}
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        """The rows are sorted by expert and put back. The products are grouped, with the activation between them."""
+        rows, (_, parts, inner, width), passes = _expected_rows(c), c.up.shape, 3 if c.definition.forward else 1
+        products = (2 if c.down else 1) * passes
+        traffic = (bytes_of([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / 2
+        product = Kernel(traffic, 0, c.definition.flops(c) / products, c.x.dtype, min(width, inner))
+        moves = Kernel(rows * (4 * width + (5 * inner if c.down else 0)) * c.x.itemsize)
+        return [product] * products + [moves] * passes
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return self.kernels(g)
 
 
 class AllToAllV(Communication):
@@ -129,7 +145,8 @@ class AllToAllV(Communication):
         "rows": Attr("i64", None),
     }
     communicates = "all_to_all"
-    is_replaceable = True
+    may_be_redefined = True
+    restated = ("rows",)
 
     def infer(self, c: Call) -> Inferred:
         require_indices("ids", c.ids)

@@ -18,7 +18,7 @@ class Geglu(OpDef):
     signature = "x, y -> out"
     attrs = {"approximate": Attr("bool", False)}
     grad = "x, y, out_grad -> x_grad, y_grad"
-    is_replaceable = True
+    may_be_redefined = True
 
     def infer(self, c: Call) -> Inferred:
         require_floats("x", c.x)

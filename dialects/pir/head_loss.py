@@ -15,6 +15,7 @@ from ..opdef.operation import spec_of
 from ..opdef.rule import WHOLE, Rule, factors
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
+from ..opdef.work import Kernel, product_kernel
 from ..pd_op.indexing import require_indices
 from ..pd_op.normalization import require_floats
 from ..pd_op.shapes import common_dtype
@@ -130,8 +131,10 @@ def _given(c: Call, names: Sequence[str]) -> dict[str, object]:
 
 
 class _Head(OpDef):
-    precision = "low"
-    is_fused = is_replaceable = True
+    is_product = True
+    is_fused = may_be_redefined = True
+    restated = ("vocab_size",)
+    position = "start_index"
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"label": _vocab_size(c)}
@@ -147,6 +150,19 @@ class _Head(OpDef):
         wide_size = max(c.x.itemsize, 4)
         size = wide_size * (2 if c.soft_cap else 1) + (2 * c.x.itemsize if c.x.itemsize < wide_size else 0)
         return min(chunk_rows(c), c.label.size) * _classes(c) * size
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        """For each chunk of rows: the logits, a softmax that reads them twice, and a product for each gradient."""
+        rows = chunk_rows(c)
+        inputs, logits = (c.x.with_shape((rows, size)) for size in (c.x.shape[-1], _classes(c)))
+        tensors, flops = (inputs, c.weight, logits), 2 * rows * c.weight.size
+        wanted = (c.results or [])[-3:-1] if self.grad else []
+        kernels = [product_kernel(flops, tensors, logits), Kernel((3 if any(wanted) else 2) * logits.nbytes)]
+        kernels += [product_kernel(flops, tensors, made) for made, spec in zip((inputs, c.weight), wanted) if spec]
+        return kernels * math.ceil(c.label.size / rows)
+
+    def grad_kernels(self, g: Call) -> list[Kernel]:
+        return self.kernels(g)
 
 
 class LinearCrossEntropy(_Head):

@@ -183,7 +183,7 @@ class Wait(OpDef):
     name = "pir.wait"
     signature = "x, source? -> out"
     views = {"out": "x"}
-    has_effect = is_replaceable = True
+    has_effect = may_be_redefined = True
 
     def flops(self, c: Call) -> int:
         return 0

@@ -36,7 +36,7 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
     for op in (op for op in computing.execution.ops if not op.definition.is_plumbing):
         tally: Counter[str] = found.setdefault(part_of(op), Counter())
         if op in seconds:
-            is_product = (op.definition.forward or op.definition).precision == "low"
+            is_product = op.definition.is_product
             tally.update({f"{op.role} {'products' if is_product else 'others'}": seconds[op] - cluster.rates.launch})
             tally.update(
                 {

@@ -72,7 +72,7 @@ class Model:
         is_pinned = (annotation and annotation.is_complete) or any(
             spec_of(r) and spec_of(r).dist for r in result_slots(op)
         )
-        return bool(definition.precision == "low" or definition.has_effect or definition.inplace or is_pinned)
+        return bool(definition.is_product or definition.has_effect or definition.inplace or is_pinned)
 
     def _saved_by(self, op: Op) -> set[SSAValue]:
         """The op's tensors that its gradient reads."""

@@ -196,7 +196,7 @@ class _Statement:
             value in model.saved[op],
             value in self.kept,
         )
-        if op.definition.precision == "low" and len(node.options) > 1 and not maker.definition.declares:
+        if op.definition.is_product and len(node.options) > 1 and not maker.definition.declares:
             # Products that read one tensor, as q, k and v do, share its gather and the reduction of its gradient.
             first = self.shared_uses.setdefault(value, target)
             if first is not target:

@@ -43,7 +43,7 @@ def split_like_forward(gradient: Op, op: Op) -> None:
     if (
         given is not None
         and given.is_complete
-        and op.definition.precision == "low"
+        and op.definition.is_product
         and gradient.definition.forward is op.definition
     ):
         choices = choices_behind(space_of(op), given)

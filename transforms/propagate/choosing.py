@@ -89,7 +89,7 @@ def _axis_options(
     agreed = data and None not in data and len({choice for _, _, choice in sharded}) == 1
     # A layer that is split by its weight alone is tensor parallel.
     weights = [choice for slot, state, choice in sharded if state.is_variable and not slot.port.shape_only]
-    if space.call.definition.precision == "low" and weights and not data and not passing:
+    if space.call.definition.is_product and weights and not data and not passing:
         agreed = None not in weights and len({choice for _, _, choice in sharded}) == 1
     if agreed and options[0].factor not in space.rule.exchanged and not any(o.pinned for o in result_needs):
         # Gathering a small batch may cost less than reducing a gradient, but the user asked to split the work.

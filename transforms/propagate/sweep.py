@@ -227,7 +227,7 @@ class _Sweep:
             self.caution_matters = strategy != choose_forward(
                 node.space, node.mesh, operand_states, node.result_needs, True
             )
-        if node.op.role == "forward" and node.op.definition.precision == "low":
+        if node.op.role == "forward" and node.op.definition.is_product:
             strategy = share_rows(node.space, strategy, operand_states, self.batch_axes.get(node.mesh, ()))
         self.strategies[node] = strategy
         return strategy.annotation

@@ -53,7 +53,7 @@ def _steps(editor: Editor, segments: Sequence[Segment]) -> list[Segment]:
 
     def light(segment: Segment) -> Segment:
         return segment._replace(
-            positions=tuple(i for i in segment.positions if editor.ops[i].definition.precision != "low")
+            positions=tuple(i for i in segment.positions if not editor.ops[i].definition.is_product)
         )
 
     return [*sorted((s for s in map(light, segments) if s.positions), key=cost), *sorted(segments, key=cost)]

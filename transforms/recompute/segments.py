@@ -110,7 +110,7 @@ def is_costly(op: Op) -> bool:
         is_copy = maker.definition.is_reshard or isinstance(maker, CastOp | ReshapeOp | TransposeOp)
         return is_of_weight(maker.operand_values[0]) if is_copy else is_weight(maker)
 
-    return op.definition.precision == "low" and (not isinstance(op, MatmulOp) or any(map(is_of_weight, (op.x, op.y))))
+    return op.definition.is_product and (not isinstance(op, MatmulOp) or any(map(is_of_weight, (op.x, op.y))))
 
 
 def selectively_kept(segment: Sequence[Op]) -> set[Op]:
