@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 
+from ..core.diagnostics import UsageError, require
+from ..dialects.opdef.catalog import definition_named
 from ..formats.torch.models import read_model
+from ..formats.torch.table import Out, converts
 from ..transforms.fuse_attention import fuse_attention
 
 
@@ -22,3 +26,24 @@ def from_torch(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str
     # While it is exported, a model spells out the masks that it would otherwise leave to the kernel.
     fuse_attention(module.body.block, finds_written_out=False)
     return module, weights
+
+
+def import_torch_op(name: str, to: str | Callable[..., Any]) -> None:
+    """Lets `from_torch` take the `torch.library` op of that name, such as "mine::row_dot".
+
+    `to` names our op, whose operands and then attributes get the arguments in the order of the schema. Or it is a
+    function of all those arguments, in which tensors are terms as in a formula.
+    """
+
+    def convert(out: Out, *arguments: Any) -> Any:
+        if callable(to):
+            return to(*arguments)
+        definition = definition_named(to)
+        count, names = len(definition.operands), list(definition.attrs)
+        require(definition.is_known, f"there is no op {to}")
+        require(len(arguments) <= count + len(names), f"it has more arguments than {to} has operands and attributes")
+        return out.term(0).call(to, *arguments[:count], **dict(zip(names, arguments[count:])))
+
+    if not re.fullmatch(r"\w+::[\w.]+", name):
+        raise UsageError(f"'{name}' is not a name of the form namespace::op")
+    converts(name)(convert)

@@ -15,9 +15,11 @@ from ..dialects.opdef.rule import Rule, factors
 from ..dialects.opdef.schema import Attr, Call
 from ..dialects.opdef.traits import Communicates, DrawsRandomNumbers, IsProduct, IsView, WritesInPlace
 from ..dialects.opdef.work import Kernel
+from ..dialects.pd_op.elementwise import Elementwise
 from ..formats.paddle.models import from_paddle
 from ..formats.torch.plans import plan_from_transformers
 from ..kernels.dispatch import kernel
+from ..kernels.torch_kernels import torch_kernel
 from ..planning.report import Report, report
 from ..planning.search.plans import TrainingPlan, plan
 from ..runtime.backends.mpi_launch import mpi_command
@@ -60,7 +62,7 @@ from ..transforms.tune_for_torch import TuneForTorch
 from ..transforms.zero import Zero
 from .builder import Builder
 from .files import export_paddle, export_torch, load, load_arrays, parse, save, to_text
-from .importing import from_torch
+from .importing import from_torch, import_torch_op
 from .passes import ops, rewrite
 from .tensor import Tensor
 
@@ -80,6 +82,7 @@ __all__ = [
     "Decompose",
     "DistToDense",
     "DrawsRandomNumbers",
+    "Elementwise",
     "Emitter",
     "F",
     "Fuse",
@@ -137,6 +140,7 @@ __all__ = [
     "factors",
     "from_paddle",
     "from_torch",
+    "import_torch_op",
     "kernel",
     "load",
     "load_arrays",
@@ -157,5 +161,6 @@ __all__ = [
     "to_dim_map",
     "to_placements",
     "to_text",
+    "torch_kernel",
     "transform",
 ]

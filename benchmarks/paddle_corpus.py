@@ -7,7 +7,7 @@ from common import need_shared
 
 from pir_opt import api
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 
 def main():

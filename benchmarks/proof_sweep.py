@@ -11,7 +11,7 @@ from common import ROOT, SHARED, need_shared
 
 from pir_opt import api
 
-sys.path[:0] = [str(ROOT / "tests"), str(SHARED)]
+sys.path[:0] = [str(ROOT / "tests" / "support"), str(SHARED)]
 
 from mutants import mutants, verdict  # noqa: E402
 from proving import TRAINING_PASSES, case_pairs, corpus_pairs, fuzz_pair, paddle_pairs, under_each_pass  # noqa: E402

@@ -118,17 +118,24 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
     rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
     require(isinstance(rope["rope_theta"], int | float), f"rope_theta should be a number, not {rope['rope_theta']!r}")
     speeds = () if kind == "gpt2" else _speeds(rope, head_width)
-    left_out = [key for key in _UNSUPPORTED if values.get(key)] + ["rope_scaling"] * (speeds is None)
-    left_out += ["scale_attn_weights"] * (values.get("scale_attn_weights") is False)
-    is_windowed = kind.startswith("mi") or (kind.startswith("qwen") and values.get("use_sliding_window"))
-    if is_windowed and kind.startswith("qwen") and (full := values.get("max_window_layers", 28)):
-        is_windowed, left_out = False, left_out + ["use_sliding_window"] * (full < layers)
+    has_window = kind in ("mistral", "mixtral")
+    whole_layers = values.get("max_window_layers", 28) or 0
+    slides = kind in ("qwen2", "qwen3") and bool(values.get("use_sliding_window"))
+    is_windowed = has_window or (slides and not whole_layers)
+    is_unbuilt = {key: values.get(key) for key in _UNSUPPORTED} | {
+        "rope_scaling": speeds is None,
+        "scale_attn_weights": values.get("scale_attn_weights") is False,
+        "use_sliding_window": slides and 0 < whole_layers < layers,
+        "partial_rotary_factor": kind != "gpt2" and (values | rope).get("partial_rotary_factor", 1) != 1,
+    }
+    left_out = [key for key, applies in is_unbuilt.items() if applies]
     biased = {"gpt2": "q k v o up down", "qwen2": "q k v"}.get(kind, "")
-    biased += "q k v o " * bool(kind in ("llama", "qwen3") and values.get("attention_bias"))
-    biased += "gate up down" * bool(kind == "llama" and values.get("mlp_bias"))
+    if kind in ("llama", "qwen3") and values.get("attention_bias"):
+        biased = "q k v o"
+    if kind == "llama" and values.get("mlp_bias"):
+        biased += " gate up down"
     padding, vocab = None if kind == "gpt2" else values.get("pad_token_id"), count("vocab_size")
     require(padding is None or (type(padding) is int and -vocab <= padding < vocab), "pad_token_id is no token's id")
-    left_out += ["partial_rotary_factor"] * (kind != "gpt2" and (values | rope).get("partial_rotary_factor", 1) != 1)
     experts, chosen = map(count, ("num_local_experts", "num_experts_per_tok")) if kind == "mixtral" else (0, 0)
     require(chosen <= experts, f"a token cannot take {chosen} of {experts} experts")
     return DecoderConfig(

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 from xdsl.ir import SSAValue
 
+from ..core.caching import bounded_cache
 from ..core.diagnostics import PirError
 from ..dialects.dist import DistReshapeOp
-from ..dialects.dist.tensors import DYNAMIC, Spec
+from ..dialects.dist.tensors import DYNAMIC, LOW, Spec
 from ..dialects.dist.tiles import resolved
 from ..dialects.opdef.calls import call_of, setting_from
 from ..dialects.opdef.definition import emit_formula, has_formula
@@ -24,6 +25,7 @@ from ..dialects.pd_op import DataOp, IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from .dtypes import Array, numpy_dtype, widened
 from .random import Random, key_for
+from .torch_kernels import on_arrays
 
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
@@ -55,7 +57,8 @@ def _load_kernels() -> None:
 
 def kernel_for(definition: OpSchema) -> Kernel | None:
     _load_kernels()
-    return _KERNELS.get(definition.name) or _KERNELS.get((definition.pure_form or definition).name)
+    own = _KERNELS.get(definition.name) or _KERNELS.get((definition.pure_form or definition).name)
+    return own or (None if has_formula(definition) else on_arrays(definition))
 
 
 def can_run(definition: OpSchema) -> bool:
@@ -69,7 +72,7 @@ def needs_kernel(op: Op) -> bool:
     return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
 
 
-@cache
+@bounded_cache
 def _parameters(function: Kernel) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
@@ -111,7 +114,9 @@ class BoundKernel:
         b = Emitter().like(self.op)
         operands = [DataOp.make([], [plain_of(value)], {}).results[0] for value in self.op.operand_values]
         results = emit_formula(b, self.op, operands)
-        steps = [op if op.definition.is_plumbing else BoundKernel(op, self.op_id, self.exact) for op in b.ops]
+        # As in a kernel, only the results are rounded to 16 bits.
+        exact = {*self.exact, *LOW}
+        steps = [op if op.definition.is_plumbing else BoundKernel(op, self.op_id, exact) for op in b.ops]
         return operands, steps, results
 
     def _by_formula(self, operands: Sequence[Any], rank: int, seed: int, step: int) -> Any:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import tomllib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from ...core.caching import bounded_cache
@@ -13,7 +15,7 @@ from ...core.diagnostics import PirError, require
 from ...core.toml_file import TomlFile
 from ...core.units import parse_bytes
 from ...dialects.dist.mesh import Group
-from .nccl import HOP_BETWEEN, HOP_INSIDE, collective_seconds
+from .nccl import collective_seconds
 from .rates import Rates
 
 
@@ -79,24 +81,20 @@ def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, L
     return min(found, key=lambda ring: (ring[2].bandwidth, -ring[1]))
 
 
-def _preset(name: str, flops: float, gib: float, nvlink: float, network: float, rates: Rates) -> Cluster:
-    links = Link(nvlink, HOP_INSIDE), Link(network, HOP_BETWEEN)
-    return Cluster(name, flops, int(gib * 2**30), 8, *links, rates, reserve=0.04)
-
-
-_H200 = Rates(0.69, 0.57, 67 / 989, 4.3e12, 310e9, 4e-6, 64, 8, 0.2)
-_H100 = replace(_H200, efficiency=0.79, attention_efficiency=0.4, memory_bandwidth=2.95e12)
-_HBM2E = replace(_H100, efficiency=0.49, attention_efficiency=0.22, memory_bandwidth=2.2e12)
-_A100 = Rates(0.83, 0.33, 19.5 / 312, 1.65e12, 340e9, 4e-6, 64, 8, 0.48)
-# docs/cost.md names the sources. FLOP/s are the peaks for dense 16-bit products, and links count one direction.
-PRESETS = {
-    "a100": _preset("a100", 312e12, 80, 235e9, 23.5e9, _A100),
-    "h100": _preset("h100", 989e12, 80, 365e9, 46e9, _H100),
-    "h100-hbm2e": _preset("h100-hbm2e", 989e12, 95, 365e9, 46e9, _HBM2E),
-    "h200": _preset("h200", 989e12, 140, 365e9, 46e9, _H200),
-}
+_TABLES = ("device", "node", "network")
 _SHARES = ("efficiency", "attention_efficiency", "float32_share", "contention", "reserve")
 _MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve")
+
+
+def _read_preset(path: Path) -> Cluster:
+    tables = tomllib.loads(path.read_text("utf-8"))
+    device, node, network = ({key: _number(key, value) for key, value in tables[name].items()} for name in _TABLES)
+    return _cluster(path.stem, device, node, network)
+
+
+def _cluster(name: str, device: dict[str, Any], node: dict[str, Any], network: dict[str, Any]) -> Cluster:
+    flops, memory, reserve, devices = *map(device.pop, ("flops", "memory", "reserve")), node.pop("devices")
+    return Cluster(name, flops, memory, devices, Link(**node), Link(**network), Rates(**device), reserve)
 
 
 def _number(key: str, value: Any) -> float:
@@ -111,7 +109,7 @@ def _number(key: str, value: Any) -> float:
 
 def _read_cluster(path: str | PathLike[str]) -> Cluster:
     file = TomlFile(path)
-    top = file.table(file.data, "", ("preset", "device", "node", "network"))
+    top = file.table(file.data, "", ("preset", *_TABLES))
     with file.at("preset"):
         preset = str(top.get("preset", "a100")).lower()
         require(preset in PRESETS, f"the presets are {', '.join(PRESETS)}")
@@ -129,6 +127,7 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
         rates = replace(rates, efficiency=1.0, attention_efficiency=rates.attention_efficiency / rates.efficiency)
     device = section("device", flops=base.flops, memory=base.memory, reserve=base.reserve, **vars(rates))
     node = section("node", devices=base.devices_per_node, **vars(base.inside))
-    flops, memory, reserve, devices = *map(device.pop, ("flops", "memory", "reserve")), node.pop("devices")
-    network = Link(**section("network", **vars(base.between)))
-    return Cluster(file.name, flops, memory, devices, Link(**node), network, Rates(**device), reserve)
+    return _cluster(file.name, device, node, section("network", **vars(base.between)))
+
+
+PRESETS = {path.stem: _read_preset(path) for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}

@@ -1,4 +1,4 @@
-"""How fast a device runs kernels. docs/cost.md has each constant's source."""
+"""How fast a device runs kernels. The files in `presets/` have each constant's source."""
 
 from __future__ import annotations
 

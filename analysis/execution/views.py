@@ -99,7 +99,8 @@ def _regrouped(shape: Shape, strides: Shape, to: Shape) -> Shape | None:
         if size < 1 or left % size:
             return None
         found.append(stride)
-        runs += [(left // size, stride * size)] * (left > size)
+        if left > size:
+            runs.append((left // size, stride * size))
     return tuple(reversed(found))
 
 

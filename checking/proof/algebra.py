@@ -21,7 +21,7 @@ from .matching import identity_of, some_addends
 from .packing import Move, content_after, rows_reduced, scaled_content, scaled_tiles, tiles_after, unpack
 from .relations import Held, PerRank, Tile, each, ensure, same_for
 from .rewriting import OVERFLOW_CHECK
-from .shares import nothing
+from .shares import nothing, reduced
 from .source import Source
 
 # Stands for a loss scale that the source lacks. No constant of a program has it as a factor, so it cancels only itself.
@@ -196,11 +196,25 @@ def _divide(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[He
     _times(ranks, results[0], inputs[0], inputs[1].numbers, inverts=True)
 
 
+def _summed(*tiles: Tile) -> Tile:
+    ensure(len({tile.start for tile in tiles}) == 1)
+    return Tile(tiles[0].start, reduced("sum", [tile.share for tile in tiles]))
+
+
+def _add_parts(result: Held, inputs: Sequence[Held]) -> None:
+    """A rank may complete a sum by itself, as a product in chunks does."""
+    if not result.tiles and all(held.shape == result.shape and held.dtype != "bool" for held in inputs):
+        for symbol in (one for one in inputs[0].tiles if one.shape and all(one in held.tiles for held in inputs)):
+            if tiles := each(_summed, (), *(held.tiles[symbol] for held in inputs)):
+                result.tiles[symbol] = tiles
+
+
 @_rule_for("add")
 def _add(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     for held, other in (inputs, inputs[::-1]):
         if other.is_filled_with(0):
             _take(ranks, results[0], held)
+    _add_parts(results[0], inputs)
     counting, offsets = producer(op.operand_values[0]), inputs[1].numbers
     if (
         isinstance(counting, ArangeOp)
@@ -217,6 +231,7 @@ def _add(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]
 @_rule_for("add_n")
 def _add_n(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     results[0].tiles = some_addends(ranks.source, form_of(op), inputs, ranks.count) | results[0].tiles
+    _add_parts(results[0], inputs)
     if all(held.is_filled_with(0) for held in inputs):
         ranks.fill(results[0], 0)
 

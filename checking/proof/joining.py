@@ -24,11 +24,11 @@ def _members(value: SSAValue, axis: int, reader: Op) -> Sequence[SSAValue]:
     )
     ensure(call_of(op).arguments["axis"] in (axis, axis % spec_of(value).ndim))
     members = producer(op.operand_values[0]).operand_values
-    ensure(not any(map(is_overwritten, members)) or _follows_at_once(op, reader))
+    ensure(not any(map(is_overwritten, members)) or follows_at_once(op, reader))
     return members
 
 
-def _follows_at_once(first: Op, later: Op) -> bool:
+def follows_at_once(first: Op, later: Op) -> bool:
     op = first.next_op
     while isinstance(op, Op) and op is not later and not (op.definition.may_write or op.regions):
         op = op.next_op

@@ -36,7 +36,8 @@ def packed(held: Held, count: int) -> Packed:
         if symbol in symbols and _has_shares(tiles):
             own = each(as_tile, (symbols.index(symbol), frozenset(), held.shape, symbol.shape), pieces)
             symbol = symbol if own is tiles else symbol.twin
-        symbols += [symbol] * (symbol not in symbols)
+        if symbol not in symbols:
+            symbols.append(symbol)
         pieces = cast(PerRank, each(_with_tile, (symbols.index(symbol), held.shape, symbol.shape), pieces, tiles))
     return Packed(tuple(symbols), pieces)
 

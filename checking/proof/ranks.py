@@ -21,6 +21,7 @@ from ...dialects.opdef.rule import WHOLE
 from ...dialects.pir import ExpertFfnGradOp, ExpertFfnOp
 from ...dialects.pir.module import body_ops, inputs_of, inside, layout_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
+from .blocks import relate_by_blocks
 from .experts import run_at_experts
 from .forms import Form, copied_operand, fill_of, form_of, region_key, regrouped_operand, stream_of, verify_settings
 from .matching import Told, counts_from, identity_of, matched, regrouped
@@ -135,7 +136,8 @@ class Relations:
         for axis, name in enumerate(mesh.names) if mesh and own and own.share else ():
             assert mesh is not None and own is not None
             others = (tiles.get(rank, own) for rank in Group(mesh, (axis,)).members(self.ranks[0]))
-            names += [name] * any(other.start == own.start and other is not own for other in others)
+            if any(other.start == own.start and other is not own for other in others):
+                names.append(name)
         return f" over {' and '.join(names)}" if names else ""
 
     def _explained(self, op: Op, inputs: Sequence[Held]) -> str:
@@ -193,12 +195,20 @@ class Relations:
             return inputs
         if op.definition.is_optimizer and not self.source.scales_loss:
             form, inputs = self._never_skipped(form, inputs)
-        for held, tiles in zip(own, matched(self.source, op, form, inputs, self._told(op), self.count)):
+        told = self._told(op)
+
+        def relate(form: Form, inputs: Sequence[Held]) -> list[dict[Symbol, PerRank]]:
+            return matched(self.source, op, form, inputs, told, self.count)
+
+        for held, tiles in zip(own, relate(form, inputs)):
             held.tiles = tiles
         self._fold(op, form, inputs, own)
         rule = OWN_RULES.get(form.name)
         if rule:
             rule(self, op, inputs, own)
+        is_lost = not any(held.tiles or held.packing for held in own)
+        if is_lost and told.stream is None and any(held.is_packed and not held.tiles for held in inputs):
+            relate_by_blocks(form, inputs, own, self.count, relate)
         return inputs
 
     @staticmethod

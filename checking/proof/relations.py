@@ -139,7 +139,7 @@ class Held:
 def describe_tile(tile: Tile, shape: Shape, symbol: Symbol) -> str:
     spans = [
         f"{('rows', 'columns')[dim] if dim < 2 == len(shape) or not dim else 'places'} {start}-{start + size - 1}"
-        + f" of dimension {dim}" * (dim > 0 and len(shape) != 2)
+        + (f" of dimension {dim}" if dim > 0 and len(shape) != 2 else "")
         for dim, (start, size, whole) in enumerate(zip(tile.start, shape, symbol.shape or ()))
         if start is not None and size != whole
     ]

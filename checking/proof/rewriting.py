@@ -33,10 +33,10 @@ from ...dialects.pd_op import (
 )
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import all_blocks, body_ops, clone_module, programs_of, random_ids, set_body
-from ...transforms.editing.formulas import expand_formulas
+from ...transforms.editing.formulas import expand_formulas, runs_in_paddle, runs_in_torch
 from .components import Mismatch
 from .forms import fill_of
-from .joining import unjoined
+from .joining import follows_at_once, unjoined
 from .relations import ensure
 
 # Marks an `isfinite` that stands for the check of loss scaling.
@@ -82,11 +82,13 @@ def _simpler(b: Emitter, op: Op) -> Sequence[SSAValue | None]:
     return ()
 
 
-def _made_by(value: SSAValue | None, kind: type[Op]) -> Sequence[SSAValue]:
-    """The operands, if nothing writes over any of these values."""
+def _made_by(value: SSAValue | None, kind: type[Op], reader: Op | None = None) -> Sequence[SSAValue]:
+    """The operands, if nothing writes over any of these values. Up to `reader`, it is enough that nothing writes."""
     op = value and producer(value)
-    ensure(isinstance(op, kind) and not any(map(is_overwritten, (*op.operand_values, *op.results))))
-    return op.operand_values if op else ()
+    if not isinstance(op, kind) or any(map(is_overwritten, op.results)):
+        raise Mismatch
+    ensure(not any(map(is_overwritten, op.operand_values)) or (reader and follows_at_once(op, reader)))
+    return op.operand_values
 
 
 def _filled(value: SSAValue) -> Any:
@@ -120,7 +122,7 @@ def _window(chosen: SSAValue, is_spare: bool = False) -> _Window:
 def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
     """The op that these ones make up, were it to skip the indices outside its tile."""
     if isinstance(op, WhereOp):
-        arr, chosen = _made_by(op.x, TakeAlongAxisOp)
+        arr, chosen = _made_by(op.x, TakeAlongAxisOp, op)
         window, axis = _window(chosen), producer(op.x).attr("axis")
         ensure(op.condition is window.is_own and _filled(op.y) == 0 and spec_of(arr).shape[axis] == window.held)
         return b.take_along_axis(arr, window.indices, axis=axis), window
@@ -131,13 +133,9 @@ def _on_a_tile(b: Emitter, op: Op) -> tuple[SSAValue, _Window]:
         )
         ensure(spec_of(op.arr).shape[op.axis] == window.held)
         return b.take_along_axis_grad(op.arr, window.indices, grad, axis=op.axis), window
-    longer, chosen, values = _made_by(op.operand_values[0], PutAlongAxisOp)
-    put, window, arr, c = (
-        call_of(producer(op.operand_values[0])),
-        _window(chosen, True),
-        _made_by(longer, PadOp)[0],
-        call_of(op),
-    )
+    longer, chosen, values = _made_by(op.operand_values[0], PutAlongAxisOp, op)
+    put, c = call_of(producer(op.operand_values[0])), call_of(op)
+    window, arr = _window(chosen, True), _made_by(longer, PadOp, op)[0]
     ensure(producer(longer).attr("paddings") == tuple(int(i == 2 * put.axis + 1) for i in range(2 * spec_of(arr).ndim)))
     ensure((c.axes, c.arguments["starts"]) == ((put.axis,), (0,)) and plain_of(op.results[0]) is plain_of(arr))
     ensure(spec_of(arr).shape[put.axis] == window.held)
@@ -170,7 +168,7 @@ def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
         op.set_attr("rng_id", number)
     for block in all_blocks(module):
         ops: list[Op] = []
-        expand_formulas(block)
+        expand_formulas(block, lambda definition: runs_in_paddle(definition) and runs_in_torch(definition))
         for op in body_ops(block):
             op.set_attr(OVERFLOW_CHECK, None)
             if op.definition.may_be_random and (seed := _seed_op(op)):

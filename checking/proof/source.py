@@ -46,7 +46,7 @@ class Merging(NamedTuple):
     weight: str | None
 
     def __str__(self) -> str:
-        kind = "weighted " * bool(self.weight) + ("mean" if self.avg else "sum")
+        kind = ("weighted " if self.weight else "") + ("mean" if self.avg else "sum")
         return f", with the {kind} of {self.micro_batches} gradients"
 
 
@@ -256,9 +256,8 @@ class Source:
                 for box in boxes
             ]
             for piece, box in dict(zip(pieces, boxes)).items():
-                self.bridges.setdefault(inputs[0], []).extend(
-                    [(piece, _into_piece, (None, box))] * (piece is not inputs[0])
-                )
+                if piece is not inputs[0]:
+                    self.bridges.setdefault(inputs[0], []).append((piece, _into_piece, (None, box)))
             return dict(enumerate(pieces))
         places = [tuple(dist.mesh.coordinates[index][axis] for axis in partial) for index in range(len(boxes))]
         terms, firsts = sorted(set(places)), dict[object, Symbol]()

@@ -32,7 +32,7 @@ def _moves(op: Op, rank: int) -> list[tuple[int, Box | None, Box | None]]:
 
 def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
     op, ranks, rings = a.op, ranks_of(program), rings_of(program)
-    kind, wait = op.definition.communicates, ".wait()" * (not op.flag("async_op"))
+    kind, wait = op.definition.communicates, "" if op.flag("async_op") else ".wait()"
     if kind == "exchange":
         x, result = kind_of(op.operand_values[0]) and a.context.name(op.operand_values[0]), spec_of(op.results[0])
         moves = tables.per_rank("MOVES", {rank: _moves(op, rank) for rank in ranks})
@@ -40,7 +40,9 @@ def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
     if kind in ("send", "recv"):
         peer = tables.per_rank("PEERS", {rank: events_of(op, rank, rings)[0].members[kind == "send"] for rank in ranks})
         if kind == "send":
-            return f"rank.send({a['x']}{'.clone()' * a.context.buffers.is_written(op.operand_values[0])}, {peer})"
+            return (
+                f"rank.send({a['x']}{'.clone()' if a.context.buffers.is_written(op.operand_values[0]) else ''}, {peer})"
+            )
         return f"rank.receive({a['shape']}, {a['dtype']}, {peer}){wait}"
     event, group = events_of(op, ranks[0], rings)[0], op.attr("group")
     named = tables.group(
@@ -50,7 +52,7 @@ def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
         call = "all_to_all_v({x}, {ids}, {experts_per_rank}, {returns})".format_map(a)
     elif kind == "all_reduce":
         is_in_place = a.may_overwrite("x") or op.results[0] in a.context.homes.buckets.spans
-        call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' * is_in_place})"
+        call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' if is_in_place else ''})"
     else:
         call = f"{kind}({a['x']}{', ' + a['root'] if kind == 'broadcast' else ''})"
     return f"{named}.{call}{wait}"

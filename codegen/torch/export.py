@@ -42,11 +42,13 @@ from .jobs import Jobs
 from .library import FOLDER, prelude
 from .literals import Code, comment, identifier, index, indexed, literal, ranks_literal
 from .loops import finished
+from .plugins import plugin_sources
 from .spellings import has_steady_betas
 from .statements import Writer, can_be_written
 from .tables import Tables
 from .values import Values
 
+_HINT = "define a formula, register a kernel with pir_opt.api.torch_kernel, or use --backend sim"
 _HEADER = '''"""A distributed training step, written by pir-opt. Its jobs are at the end of this file.
 
     torch.distributed.init_process_group(...)
@@ -109,7 +111,8 @@ class _Stage:
         rows, derived = self.tables.rows["variables"], set[Op]()
         for op in setters:
             names = tuple(sorted({rows[key][0] for key in sources.get(storage.of(op.operand_values[0]), ())}))
-            derived.update([op] * bool(names))
+            if names:
+                derived.add(op)
             for key in targets[op]:
                 rows[key][3:] = [True, names] if names else [True]
 
@@ -181,9 +184,9 @@ def program_text(module: ModuleOp) -> str:
     programs = programs_of(module)
     require_layouts(module)
     missing = [op for op in all_ops(module) if not can_be_written(op)]
-    refuse_ops(missing, "no spelling in PyTorch", "decompose them into other ops, or use --backend sim")
+    refuse_ops(missing, "no spelling in PyTorch", _HINT)
     for op in missing:
-        raise PirError(f"{op.name} has no spelling in PyTorch", op, "decompose it into other ops, or use --backend sim")
+        raise PirError(f"{op.name} has no spelling in PyTorch", op, _HINT)
     # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
     check_communication(module)
     tables, jobs, ids, named = Tables(programs), Jobs(Values()), random_ids(module), layer_names(list(all_ops(module)))
@@ -195,7 +198,7 @@ def program_text(module: ModuleOp) -> str:
     plan = ["STAGES = [", *(stage.entry() for stage in stages), "]", "", "", "class Program(Trainer):"]
     plan.append(f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS, constants)")
     own = finished("\n\n\n".join(["\n".join(tables.lines()), *jobs.functions(), "\n".join(plan)]))
-    return f"{_HEADER}\n\n{prelude(own)}\n\n\n{own}\n"
+    return "\n\n\n".join([f"{_HEADER}\n\n{prelude(own)}", *plugin_sources(all_ops(module)), f"{own}\n"])
 
 
 def write_torch_folder(path: str | PathLike[str], module: ModuleOp) -> None:

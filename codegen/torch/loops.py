@@ -92,10 +92,8 @@ class _Repeats:
             template.filled([affine(s // step, name, n - s // step * first) for s, n in zip(strides, template.numbers)])
             for template, strides in rows
         ]
-        return (
-            f"range(«{first}», «{first + step * (count - 1) + (1 if step > 0 else -1)}»{f', {step}' * (step != 1)})",
-            body,
-        )
+        stop = first + step * (count - 1) + (1 if step > 0 else -1)
+        return f"range(«{first}», «{stop}»{'' if step == 1 else f', {step}'})", body
 
 
 def _rolled(items: Sequence[str], write: Callable[[str, list[str]], str], taken: str) -> Iterator[str]:

@@ -36,17 +36,14 @@ Function = TypeVar("Function", bound=Callable[[Arguments], Spelt])
 SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     **{name: f"{{x}}.{name}()" for name in ("isfinite", "isnan", "isinf", "logical_not")},
     **{name: f"{{x}}.{name}({{y}})" for name in ("maximum", "minimum", "logical_and", "logical_or", "logical_xor")},
-    **{f"{name}_grad": f"torch.ops.aten.{name}_backward({{out_grad}}, {{out}})" for name in ("tanh", "sigmoid")},
     **dict.fromkeys(("assign", "memcpy"), "{x}"),
     **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), "{x}.reshape({shape})"),
     **{f"{name}_grad": "{out_grad}.reshape({shape})" for name in ("reshape", "flatten", "squeeze", "unsqueeze")},
-    **dict.fromkeys(("floor_grad", "ceil_grad"), "torch.zeros_like({out_grad})"),
     **dict.fromkeys(("split_grad", "split_with_num_grad"), "torch.cat({out_grad}, {axis})"),
     **{name: f"{{x}}.{name}({{diagonal}})" for name in ("tril", "triu")},
     **{f"{name}_grad": f"{{out_grad}}.{name}({{diagonal}})" for name in ("tril", "triu")},
     **{f"bitwise_{name}": f"{{x}}.bitwise_{name}({{y}})" for name in ("and", "or", "xor", "left_shift")},
     "bitwise_not": "~{x}",
-    "atan_grad": "{out_grad} / (1 + {x} * {x})",
     "equal": "{x} == {y}",
     "not_equal": "{x} != {y}",
     "less_than": "{x} < {y}",
@@ -67,20 +64,6 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "stack": "torch.stack({x}, {axis})",
     "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
     "assign_grad": "{out_grad}",
-    "square_grad": "({out_grad} * {x}).mul_(2)",
-    "sqrt_grad": "{out_grad} * 0.5 / {out}",
-    "rsqrt_grad": "{out_grad} * -0.5 * {out} * {out} * {out}",
-    "reciprocal_grad": "-{out_grad} * {out} * {out}",
-    "abs_grad": "{out_grad} * {x}.sign()",
-    "exp_grad": "{out_grad} * {out}",
-    "expm1_grad": "{out_grad} * ({out} + 1)",
-    "log_grad": "{out_grad} / {x}",
-    "log1p_grad": "{out_grad} / (1 + {x})",
-    "sin_grad": "{out_grad} * {x}.cos()",
-    "cos_grad": "-{out_grad} * {x}.sin()",
-    "erf_grad": "{out_grad} * (2 / math.sqrt(math.pi)) * (-{x} * {x}).exp()",
-    "relu_grad": "torch.ops.aten.threshold_backward({out_grad}, {out}, 0)",
-    "silu_grad": "torch.ops.aten.silu_backward({out_grad}, {x})",
     "clip_grad": "torch.where(({x} >= {min}) & ({x} <= {max}), {out_grad}, 0)",
     "softmax_grad": "torch.ops.aten._softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
     "log_softmax_grad": "torch.ops.aten._log_softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
@@ -129,7 +112,7 @@ def _cast(a: Arguments) -> Spelt:
 
 @spells(*_METHODS)
 def _method(a: Arguments) -> str:
-    return f"{a['x']}.{short_name(a.op)}{'_' * a.may_overwrite('x')}()"
+    return f"{a['x']}.{short_name(a.op)}{'_' if a.may_overwrite('x') else ''}()"
 
 
 @spells(*_OPERATORS)
@@ -185,9 +168,6 @@ def _add_n(a: Arguments) -> str:
 
 spells("clip")(lambda a: f"{a['x']}.clamp({a.element('min')}, {a.element('max')}).to({a['dtype']})")
 spells("pow")(lambda a: f"{a['x']} ** {a.element('y')}")
-spells("pow_grad")(
-    lambda a: ("{out_grad} * {y} * {x} ** ({y} - 1)" if a.c.y else "torch.zeros_like({x})").format_map(a)
-)
 spells("elementwise_pow")(lambda a: ("{x} ** {y}" if is_fractional(a.out) else "integer_power({x}, {y})").format_map(a))
 spells("full", "full_like")(lambda a: f"filled({a['shape']}, {a.element('value')}, {a['dtype']}, {a['device']})")
 spells("shape", "shape64")(lambda a: a.constant(a.c.input.shape))
@@ -224,7 +204,8 @@ def _set_value(a: Arguments) -> str:
 @spells("matmul")
 def _matmul(a: Arguments) -> str:
     operands = [
-        a[name] + ".mT" * (a.c.arguments[f"transpose_{name}"] and a.c.arguments[name].ndim > 1) for name in "xy"
+        f"{a[name]}.mT" if a.c.arguments[f"transpose_{name}"] and a.c.arguments[name].ndim > 1 else a[name]
+        for name in "xy"
     ]
     return f"linear({', '.join(operands)})" if is_linear_layer(a.op) else " @ ".join(operands)
 
@@ -235,7 +216,7 @@ def _matmul_grad(a: Arguments) -> Spelt:
         return a.call("matmul_grad")
     # One product gives the weight's gradient, in the weight's own order.
     c, x, grad, homes = a.c, f"rows_of({a['x']})", f"rows_of({a['out_grad']})", a.context.homes
-    x_grad = c.x_grad and f"linear({a['out_grad']}, {a['y']}{'.T' * (not c.transpose_y)})"
+    x_grad = c.x_grad and f"linear({a['out_grad']}, {a['y']}{'' if c.transpose_y else '.T'})"
     (left, right), sink = (grad, x) if c.transpose_y else (x, grad), homes.buckets.sinks.get(a.op)
     if sink is None:
         return x_grad, f"linear({left}.T, {right})"
@@ -327,7 +308,7 @@ def _reduction(a: Arguments) -> str:
 def _reduction_grad(a: Arguments) -> str:
     kind, axes = short_name(a.op), reduced_axes(a.out.ndim, a.c.axis, a.c.reduce_all)
     kept = literal(tuple(1 if dim in axes else size for dim, size in enumerate(a.out.shape)))
-    grad = f"{a['out_grad']}.reshape({kept})" + f".to({a['dtype']})" * (a.c.out_grad.dtype != a.out.dtype)
+    grad = f"{a['out_grad']}.reshape({kept})" + ("" if a.c.out_grad.dtype == a.out.dtype else f".to({a['dtype']})")
     if kind in ("max_grad", "min_grad"):
         return f"extreme_grad({a['x']}, {a['out']}.reshape({kept}), {grad})"
     if kind == "prod_grad":
@@ -354,7 +335,7 @@ def _slice(a: Arguments) -> str:
         index = "".join(f"slice({start}, {end}), " for start, end in parts)
         return f"embedded_in({a['out_grad']}, {a['shape']}, ({index}))"
     index = ", ".join(":".join("" if bound == "None" else bound for bound in pair) for pair in parts)
-    return f"{a['input']}[{index or '...'}]" + f".reshape({a['shape']})" * bool(a.c.decrease_axis)
+    return f"{a['input']}[{index or '...'}]" + (f".reshape({a['shape']})" if a.c.decrease_axis else "")
 
 
 @spells("conv2d", "conv2d_grad")

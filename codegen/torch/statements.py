@@ -30,6 +30,7 @@ from .jobs import Part
 from .library import functions
 from .literals import Code, identifier, index, indexed
 from .loops import indented
+from .plugins import plugin_for, spelt_plugin
 from .spellings import SPELLINGS
 from .tables import Tables
 from .values import Statement, Value, Values, assignment, reference, references
@@ -88,12 +89,8 @@ class Writer:
         module = op.attr("struct_name", "").strip("/").rpartition("/")[2] if is_models_own(op) else ""
         has_ports = isinstance(buffer, OpResult) and len(op.definition.results) > 1
         port = op.definition.results[buffer.index].name if isinstance(buffer, OpResult) and has_ports else ""
-        what = short_name(op).removeprefix("fused_").removesuffix("_grad" * bool(port))
-        stem = (
-            name_of(op)
-            if op.definition.declares
-            else f"{module * (module == module.rstrip('0123456789'))}_{what}_{port}"
-        )
+        what = short_name(op).removeprefix("fused_").removesuffix("_grad" if port else "")
+        stem = name_of(op) if op.definition.declares else f"{'' if module[-1:].isdecimal() else module}_{what}_{port}"
         members = (
             (user.results[buffer[1]] for user in users_of(buffer[0]) if user.results[buffer[1] :])
             if isinstance(buffer, tuple)
@@ -108,7 +105,9 @@ class Writer:
         name = short_name(a.op)
         if a.op.definition.communicates:
             return spelt_communication(a, self.program, self.tables)
-        spelling = SPELLINGS.get(name)
+        if plugin := plugin_for(a.op.definition):
+            return spelt_plugin(a, *plugin)
+        spelling = a.op.definition.in_torch or SPELLINGS.get(name)
         if spelling is not None:
             return spelling(a) if callable(spelling) else str(spelling).format_map(a)
         return a.call(name)
@@ -118,7 +117,10 @@ class Writer:
         if self.needs_host is None and _NEEDS_HOST.search(self.values.inlined(text)):
             self.needs_host = op
         is_wide = "⟦" in text and op.definition.has_lists and self.layers.of(op) == OUTSIDE
-        is_pure = not (is_wide or "rank." in text or "⟫ = " in text or _NEEDS_HOST.search(text))
+        # A user's kernel may do what a compiler cannot follow.
+        is_pure = not (
+            is_wide or plugin_for(op.definition) or "rank." in text or "⟫ = " in text or _NEEDS_HOST.search(text)
+        )
         if not is_pure:
             self.fresh.clear()
         return Statement(op, text, tuple(targets), unpacks, is_pure)
@@ -222,7 +224,7 @@ class Writer:
             return
         if definition.publishes and publish:
             value = op.operand_values[0]
-            texts = publish(op, self.name(value) + ".clone()" * self.buffers.is_written(value))
+            texts = publish(op, f"{self.name(value)}.clone()" if self.buffers.is_written(value) else self.name(value))
             yield from (self._statement(op, text) for text in texts)
         elif definition.declares:
             yield from self._assigned(op, f"rank.feed({indexed(self.tables.key(op, self.program))})")
@@ -280,5 +282,5 @@ def _without_unused(jobs: Mapping[str, Sequence[Part]], values: Values) -> dict[
 def can_be_written(op: Op) -> bool:
     name = short_name(op)
     is_special = not needs_kernel(op) or op.definition.views or name in ("fill_", "increment_", "assign_out_")
-    is_spelt = name in SPELLINGS or name in functions() or has_formula(op.definition)
-    return bool(is_special) or (op.definition.is_known and is_spelt)
+    is_spelt = name in SPELLINGS or name in functions() or op.definition.in_torch or plugin_for(op.definition)
+    return bool(is_special or (op.definition.is_known and (is_spelt or has_formula(op.definition))))

@@ -87,5 +87,5 @@ class LocalNames(dict[int, str]):
 def assignment(targets: list[str], unpacks: bool, text: str) -> str:
     if not set(targets) - {"_"}:
         return text
-    listed = ",¶".join(targets) + "," * (unpacks and len(targets) == 1)
+    listed = ",¶".join(targets) + ("," if unpacks and len(targets) == 1 else "")
     return f"({listed}) = {text}" if len(targets) > 1 else f"{listed} = {text}"

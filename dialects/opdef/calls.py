@@ -199,3 +199,15 @@ def _verify_call(call: Call) -> None:
                 f"result {index} is declared as {declared}, but the operands give {expected}",
                 hint="make the result's shape and dtype match",
             )
+
+
+def unknown_attribute(op: Op, *known: str) -> str | None:
+    """One that is set, and that a rewrite which handles only the `known` ones would drop."""
+    definition, given = op.definition, call_of(op).arguments
+    names = (name for name in definition.attrs if name not in known and name not in definition.restated)
+    return next((name for name in names if given[name] != definition.attrs[name].default), None)
+
+
+def require_known(op: Op, *known: str) -> None:
+    if name := unknown_attribute(op, *known):
+        raise PirError(f"{op.name} cannot be rewritten here, since its attribute '{name}' would be lost", op)

@@ -9,12 +9,13 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from ...core.caching import bounded_cache
+from ..dist.tensors import specs_of
 from .calls import call_of
 from .emit import Emitter
 from .gradient import emit_gradient, gradient_of
 from .local import Local
-from .operation import Op, spec_of
-from .schema import DEFINITIONS, Call, OpSchema, register
+from .operation import Op, is_list, kind_of, spec_of
+from .schema import DEFINITIONS, Call, Inferred, NotConstant, OpSchema, Port, register
 from .terms import Term
 from .work import Kernel
 
@@ -33,6 +34,8 @@ class OpDef(OpSchema):
         # Either of the two implies the other.
         if cls.is_product or cls.precision == "low":
             cls.is_product, cls.precision = True, cls.precision or "low"
+        is_complete = cls.rule is not OpSchema.rule and (cls.grad is not None or cls.backward is not OpDef.backward)
+        cls.is_composite = cls.formula is not OpDef.formula and not (is_complete or cls.is_fused)
         definition = cls()
         register(definition)
         if cls.pure_form is not None:
@@ -43,6 +46,14 @@ class OpDef(OpSchema):
             written = {definition.results[0].name: definition.operands[0].name}
             doc = f"`{definition.short_name}`, written over its first operand."
             define(f"{cls.name}_", cls, doc, inplace=written, pure_form=definition)
+
+    def infer(self, c: Call) -> Inferred:
+        """With a formula, the default is what that yields."""
+        if type(self).formula is OpDef.formula:
+            return super().infer(c)
+        b = Emitter()
+        operands = [_stand_in(b, port, c.arguments[port.name]) for port in self.operands]
+        return [term and term.spec for term in _terms(b, c, operands)]
 
     def localize(self, c: Call, local: Local) -> Emitted:
         """Adapts the op to one rank's tiles, where running it on them unchanged would be wrong.
@@ -110,12 +121,27 @@ def has_formula(definition: OpSchema) -> bool:
     return hook_of(definition, "formula") is not None
 
 
+def _stand_in(b: Emitter, port: Port, argument: Any) -> SSAValue:
+    if argument is NotConstant:
+        raise NotConstant(port.name)
+    return b.operand(port, argument) if port.is_setting else b.raw("pd_op.data", [], [argument]).results[0]
+
+
+def _terms(b: Emitter, c: Call, operands: Sequence[SSAValue]) -> Sequence[Term | None]:
+    terms: dict[str, Term | list[Term] | None] = dict.fromkeys(c.definition.operand_index)
+    for port, value in zip(c.definition.operands, operands):
+        if is_list(value):
+            terms[port.name] = [
+                Term(b, member) for member in b.raw("pir.split", [value], specs_of(kind_of(value))).results
+            ]
+        else:
+            terms[port.name] = spec_of(value) and Term(b, value)
+    found = hook_of(c.definition, "formula")(c, SimpleNamespace(**terms))
+    return [found] if isinstance(found, Term) else found
+
+
 def emit_formula(b: Emitter, op: Op, operands: Sequence[SSAValue] | None = None) -> list[SSAValue | None]:
     """Returns what stands for each of the op's results. `operands` take the place of its own."""
-    definition, c = op.definition, call_of(op)
-    terms: dict[str, Term | None] = dict.fromkeys(definition.operand_index)
-    for port, value in zip(definition.operands, op.operand_values if operands is None else operands):
-        terms[port.name] = spec_of(value) and Term(b, value)
-    found = hook_of(definition, "formula")(c, SimpleNamespace(**terms))
-    pairs = zip([found] if isinstance(found, Term) else found, map(spec_of, op.results), strict=True)
-    return [spec and term.to(spec.dtype).value for term, spec in pairs]
+    terms = _terms(b, call_of(op), op.operand_values if operands is None else operands)
+    pairs = zip(terms, map(spec_of, op.results), strict=True)
+    return [spec and term and term.to(spec.dtype).value for term, spec in pairs]

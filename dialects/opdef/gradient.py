@@ -97,6 +97,8 @@ def gradient_of(forward: OpSchema) -> OpSchema:
         "signature": forward.grad,
         "attrs": forward.attrs if forward.grad_attrs is None else forward.grad_attrs,
         "strides": forward.grad_strides,
+        "in_torch": forward.grad_in_torch,
+        "in_paddle": forward.in_paddle,
         "forward": forward,
         **{name: getattr(forward, name) for name in _SHARED},
     }

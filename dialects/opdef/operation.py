@@ -21,7 +21,7 @@ _RANDOMNESS = ("rng_id", "rng_shape", "rng_offset")
 
 
 class Op(fast_ir.LinkedOp):
-    """An op that an xDSL rewriter inserts takes its role, job, mesh and location from where it is put."""
+    """A new op takes its role, job, mesh and location from the op that it is inserted before or after."""
 
     definition: ClassVar[OpSchema]
     # The constants and lists that the constructor made for operands, until they go into a block with the op.
@@ -60,28 +60,19 @@ class Op(fast_ir.LinkedOp):
         if new.next_op is None and helpers is None:
             # The parser and `clone` append ops that are complete already.
             return
-        like = self._neighbour_for(new)
         if isinstance(new, Op) and helpers and new.prev_op is not None:
             new.insert_helpers()
-        like._pass_place_to(new)
+        self._pass_place_to(new)
         for constant in _constants_before(new):
             for name in (*INHERITED, "op_dist_attr"):
                 constant.attributes.pop(name, None)
-            like._pass_place_to(constant)
+            self._pass_place_to(constant)
 
     def insert_helpers(self) -> None:
         helpers, self.helpers = self.helpers or [], None
         self.put_before(helpers)
         for helper in helpers:
             self._pass_place_to(helper)
-
-    def _neighbour_for(self, new: Operation) -> Op:
-        """ "After one op" reaches us as "before the next". What the new op reads tells which of them is meant."""
-        previous = (_constants_before(new) or [new])[-1].prev_op
-        if not isinstance(previous, Op) or new.next_op is not self:
-            return self
-        follows = any(result in new.operands for result in previous.results)
-        return previous if follows and set(new.operands).isdisjoint(self.operand_values) else self
 
     def _pass_place_to(self, new: Operation) -> None:
         names: list[str] = [*INHERITED]

@@ -141,6 +141,13 @@ class OpSchema:
     wide_ports: ClassVar[Sequence[str]] = ()
     # The emitted PyTorch program runs it as a whole, even if it has a formula. Only such an op has a `workspace`.
     is_fused: ClassVar[bool] = False
+    # How PyTorch runs it and its gradient op, if not by their formulas: a template such as "{x}.erfc()".
+    in_torch: ClassVar[str | None] = None
+    grad_in_torch: ClassVar[str | None] = None
+    # Whether Paddle has an op of this name, if that is one of `pd_op`. Otherwise Paddle gets the formula.
+    in_paddle: ClassVar[bool] = True
+    # The op has a formula, and no rule or no gradient of its own. Passes that need those put the formula in its place.
+    is_composite: ClassVar[bool] = False
     # The attributes and settings that only restate a type or a device. The proof compares all others.
     restated: ClassVar[Sequence[str]] = ()
     # The attribute that says where the rank's tile begins, along the dimension that `counts_along` names.

@@ -31,7 +31,7 @@ class Term:
         def plain(x: Any) -> Any:
             return x.value if isinstance(x, Term) else list(map(plain, x)) if isinstance(x, list) else x
 
-        return self._wrapped(self.b.emit(f"pd_op.{name}", *map(plain, operands), **attrs))
+        return self._wrapped(self.b.emit(name if "." in name else f"pd_op.{name}", *map(plain, operands), **attrs))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *operands, **attrs: self.call(name, self, *operands, **attrs)
@@ -62,6 +62,9 @@ class Term:
 
     def __truediv__(self, other: Term | float) -> Term:
         return self.divide(self.like(other))
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self.like(other) / self
 
     def __neg__(self) -> Term:
         return self * -1

@@ -1423,6 +1423,23 @@ class ErfGradOp(DefinedOp):
         self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class ErfcOp(DefinedOp):
+    """`1 - erf(x)`, precise also where that is tiny."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class ErfcGradOp(DefinedOp):
+    """The gradient of `erfc`."""
+
+    x_grad: OpResult
+    x: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, x: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class ExpOp(DefinedOp):
     """`e` to the power of `x`. Integers give float32."""
 
@@ -1965,6 +1982,34 @@ class GreaterThanInplaceOp(DefinedOp):
     y: SSAValue
     def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
 
+class HypotOp(DefinedOp):
+    """`sqrt(x * x + y * y)`, without overflow. Its gradient at the origin is 0."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class HypotGradOp(DefinedOp):
+    """The gradient of `hypot`."""
+
+    x_grad: OpResult
+    y_grad: OpResult
+    x: SSAValue
+    y: SSAValue
+    out: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        out: Operand,
+        out_grad: Operand,
+        *,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class IfOp(DefinedOp):
     """Runs its first region if the operand is true, and its second otherwise."""
     def __init__(
@@ -2356,7 +2401,7 @@ class MeanGradOp(DefinedOp):
     ) -> None: ...
 
 class MemcpyOp(DefinedOp):
-    """A copy of `x` on another kind of device."""
+    """A copy of `x` on another device."""
 
     dst_place_type: int
     out: OpResult

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from ...core.diagnostics import PirError, require
-from ..dist.tensors import DYNAMIC, Spec
-from ..opdef.definition import Gradients, OpDef, define
+from ..dist.tensors import DYNAMIC, Spec, wide
+from ..opdef.definition import Formula, Gradients, OpDef, define
 from ..opdef.emit import Emitter
 from ..opdef.rule import ADDITIVE, ANY_REDUCTION, Rule, broadcast_dims, factors, whole_at
 from ..opdef.schema import DEFINITIONS, Attr, Call, Inferred, NotConstant
+from ..opdef.terms import Term
 from ..opdef.work import Kernel, bytes_of, overwriting, summing
 from .shapes import broadcast_shapes, common_dtype, same_shape
 
@@ -126,34 +128,66 @@ define("pd_op.minimum", _Arithmetic, "The smaller of `x` and `y`.", linear=["x+y
 define("pd_op.elementwise_pow", _Arithmetic, "`x` to the power of the tensor `y`.", precision="high", **_PLAIN)
 
 
-def _unary(name: str, doc: str, saved: str, floats_only: bool = True, **fields: Any) -> None:
-    """`saved` names what the gradient op reads of the forward op."""
-    grad = f"{saved}, out_grad -> x_grad"
-    define(f"pd_op.{name}", Elementwise, doc, grad=grad, floats_only=floats_only, **fields)
+def summed_to(gradient: Term, shape: Sequence[int]) -> Term:
+    """Undoes broadcasting from `shape`."""
+    added = gradient.ndim - len(shape)
+    axes = [dim for dim, size in enumerate(gradient.shape) if dim < added or shape[dim - added] != size]
+    return gradient.sum(axes).reshape(list(shape)) if axes else gradient
 
 
-_unary("square", "`x * x`.", "x", False, precision="high")
-_unary("sqrt", "The square root.", "out", precision="high")
-_unary("rsqrt", "`1 / sqrt(x)`.", "out", precision="high")
-_unary("reciprocal", "`1 / x`.", "out", precision="high")
-_unary("abs", "The absolute value.", "x", False)
-_unary("log1p", "`log(1 + x)`, precise near 0.", "x", precision="high", may_be_redefined=True, has_inplace_form=False)
-_unary("expm1", "`exp(x) - 1`, precise near 0.", "out", precision="high", may_be_redefined=True, has_inplace_form=False)
-_ROUNDING = {"grad": "out_grad -> x_grad", "may_be_redefined": True, "has_inplace_form": False}
-define("pd_op.floor", Elementwise, "Rounds down. Its gradient is 0.", **_ROUNDING)
-define("pd_op.ceil", Elementwise, "Rounds up. Its gradient is 0.", **_ROUNDING)
-_unary("sin", "The sine.", "x")
-_unary("cos", "The cosine.", "x")
-_unary("atan", "The inverse tangent.", "x", may_be_redefined=True, has_inplace_form=False)
-_unary("erf", "The error function.", "x")
-_unary("tanh", "The hyperbolic tangent.", "out")
-_unary("sigmoid", "`1 / (1 + exp(-x))`.", "out")
-_unary("relu", "`max(x, 0)`.", "out")
-_unary("silu", "`x * sigmoid(x)`.", "x, out")
+def _unary(
+    name: str, doc: str, saved: str, slope: Callable[..., Term] | None, base: type[OpDef] = Elementwise, **fields: Any
+) -> None:
+    """`slope` takes the incoming gradient and what is `saved` of the forward op, and gives the operand's gradient."""
+    names = saved.replace(",", " ").split()
+    fields = {"grad": f"{', '.join([*names, 'out_grad'])} -> x_grad", "floats_only": base is Elementwise} | fields
+    if slope:
+        fields["grad_formula"] = lambda self, g, t: slope(t.out_grad, *(getattr(t, one) for one in names))
+    define(f"pd_op.{name}", base, doc, **fields)
+
+
+def _zeros(like: Term) -> Term:
+    return like.full_like(0.0, dtype=like.dtype)
+
+
+def _erf_slope(g: Term, x: Term) -> Term:
+    g, x = g.to(wide(g.dtype)), x.to(wide(x.dtype))
+    return g * (2 / math.sqrt(math.pi)) * (-x.square()).exp()
+
+
+def _silu_slope(g: Term, x: Term, _out: Term) -> Term:
+    return g * x.sigmoid() * (x * (1 - x.sigmoid()) + 1)
+
+
+def _by_kernel(name: str, *operands: str) -> dict[str, Any]:
+    """PyTorch has one kernel for this gradient."""
+    return {"grad_in_torch": f"torch.ops.aten.{name}_backward({{out_grad}}, {', '.join(operands)})"}
+
+
+_HIGH: dict[str, Any] = {"precision": "high"}
+_PURE: dict[str, Any] = {"may_be_redefined": True, "has_inplace_form": False}
+_unary("square", "`x * x`.", "x", lambda g, x: g * x * 2, floats_only=False, **_HIGH)
+_unary("sqrt", "The square root.", "out", lambda g, out: g * 0.5 / out, **_HIGH)
+_unary("rsqrt", "`1 / sqrt(x)`.", "out", lambda g, out: g * -0.5 * out * out * out, **_HIGH)
+_unary("reciprocal", "`1 / x`.", "out", lambda g, out: -g * out * out, **_HIGH)
+_unary("abs", "The absolute value.", "x", lambda g, x: g * (x > 0).choose(1, (x < 0).choose(-1, x)), floats_only=False)
+_unary("log1p", "`log(1 + x)`, precise near 0.", "x", lambda g, x: g / (x + 1), **_HIGH, **_PURE)
+_unary("expm1", "`exp(x) - 1`, precise near 0.", "out", lambda g, out: g * (out + 1), **_HIGH, **_PURE)
+_unary("floor", "Rounds down. Its gradient is 0.", "", _zeros, floats_only=False, **_PURE)
+_unary("ceil", "Rounds up. Its gradient is 0.", "", _zeros, floats_only=False, **_PURE)
+_unary("sin", "The sine.", "x", lambda g, x: g * x.cos())
+_unary("cos", "The cosine.", "x", lambda g, x: -g * x.sin())
+_unary("atan", "The inverse tangent.", "x", lambda g, x: g / (x * x + 1), **_PURE)
+_unary("erf", "The error function.", "x", _erf_slope)
+_unary("tanh", "The hyperbolic tangent.", "out", lambda g, out: g * (1 - out * out), **_by_kernel("tanh", "{out}"))
+_unary("sigmoid", "`1 / (1 + exp(-x))`.", "out", lambda g, out: g * out * (1 - out), **_by_kernel("sigmoid", "{out}"))
+_unary("relu", "`max(x, 0)`.", "out", lambda g, out: g * (out > 0).to(g.dtype), **_by_kernel("threshold", "{out}", "0"))
+_unary("silu", "`x * sigmoid(x)`.", "x, out", _silu_slope, **_by_kernel("silu", "{x}"))
 _unary(
     "gelu",
     "`x` times the normal distribution function of `x`, or with `approximate` its `tanh` form.",
     "x",
+    None,
     attrs={"approximate": Attr("bool", False)},
     has_inplace_form=False,
 )
@@ -172,6 +206,9 @@ class Pow(Elementwise):
             raise PirError(f"integers have no power {c.y:g}", hint="cast them to floats first")
         return c.x.dtype
 
+    def grad_formula(self, g: Call, t: SimpleNamespace) -> Formula:
+        return t.out_grad * g.y * t.x.pow(y=g.y - 1) if g.y else _zeros(t.x)
+
 
 class _Widening(Elementwise):
     """Integers give float32."""
@@ -186,8 +223,8 @@ class _Widening(Elementwise):
         return c.x.dtype if is_fractional(c.x) else "float32"
 
 
-define("pd_op.exp", _Widening, "`e` to the power of `x`. Integers give float32.", grad="out, out_grad -> x_grad")
-define("pd_op.log", _Widening, "The natural logarithm. Integers give float32.", grad="x, out_grad -> x_grad")
+_unary("exp", "`e` to the power of `x`. Integers give float32.", "out", lambda g, out: g * out, _Widening)
+_unary("log", "The natural logarithm. Integers give float32.", "x", lambda g, x: g / x, _Widening)
 
 
 class Swiglu(OpDef):

@@ -28,7 +28,7 @@ from .table import converts
 torch.library.define("pir_opt::incoming_gradient", "(Tensor like) -> Tensor")
 torch.library.register_fake("pir_opt::incoming_gradient", lambda like: torch.empty_like(like))
 INCOMING_GRADIENT: Any = torch.ops.pir_opt.incoming_gradient.default
-converts("incoming_gradient")(lambda o: o.filled(0))
+converts("pir_opt::incoming_gradient")(lambda o: o.filled(0))
 
 _DATA: Any = Tensor.data
 _DETACH = "say what the gradient is with detach(), as in x + (y - x).detach()"

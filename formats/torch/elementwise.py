@@ -49,7 +49,7 @@ def _compared(ours: str) -> Any:
 
 for _name in (
     *("abs", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
-    *("sigmoid", "relu", "silu", "floor", "ceil", "atan"),
+    *("sigmoid", "relu", "silu", "floor", "ceil", "atan", "erfc"),
 ):
     converts(_name)(_unary(_name))
 for _name in (
@@ -69,6 +69,7 @@ for _name, _ours in (_COMPARISONS | {"ge": "greater_equal"}).items():
     converts(_name)(_compared(_ours))
 converts("maximum")(_binary("maximum"))
 converts("minimum")(_binary("minimum"))
+converts("hypot")(_binary("hypot"))
 converts("leaky_relu")(_decomposed("leaky_relu", "negative_slope"))
 converts("hardtanh")(_decomposed("hardtanh", "t_min", "t_max"))
 converts("softplus")(_decomposed("softplus", "beta", "threshold"))
@@ -213,4 +214,6 @@ converts("cumprod")(lambda o, x, dim: x.raw("cumprod", [o.term(x)], [o.spec], di
 converts("logcumsumexp")(lambda o, x, dim: x.raw("logcumsumexp", [x], [o.spec], axis=dim, flatten=False, **_FORWARDS))
 converts("cummax")(lambda o, x, dim: _with_positions(o, x, "cummax", axis=dim))
 converts("cummin")(lambda o, x, dim: _with_positions(o, x, "cummin", axis=dim))
+converts("median.dim")(lambda o, x, dim: _with_positions(o, x, "median", axis=(dim,), mode="min"))
+converts("median.default")(lambda o, x: _with_positions(o, x, "median", axis=(), mode="min")[0])
 converts("kthvalue")(lambda o, x, k, dim: _with_positions(o, x, "kthvalue", k=k, axis=dim))

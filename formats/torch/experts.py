@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 }
 
 
-@converts("expert_ffn")
+@converts("pir_opt::expert_ffn")
 def expert_ffn(o: Out, x: Term, ids: Term, up: Term, down: Term | None, activation: str) -> Term:
     operands = (term and term.value for term in (x, ids, up, down))
     return Term(o.b, o.b.emit("pir.expert_ffn", *operands, activation=activation))

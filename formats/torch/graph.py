@@ -121,7 +121,8 @@ class Graph:
             require(result, f"result {index} of {node.args[0].target} is not supported")
             return self.fitted(result, expected)
         require(all(x.op != "get_attr" for x in node.all_input_nodes), "control flow is not supported")
-        args, overload = self.resolved(node.args), str(node.target).partition(".")[2]
+        args, overload = self.resolved(node.args), str(node.target).removeprefix("aten.").removeprefix("prims.")
+        overload = overload.replace(".", "::", 1) if overload == str(node.target) else overload
         require(hasattr(node.target, "_schema"), "there is no such op here")
         named = node.target._schema.arguments[len(args) :]
         args += self.resolved([node.kwargs.get(argument.name, argument.default_value) for argument in named])

@@ -37,7 +37,8 @@ CONVERTERS: dict[str, Callable[..., Any]] = {}
 def converts(*names: str) -> Callable[[Function], Function]:
     """A converter takes an `Out`, and the op's arguments in the order of its schema, with the defaults filled in.
 
-    It may leave out the last ones only if they do not bear on the numbers. A name without an overload stands for all.
+    It may leave out the last ones only if they do not bear on the numbers. A name without an overload stands for all,
+    and one without a namespace is of `aten`.
     """
 
     def register(function: Function) -> Function:

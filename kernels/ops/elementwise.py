@@ -130,11 +130,6 @@ def power(x: Array, y: float) -> Array:
     return x ** _as_element(y, x)
 
 
-@kernel("pow_grad")
-def pow_grad(x: Array, out_grad: Array, y: float) -> Array:
-    return out_grad * y * x ** (y - 1) if y else np.zeros_like(x)
-
-
 @cache
 def _erf_table(dtype: np.dtype[Any]) -> Array:
     return np.array([math.erf(i / _ERF_STEPS) for i in range(_ERF_LIMIT * _ERF_STEPS + 1)], dtype)
@@ -182,21 +177,6 @@ register_unary(
         "silu": lambda x: x * sigmoid(x),
     }
 )
-
-kernel("square_grad")(lambda x, out_grad: out_grad * 2 * x)
-kernel("sqrt_grad")(lambda out, out_grad: out_grad * 0.5 / out)
-kernel("rsqrt_grad")(lambda out, out_grad: out_grad * -0.5 * out * out * out)
-kernel("reciprocal_grad")(lambda out, out_grad: -out_grad * out * out)
-kernel("abs_grad")(lambda x, out_grad: out_grad * np.sign(x))
-kernel("exp_grad")(lambda out, out_grad: out_grad * out)
-kernel("log_grad")(lambda x, out_grad: out_grad / x)
-kernel("sin_grad")(lambda x, out_grad: out_grad * np.cos(x))
-kernel("cos_grad")(lambda x, out_grad: -out_grad * np.sin(x))
-kernel("erf_grad")(lambda x, out_grad: out_grad * _erf_slope(x))
-kernel("tanh_grad")(lambda out, out_grad: out_grad * (1 - out * out))
-kernel("sigmoid_grad")(lambda out, out_grad: out_grad * out * (1 - out))
-kernel("relu_grad")(lambda out, out_grad: out_grad * (out > 0))
-kernel("silu_grad")(lambda x, out_grad: out_grad * silu_slope(x))
 
 
 def _gelu_curve(x: Array, approximate: bool) -> Array:
@@ -287,23 +267,3 @@ def fill(x: Array, value: float) -> Array:
 
 
 register_unary({"log1p": np.log1p, "expm1": np.expm1, "floor": np.floor, "ceil": np.ceil, "atan": np.arctan})
-
-
-@kernel("atan_grad")
-def atan_grad(x: Array, out_grad: Array) -> Array:
-    return out_grad / (1 + x * x)
-
-
-@kernel("log1p_grad")
-def log1p_grad(x: Array, out_grad: Array) -> Array:
-    return out_grad / (1 + x)
-
-
-@kernel("expm1_grad")
-def expm1_grad(out: Array, out_grad: Array) -> Array:
-    return out_grad * (out + 1)
-
-
-@kernel("floor_grad", "ceil_grad")
-def rounding_grad(out_grad: Array) -> Array:
-    return np.zeros_like(out_grad)

@@ -154,7 +154,7 @@ class Program(Model):
         segments = {op: number for number, (first, last) in spans.items() for op in ops[first : last + 1]}
         for op in ops:
             op.set_attr("fwd_recompute_id", None if op.definition.declares else segments.get(op))
-        stages = [SplitStages(stages=layout.pp, chunks=layout.vpp)] * (layout.pp > 1)
+        stages = [SplitStages(stages=layout.pp, chunks=layout.vpp)] if layout.pp > 1 else []
         return transform(module, *stages, *TRAINING, MasterWeights())
 
     def new_sketch(self, layout: Layout) -> Sketch:

@@ -21,10 +21,19 @@ from ...transforms.recompute.segments import selectively_kept
 from .layout import Layout
 from .stages import Price
 
-# The share of the elementwise work and of the kept bytes that tensor parallelism leaves whole, without `sp`.
+# Estimates that only rank layouts, since every real price corrects them. `plan_search.py` checks the outcome.
+# Without `sp`, tensor parallelism leaves the norms and residuals whole: about a third of a layer's elementwise work.
 _UNSPLIT = 0.35
-# Bytes of memory traffic for each weight: to accumulate its gradient, and to clip and update it.
-_ACCUMULATING, _UPDATING = 12, 56
+# Recompute skips a layer's last product, whose result backward does not read.
+_RECOMPUTED = 0.85
+# The share of a hidden collective's time that computing loses, at least.
+_LEAST_CONTENTION = 0.25
+# Bytes for each weight: in bf16, in float32, and a float32 master with Adam's two moments.
+_LOW, _WIDE, _STATE = 2, 4, 12
+# Bytes of traffic for each weight. To accumulate is to read two float32 tensors and write one, and to widen is to read
+# 16 bits and write 32. The update reads and writes the gradient and the state, takes the norm, and casts and clears.
+_ACCUMULATING, _WIDENING = 3 * _WIDE, _LOW + _WIDE
+_UPDATING = 2 * (_WIDE + _STATE) + _WIDE + (_WIDE + _LOW) + _WIDE
 
 
 def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[[Op], str]) -> dict[str, Counter[str]]:
@@ -36,20 +45,17 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
     for op in (op for op in computing.execution.ops if not op.definition.is_plumbing):
         tally: Counter[str] = found.setdefault(part_of(op), Counter())
         if op in seconds:
-            is_product = op.definition.is_product
-            tally.update({f"{op.role} {'products' if is_product else 'others'}": seconds[op] - cluster.rates.launch})
-            tally.update(
-                {
-                    f"{op.role} launches": cluster.rates.launch,
-                    "cheap": seconds[op] * (op.role == "forward" and op not in kept),
-                }
-            )
+            kind = "products" if op.definition.is_product else "others"
+            tally.update({f"{op.role} {kind}": seconds[op] - cluster.rates.launch})
+            tally.update({f"{op.role} launches": cluster.rates.launch})
+            if op.role == "forward" and op not in kept:
+                tally.update({"cheap": seconds[op]})
         if is_weight(op):
             tally.update(weights=spec_of(op.results[0]).size, tensors=1)
         elif op.role == "forward" and op.operand_values:
             sizes = {b: spec.nbytes for b in views.made_by(op) if b not in views.owners and (spec := buffer_spec(b))}
             tally["none"] += sum(size for buffer, size in sizes.items() if buffer in read)
-            tally["selective"] += sum(sizes.values()) * (op in kept)
+            tally["selective"] += sum(sizes.values()) if op in kept else 0
         if isinstance(op, FlashAttnOp):
             tally["keys"] += spec_of(op.k).nbytes + spec_of(op.v).nbytes
         if isinstance(op, ExpertFfnOp):
@@ -69,6 +75,14 @@ class _Part(NamedTuple):
     edges: float
 
 
+class _Shares(NamedTuple):
+    """In sequences: those of a rank, and how much of them it does in products and in the other ops."""
+
+    rows: float
+    split: float
+    loose: float
+
+
 class Sketch:
     """The tallies are for one sequence. `boundary` is the bytes of what one layer hands to the next."""
 
@@ -80,50 +94,71 @@ class Sketch:
         """For a result of `size` bytes. A reduce-scatter takes as long, and an all-reduce twice that."""
         return self.cluster.seconds("all_gather", size * (ranks - 1) / ranks, range(0, ranks * stride, stride))
 
+    def _passes(self, tally: Counter[str], plan: Layout, shares: _Shares, recompute: str) -> tuple[float, float]:
+        """The seconds of forward and backward, with the collectives on activations."""
+        forward, backward = (
+            tally[f"{role} launches"]
+            + tally[f"{role} products"] * shares.split
+            + tally[f"{role} others"] * shares.loose
+            for role in ("forward", "backward")
+        )
+        # A layer has two pairs of products. The embedding and the head have a quarter of those collectives each.
+        activations = self._gather(self.boundary * shares.rows, plan.tp, 1) * (2 if tally is self.layer else 0.5)
+        keys = self._gather(tally["keys"] * plan.micro_batch / plan.tp, plan.cp, plan.tp)
+        experts = range(0, plan.ep * plan.cp * plan.tp, plan.cp * plan.tp)
+        routes = self.cluster.seconds("all_to_all", tally["routed"] * shares.rows * (1 - 1 / plan.ep), experts)
+        forward += 2 * activations + keys + 2 * routes
+        # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
+        exposed, hidden = {"none": (1, 2), "selective": (2, 1), "full": (1, 1)}[recompute] if plan.sp else (0, 2)
+        contention = max(self.cluster.rates.contention, _LEAST_CONTENTION)
+        backward += (exposed + contention * hidden) * activations + keys + 3 * routes
+        redone = {"none": 0, "selective": tally["cheap"] * shares.split + keys, "full": _RECOMPUTED * forward}
+        return forward, backward + redone[recompute]
+
+    def _kept(self, tally: Counter[str], plan: Layout, shares: _Shares, recompute: str) -> float:
+        """The bytes that one micro-batch keeps for backward."""
+        entry = self.boundary * (shares.split if plan.sp else shares.rows)
+        if recompute == "none":
+            return tally["none"] * shares.loose + tally["keys"] * shares.split * (plan.cp - 1)
+        return tally["selective"] * shares.loose + entry if recompute == "selective" else entry
+
     def _part(self, tally: Counter[str], plan: Layout, is_merged: bool) -> _Part:
         rates, is_layer = self.cluster.rates, tally is self.layer
         recompute, rows = plan.recompute if is_layer else "none", plan.micro_batch / plan.cp
-        share = rows / plan.tp
-        loose = share if plan.sp or not is_layer else share + _UNSPLIT * (rows - share)
-        forward, backward = (
-            tally[f"{role} launches"] + tally[f"{role} products"] * share + tally[f"{role} others"] * loose
-            for role in ("forward", "backward")
-        )
-        activations = self._gather(self.boundary * rows, plan.tp, 1) * (2 if is_layer else 0.5)
-        keys = self._gather(tally["keys"] * plan.micro_batch / plan.tp, plan.cp, plan.tp)
-        experts = range(0, plan.ep * plan.cp * plan.tp, plan.cp * plan.tp)
-        routes = self.cluster.seconds("all_to_all", tally["routed"] * rows * (1 - 1 / plan.ep), experts)
-        forward += 2 * activations + keys + 2 * routes
-        # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
-        exposed = plan.sp * (1 + (recompute == "selective"))
-        hidden = 2 - plan.sp + plan.sp * (recompute == "none")
-        backward += (exposed + max(rates.contention, 0.25) * hidden) * activations + keys + 3 * routes
-        backward += {"none": 0, "selective": tally["cheap"] * share + keys, "full": 0.85 * forward}[recompute]
+        split = rows / plan.tp
+        shares = _Shares(rows, split, split if plan.sp or not is_layer else split + _UNSPLIT * (rows - split))
+        forward, backward = self._passes(tally, plan, shares, recompute)
+
+        # How many weights a rank works with, and for how many it holds the state, the gradient and the weight itself.
         replicas = plan.dp * plan.cp
         weights = (tally["weights"] - tally["experts"] * (1 - 1 / plan.ep)) / plan.tp
         shard = tally["weights"] / plan.tp / replicas
         state, gradients, held = (shard if plan.zero >= stage else weights for stage in (1, 2, 3))
-        gather = tally["tensors"] * self._gather(2 * weights / (tally["tensors"] or 1), replicas, plan.tp)
-        beside = (gather * (plan.zero == 3), gather * (plan.zero == 3) + 2 * gather * (plan.zero > 1))
-        seconds = sum(max(own + rates.contention * other, other) for own, other in zip((forward, backward), beside))
-        accumulating = is_merged * _ACCUMULATING / (1 if plan.accumulate == "f32" else 2)
-        seconds += (accumulating * gradients + 6 * weights * (plan.zero > 1)) / rates.memory_bandwidth
-        reducing = gather * {0: 4, 1: 2}.get(plan.zero, 0)
-        update = reducing if is_merged else max(reducing / 2 - backward, rates.contention * reducing / 2)
-        update += gather * (plan.zero in (1, 2)) + _UPDATING * state / rates.memory_bandwidth
-        entry = self.boundary * (share if plan.sp else rows)
-        kept = {"none": tally["none"] * loose, "selective": tally["selective"] * loose + entry, "full": entry}[
-            recompute
-        ]
-        kept += tally["keys"] * share * (plan.cp - 1) * (recompute == "none")
-        working = tally["none"] * loose * (1 if is_layer else 2) + 8 * weights
+
+        # These count in gathers of 16 bits. To scatter float32 gradients takes two, and to reduce them four.
+        gather = tally["tensors"] * self._gather(_LOW * weights / (tally["tensors"] or 1), replicas, plan.tp)
+        in_forward, in_backward, reducing, after_update = (
+            count * gather for count in {0: (0, 0, 4, 0), 1: (0, 0, 2, 1), 2: (0, 2, 0, 1), 3: (1, 3, 0, 0)}[plan.zero]
+        )
+        passes = (forward, in_forward), (backward, in_backward)
+        seconds = sum(max(own + rates.contention * beside, beside) for own, beside in passes)
+        is_wide = plan.accumulate == "f32"
+        if is_merged:
+            seconds += gradients * (_ACCUMULATING if is_wide else _ACCUMULATING / 2) / rates.memory_bandwidth
+        else:
+            # The gradients are then reduced in 16 bits, beside backward.
+            reducing = max(reducing / 2 - backward, rates.contention * reducing / 2)
+        if plan.zero > 1:
+            seconds += weights * _WIDENING / rates.memory_bandwidth
+        gradient_size = _WIDE if (is_merged and is_wide) or plan.zero > 1 else _LOW
         return _Part(
-            seconds,
-            update,
-            2 * held + 12 * state + (4 if (is_merged and plan.accumulate == "f32") or plan.zero > 1 else 2) * gradients,
-            kept,
-            working,
-            sum(beside) / 2,
+            seconds=seconds,
+            update=reducing + after_update + state * _UPDATING / rates.memory_bandwidth,
+            state=held * _LOW + state * _STATE + gradients * gradient_size,
+            kept=self._kept(tally, plan, shares, recompute),
+            # Its activations again, and each weight gathered with its gradient in both widths.
+            working=tally["none"] * shares.loose * (1 if is_layer else 2) + weights * (2 * _LOW + _WIDE),
+            edges=(in_forward + in_backward) / 2,
         )
 
     def parts(self, layout: Layout, is_merged: bool) -> list[_Part]:
@@ -147,7 +182,9 @@ class Sketch:
         busy[-1] += head.seconds
         size = self.boundary * layout.micro_batch / layout.cp / layout.tp
         hop = self.cluster.seconds("send", size, (0, layout.stage_size * stages // 2)) if stages > 1 else 0
-        busy = [seconds + 2 * hop * (chunks == 1) for seconds in busy]
+        if chunks == 1:
+            # With one chunk, a stage has nothing else to do while a tensor travels.
+            busy = [seconds + 2 * hop for seconds in busy]
         filled = micro_batches * max(busy) + (sum(busy) - max(busy)) / chunks + 2 * stages * hop
         seconds = (
             max(filled, sum(busy)) + max(counts) * layer.update + (embedding.update + head.update) / min(stages, 2)
@@ -155,7 +192,7 @@ class Sketch:
         peak = 0.0
         for stage in {0, counts.index(max(counts)), stages - 1}:
             ahead = stages - stage if chunks == 1 else (2 * (stages - stage - 1) + (chunks - 1) * stages + 1) / chunks
-            ends = [embedding] * (stage == 0) + [head] * (stage == stages - 1)
+            ends = [part for part, home in ((embedding, 0), (head, stages - 1)) if home == stage]
             layers = counts[stage] * (layer.state + min(ahead, micro_batches) * layer.kept)
             peak = max(peak, layers + sum(end.state for end in ends) + max(part.working for part in (layer, *ends)))
         return Price(seconds, int(peak))

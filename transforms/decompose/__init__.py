@@ -8,6 +8,7 @@ from xdsl.ir import Block, SSAValue
 from ...core.diagnostics import PirError, require, warn
 from ...dialects.dist.placement import OpDistAttr
 from ...dialects.dist.tensors import wide
+from ...dialects.opdef.definition import emit_formula
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, plain_of, producer, replace_uses, spec_of, users_of
 from ...dialects.opdef.schema import REQUIRED
@@ -17,6 +18,8 @@ from ...formats.paddle.versions import paddle_attrs
 from ..framework.base import Pass
 from .selection import reduce_selections
 from .table import DECOMPOSITIONS, Decomposition, load_decompositions
+
+_SELECTION = "pd_op.masked_select"
 
 
 def _operand(b: Emitter, value: SSAValue, widens: bool) -> Any:
@@ -52,6 +55,9 @@ def _result(b: Emitter, term: Any, spec: Any, stops: bool) -> SSAValue:
 
 
 def _expand(b: Emitter, op: Op, how: Decomposition) -> dict[SSAValue, SSAValue]:
+    require(
+        all(spec.is_static for spec in specs_in((*op.operand_values, *op.results[:1])) if spec), "its sizes are dynamic"
+    )
     operands, settings = [_operand(b, value, how.widens) for value in op.operand_values], _settings(op, how.function)
     signature = inspect.signature(how.function)
     places = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
@@ -71,17 +77,23 @@ def _expand(b: Emitter, op: Op, how: Decomposition) -> dict[SSAValue, SSAValue]:
     return replacements
 
 
+def _by_formula(b: Emitter, op: Op) -> dict[SSAValue, SSAValue]:
+    pairs = zip(op.results, emit_formula(b, op))
+    return {old: _result(b, Term(b, new), spec_of(old), op.stops_gradient(old.index)) for old, new in pairs if new}
+
+
 def _is_read(value: SSAValue) -> bool:
     return any(not user.definition.unpacks or any(map(_is_read, user.results)) for user in users_of(value))
 
 
 def _candidates(ops: list[Op]) -> list[Op]:
     """An op whose gradient op is there already must keep what that reads."""
-    unknown = [op for op in ops if not op.definition.is_known]
+    special = [op for op in ops if op.definition.is_composite or not op.definition.is_known]
+    unknown = [op for op in special if not op.definition.is_known]
     if unknown:
         load_decompositions()
     names = {op.name for op in unknown}
-    wanted = (op for op in unknown if op.name in DECOMPOSITIONS or op.name == "pd_op.masked_select")
+    wanted = (op for op in special if op.definition.is_known or op.name in DECOMPOSITIONS or op.name == _SELECTION)
     return [op for op in wanted if f"{op.name.removesuffix('_')}_grad" not in names]
 
 
@@ -90,23 +102,25 @@ def can_decompose(block: Block) -> bool:
 
 
 def decompose(block: Block) -> None:
-    candidates = _candidates(body_ops(block))
+    candidates, is_nested = _candidates(body_ops(block)), False
     if not candidates:
         return
     for op in candidates:
-        if op.name not in DECOMPOSITIONS:
+        if op.name == _SELECTION:
             reduce_selections(op)
-    for op in (op for op in candidates if op.name in DECOMPOSITIONS):
+    for op in (op for op in candidates if op.name != _SELECTION):
         b, annotation = Emitter().like(op), dist_attr_of(op)
         try:
-            tensors = (*op.operand_values, *op.results[:1])
-            require(all(spec.is_static for spec in specs_in(tensors) if spec), "its sizes are dynamic")
-            replacements = _expand(b, op, DECOMPOSITIONS[op.name])
+            replacements = _by_formula(b, op) if op.definition.is_known else _expand(b, op, DECOMPOSITIONS[op.name])
         except PirError as error:
-            warn(f"{op.name} stays an unknown op, because {error.message}", op)
+            warn(
+                f"{op.name} stays {'as it is' if op.definition.is_known else 'an unknown op'}, because {error.message}",
+                op,
+            )
             for new in reversed(b.ops):
                 new.discard()
             continue
+        is_nested = is_nested or any(new.definition.is_composite for new in b.ops)
         for new in b.ops if annotation else ():
             if annotation and not new.definition.is_plumbing:
                 new.set_attr("op_dist_attr", OpDistAttr(annotation.mesh, (), (), annotation.chunk_id))
@@ -117,6 +131,8 @@ def decompose(block: Block) -> None:
             split.remove()
         op.remove()
     set_body(block, without_dead_ops(body_ops(block), lambda op: not op.operand_values or op.definition.is_plumbing))
+    if is_nested:
+        decompose(block)
 
 
 @dataclass(frozen=True)

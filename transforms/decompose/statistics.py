@@ -179,3 +179,30 @@ def label_smooth(label: Term, prior: Term | None, *, epsilon: float) -> Term:
 
 
 decomposition("mean_all")(lambda x: x.mean([]))
+
+
+def _shared_by_ties(x: Term, middle: Term) -> Term:
+    """`middle`, whose gradient goes evenly to all elements of its row that equal it."""
+    is_tied = x.equal(middle).logical_and(x.isfinite())
+    count = is_tied.to(x.dtype).sum([-1], keepdim=True).maximum(x.like(1))
+    return middle.detached() + is_tied.choose((x - x.detached()) / count, 0).sum([-1], keepdim=True)
+
+
+@decomposition("median", widens=True)
+def median(x: Term, *, axis: Sequence[int], mode: str, results: Sequence[Spec]) -> list[Term | None]:
+    """A row with a NaN gives its first one. Ties share the gradient, except along an axis with `mode` min."""
+    require(
+        len(axis) < 2 and mode in ("avg", "min") and x.spec.size, "it has several axes, another mode or no elements"
+    )
+    last = axis[0] % x.ndim if axis and x.ndim else None
+    rows = x.view(-1) if last is None else x.permuted(*(dim for dim in range(x.ndim) if dim != last), last)
+    order, count = rows.detached().argsort(axis=-1, stable=True)[1], rows.shape[-1]
+    places = [order.part(-1, (count - 1) // 2, 1), order.part(-1, count // 2, 1)]
+    if x.spec.is_float:
+        first_nan = rows.isnan().to("int32").argmax(-1, keepdims=True)
+        places = [rows.isnan().any(axis=[-1], keepdim=True).choose(first_nan, place) for place in places]
+    low, high = (rows.take_along_axis(place, axis=rows.ndim - 1) for place in places)
+    if x.spec.is_float and (mode == "avg" or last is None):
+        is_single = low.equal(high) if mode == "avg" else low.equal(low)
+        low = is_single.choose(_shared_by_ties(rows, low), low / 2 + high / 2)
+    return [low.view(*results[0].shape), places[0].view(*results[0].shape) if mode == "min" else None]

@@ -7,7 +7,7 @@ from functools import reduce
 
 from ...core.diagnostics import PirError, require
 from ...dialects.dist.tensors import wide
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import call_of, require_known
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses
 from ...dialects.opdef.terms import Term
@@ -16,11 +16,15 @@ from ...dialects.pd_op.attention import first_position, has_segments, reach
 from ...dialects.pir.module import dist_attr_of
 from .meshes import put_on
 
+_WRITTEN_OUT = ("causal", "window_size_left", "window_size_right", "query_offset", "mask_value", "softmax_scale")
+_WRITTEN_OUT += ("soft_cap", "dropout", "is_test", "rng_name", "return_softmax")
+
 
 class WrittenOut:
     """The terms of a `flash_attn` or of its gradient op, as [batch, heads, sequence, width]."""
 
     def __init__(self, b: Emitter, op: Op) -> None:
+        require_known(op, *_WRITTEN_OUT)
         self.b, self.op, self.call = b, op, call_of(op)
         require(self.call.q.is_static and self.call.k.is_static, "attention with dynamic sizes cannot be written out")
         self.dtype, self.groups = self.call.q.dtype, self.call.k.shape[2]

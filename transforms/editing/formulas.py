@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from xdsl.ir import Block
 from xdsl.pattern_rewriter import PatternRewriter
 
@@ -11,15 +13,25 @@ from ...dialects.opdef.operation import Op
 from ...dialects.opdef.schema import OpSchema
 from ..framework.patterns import DefinitionPattern, LoweringRewriter, rewrite_block
 
+Stays = Callable[[OpSchema], object]
+
+
+def runs_in_torch(definition: OpSchema) -> bool:
+    return bool(definition.is_fused or definition.in_torch)
+
+
+def runs_in_paddle(definition: OpSchema) -> bool:
+    return definition.dialect == "pd_op" and definition.in_paddle
+
 
 class ExpandFormula(DefinitionPattern):
-    """Writes an op as its formula."""
+    """Writes an op as its formula, unless it `stays`."""
 
-    def __init__(self, keeps_fused: bool = False) -> None:
-        self.keeps_fused = keeps_fused
+    def __init__(self, stays: Stays = lambda _: False) -> None:
+        self.stays = stays
 
     def matches(self, definition: OpSchema) -> object:
-        return has_formula(definition) and not (self.keeps_fused and definition.is_fused)
+        return has_formula(definition) and not self.stays(definition)
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         b = Emitter().like(op)
@@ -27,7 +39,7 @@ class ExpandFormula(DefinitionPattern):
         rewriter.replace(op, b.ops, results)
 
 
-def expand_formulas(block: Block, keeps_fused: bool = False) -> None:
+def expand_formulas(block: Block, stays: Stays) -> None:
     """A formula may use ops that have one too."""
-    while rewrite_block(block, [ExpandFormula(keeps_fused)], LoweringRewriter):
+    while rewrite_block(block, [ExpandFormula(stays)], LoweringRewriter):
         pass

@@ -7,7 +7,7 @@ from ...dialects.opdef.operation import Op, set_ops
 from ...dialects.pir.module import body_ops, inside, set_body, startup_of, without_dead_ops
 from ..dist_to_dense import dist_to_dense
 from ..dist_to_dense.binding import Binder
-from ..editing.formulas import expand_formulas
+from ..editing.formulas import expand_formulas, runs_in_paddle
 from ..framework.base import Pass
 from ..framework.patterns import LoweringRewriter, rewrite_block
 from .attention import FitAttention
@@ -48,7 +48,7 @@ PATTERNS = (
 def legalize(program: Op) -> Op:
     """Changes one rank's program in place, and returns it."""
     for block in filter(None, (startup_of(inside(program)), inside(program))):
-        expand_formulas(block)
+        expand_formulas(block, runs_in_paddle)
         rewrite_block(block, SPELLINGS, LoweringRewriter)
         rewrite_block(block, PATTERNS, LoweringRewriter)
         set_body(block, without_dead_ops(body_ops(block)))

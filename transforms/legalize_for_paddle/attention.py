@@ -6,17 +6,15 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import LOW, Spec
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import call_of, unknown_attribute
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import retype, spec_of, users_of
-from ...dialects.opdef.schema import Call
+from ...dialects.opdef.operation import Op, retype, spec_of, users_of
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
-from ...dialects.pd_op.attention import EXTENSIONS
 from ..editing.attention import WrittenOut
 
 
-def _is_native(c: Call) -> bool:
-    is_plain = all(c.arguments[name] == attr.default for name, attr in EXTENSIONS.items())
+def _is_native(op: Op) -> bool:
+    c, is_plain = call_of(op), not unknown_attribute(op, "dropout", "causal", "return_softmax", "is_test", "rng_name")
     return is_plain and c.q.dtype in LOW and (not c.attn_mask or (c.attn_mask.dtype == c.q.dtype and not c.causal))
 
 
@@ -26,7 +24,7 @@ class FitAttention(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: FlashAttnOp | FlashAttnGradOp, rewriter: PatternRewriter, /) -> None:
         c, b = call_of(op), Emitter().like(op)
-        if _is_native(c):
+        if _is_native(op):
             if isinstance(op, FlashAttnOp) and c.softmax is None and c.q.is_static and c.k.is_static:
                 shape = (c.q.shape[0], c.q.shape[2], *(-(-x.shape[1] // 128) * 128 for x in (c.q, c.k)))
                 retype(op.softmax, Spec(shape, c.q.dtype))

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ...analysis.execution.matching import Meetings
 from ...dialects.pir.module import all_blocks, inside, programs_of
 from ..dist_to_dense import dist_to_dense, is_lowered
-from ..editing.formulas import ExpandFormula, expand_formulas
+from ..editing.formulas import ExpandFormula, expand_formulas, runs_in_torch
 from ..framework.base import Pass
 from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
@@ -33,7 +33,7 @@ class TuneForTorch(Pass):
         if not is_lowered(module):
             dist_to_dense(module)
         for block in all_blocks(module):
-            expand_formulas(block, keeps_fused=True)
+            expand_formulas(block, runs_in_torch)
         meetings = Meetings(programs_of(module))
         for program in programs_of(module):
             join_products(inside(program))

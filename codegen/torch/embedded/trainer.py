@@ -116,7 +116,9 @@ class Trainer:
         needed = {feed.name for feed in self.plan.feeds.values()}
         lacking = sorted(name for name in needed | self.unset if name not in feeds)
         if lacking:
-            raise KeyError(f"nothing has loaded or fed {', '.join(lacking[:5])}" + ", and others" * (len(lacking) > 5))
+            raise KeyError(
+                f"nothing has loaded or fed {', '.join(lacking[:5])}" + (", and others" if lacking[5:] else "")
+            )
         return needed | {variable.name for variable in self.plan.variables.values() if variable.name in feeds}
 
     @torch.no_grad()

@@ -16,7 +16,8 @@ def strided(x: Tensor, axes: Shape, starts: Shape, ends: Shape, strides: Shape) 
     for axis, *bounds in zip(axes, starts, ends, strides):
         places = range(x.shape[axis])[slice(*bounds)]
         index[axis] = slice(min(places), max(places) + 1, abs(places.step)) if places else slice(0)
-        backwards += [axis] * (places.step < 0)
+        if places.step < 0:
+            backwards.append(axis)
     return x[tuple(index)], backwards
 
 
@@ -55,7 +56,7 @@ def set_value_with_tensor(
     shape: list[int] = []
     dropped = [axis % x.ndim for axis in decrease_axes]
     for axis, size in enumerate(view.shape):
-        shape += [1] * none_axes.count(axis) + [size] * (axis not in dropped)
+        shape += [1] * none_axes.count(axis) + ([] if axis in dropped else [size])
     shape += [1 for axis in none_axes if axis >= x.ndim]
     shape = [1] * (values.ndim - len(shape)) + shape
     view.copy_(values.expand(shape).reshape(view.shape).flip(backwards))

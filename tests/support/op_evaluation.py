@@ -2,10 +2,12 @@
 
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
 from pir_opt.dialects.opdef.calls import call_of, verify_op
 from pir_opt.dialects.opdef.operation import spec_of
+from pir_opt.dialects.pir.module import new_module
 from pir_opt.kernels.dispatch import BoundKernel
 from pir_opt.kernels.dtypes import numpy_dtype
 
@@ -62,3 +64,41 @@ def build_backward(case, b, feeds, operands, results):
     v |= {f"{name}_grad": None for name in names}
     v[f"{names[seeded]}_grad"] = values if isinstance(results[seeded], list) else values[0]
     return seeded, arrays, definition.backward(call_of(op), b, SimpleNamespace(**v), set(case.differentiate))
+
+
+TOLERANCES = {"float64": 1e-6, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def paddle_arguments(paddle, case, differentiate=()):
+    def convert(value, tracked):
+        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+            return [convert(member, tracked) for member in value]
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype == ml_dtypes.bfloat16:
+            tensor = paddle.to_tensor(value.astype(np.float32)).astype("bfloat16")
+        else:
+            tensor = paddle.to_tensor(value.copy())
+        tensor.stop_gradient = not tracked
+        return tensor
+
+    return {name: convert(value, name in differentiate) for name, value in case.arguments.items()}
+
+
+def by_result(returned, results):
+    """What `case.paddle` returned, with an entry for each result. A lone list result may come bare."""
+    if not isinstance(returned, list | tuple):
+        return [returned]
+    bare = len(results) == 1 and isinstance(results[0], list) and not isinstance(returned[0], list | tuple)
+    return [returned] if bare else list(returned)
+
+
+def program_for(case):
+    b, feeds, operands, results = case.build()
+    values = [member for result in results for member in members(result)]
+    if case.differentiate:
+        gradients = build_backward(case, b, feeds, operands, results)[2]
+        values += [member for gradient in gradients.values() for member in members(gradient)]
+    for index, value in enumerate(filter(None, values)):
+        b.raw("pir.shadow_output", [value], [], {"output_name": f"out{index}"})
+    return new_module(b.ops), {name: array[None] for name, array in feeds.items()}

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from op_case import all_cases, case_ids
-from op_evaluation import build_backward, evaluate, members
+from op_evaluation import TOLERANCES, build_backward, by_result, evaluate, members, paddle_arguments
 
 from pir_opt.dialects.dist.tensors import Spec
 from pir_opt.dialects.opdef.calls import call_of
@@ -12,7 +12,6 @@ from pir_opt.dialects.opdef.rule import WHOLE
 from pir_opt.kernels.dtypes import is_float
 
 CASES = all_cases()
-TOLERANCES = {"float64": 1e-6, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def over_cases(chosen):
@@ -23,30 +22,6 @@ def over_cases(chosen):
 @pytest.fixture(scope="module")
 def paddle():
     return pytest.importorskip("paddle")
-
-
-def paddle_arguments(paddle, case, differentiate=()):
-    def convert(value, tracked):
-        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-            return [convert(member, tracked) for member in value]
-        if not isinstance(value, np.ndarray):
-            return value
-        if value.dtype == ml_dtypes.bfloat16:
-            tensor = paddle.to_tensor(value.astype(np.float32)).astype("bfloat16")
-        else:
-            tensor = paddle.to_tensor(value.copy())
-        tensor.stop_gradient = not tracked
-        return tensor
-
-    return {name: convert(value, name in differentiate) for name, value in case.arguments.items()}
-
-
-def by_result(returned, results):
-    """What `case.paddle` returned, with an entry for each result. A lone list result may come bare."""
-    if not isinstance(returned, list | tuple):
-        return [returned]
-    bare = len(results) == 1 and isinstance(results[0], list) and not isinstance(returned[0], list | tuple)
-    return [returned] if bare else list(returned)
 
 
 def assert_same(ours, theirs, what):

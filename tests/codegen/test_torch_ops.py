@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from exporting import torch
 from op_case import all_cases, case_ids
-from test_kernels import TOLERANCES
-from test_sharded_ops import program_for
+from op_evaluation import TOLERANCES, program_for
 
 from pir_opt import api
 from pir_opt.codegen.torch.export import program_text

@@ -13,7 +13,7 @@ from comparing import assert_same_numbers, inputs_for
 from corpus import over_cases
 from exporting import exported, forked, on_ranks, torch
 from llama import SIZES, llama
-from test_cases import CASES, given, lowered
+from shared_cases import CASES, given, lowered
 
 from pir_opt import api
 from pir_opt.api import Mesh, Replicate, Shard

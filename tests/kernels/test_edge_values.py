@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from op_evaluation import evaluate
+from op_evaluation import by_result, evaluate, paddle_arguments
 from op_inputs import case
-from test_kernels import by_result, paddle_arguments
 
 from pir_opt import api
 

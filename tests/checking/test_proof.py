@@ -206,3 +206,52 @@ def test_every_lemma_holds_on_numbers():
     expected, found = (api.run(module, {"table": np.eye(4) + 0.3}, feeds) for module in (step, spelt))
     for name in ("loss", "table@GRAD"):
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-9)
+
+
+CHUNKED = """
+#mesh = #dist.mesh<[mp = 3]>
+%x = pd_op.data() {name = "x"} : !dist.tensor<12x16xf32, #mesh, [shard(0)]>
+%w = pd_op.data() {name = "w"} : !dist.tensor<16x9xf32, #mesh, [shard(1)]>
+%g = dist.reshard(%x) : !dist.tensor<12x16xf32, #mesh, [replicate]>
+%y = pd_op.matmul(%g, %w) : tensor<12x9xf32>
+%z = pd_op.tanh(%y) : tensor<12x9xf32>
+pir.shadow_output(%z) {output_name = "z"}
+"""
+
+
+@pytest.mark.parametrize("along", ["rows", "depth"])
+@pytest.mark.parametrize("chunks", [(0, 1), (0, 0), (1, 0)])
+def test_a_gather_and_its_product_in_chunks(along, chunks):
+    """A chunk twice is wrong, and so are rows in another order."""
+
+    def in_chunks(op, b):
+        if op.name != "pd_op.matmul":
+            return None
+        gather, parts = op.x.owner, []
+        axis, size = (0, 2) if along == "rows" else (1, 8)
+        for i in chunks:
+            bounds = [i * size], [(i + 1) * size]
+            x = b.all_gather(b.slice(gather.x, *bounds, axes=[axis]), nranks=3, group=gather.attr("group"))
+            parts.append(b.matmul(x, op.y if along == "rows" else b.slice(op.y, *bounds, axes=[0])))
+        if along == "depth":
+            return b.add(*parts)
+        return b.reshape(b.concat([b.reshape(part, [3, 2, 3]) for part in parts], 1), [12, 3])
+
+    source = api.parse(CHUNKED)
+    lowered = api.lower(source)
+    api.rewrite(lowered, in_chunks)
+    if chunks == (0, 1) or (along, chunks) == ("depth", (1, 0)):
+        assert api.check(source, lowered, prove=True).proved
+    else:
+        with pytest.raises(api.PirError, match="not proved"):
+            api.check(source, lowered, prove=True)
+
+
+@pytest.mark.parametrize("ways", [2, 3])
+def test_writing_and_reading_at_indices_of_a_split_weight_that_is_updated(ways):
+    b = api.Builder({"mp": ways})
+    w, ids = b.parameter("w", [8, 3], [api.Shard(0)]), b.input("ids", [5, 3], dtype="int64")
+    written = b.put_along_axis(w, ids, b.input("x", [5, 3]), axis=0, reduce="add")
+    b.output("loss", b.tanh(written).sum() + b.take_along_axis(w, ids, axis=0).sum())
+    step = api.transform(b.build(), api.Backward(), api.Optimizer())
+    assert api.check(step, api.lower(step), prove=True).proved

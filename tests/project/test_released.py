@@ -80,9 +80,6 @@ def test_examples_run(release, command):
     assert done.returncode == 0 and done.stdout, done.stderr
 
 
-def test_the_first_releases_dialect_modules_are_found():
-    catalog, definition, values = (
-        pkgutil.resolve_name(f"pir_opt.dialects.{name}") for name in ("catalog", "definition", "values")
-    )
-    assert definition.OpDef is api.OpDef and definition.Attr is api.Attr and values.spec_of is api.spec_of
-    assert api.op_class("dist.reshard") in catalog.dialect("dist").operations
+def test_the_module_that_the_first_manual_named_is_found():
+    definition = pkgutil.resolve_name("pir_opt.dialects.definition")
+    assert definition.OpDef is api.OpDef and definition.Attr is api.Attr

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from drawing import for_random
 from op_case import all_cases, case_ids
-from op_evaluation import build_backward, members
+from op_evaluation import program_for
 
 from pir_opt import api
 from pir_opt.analysis.sharding.strategies import space_of
@@ -17,7 +17,7 @@ from pir_opt.dialects.opdef.catalog import known_definitions
 from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.opdef.definition import OpDef
 from pir_opt.dialects.opdef.operation import producer, retype, spec_of
-from pir_opt.dialects.pir.module import clone_module, new_module
+from pir_opt.dialects.pir.module import clone_module
 from pir_opt.kernels.dispatch import can_run, needs_kernel
 from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
@@ -26,17 +26,6 @@ CASES = all_cases()
 MESHES = [
     Mesh.of(axes) for axes in ({"a": 2}, {"a": 3}, {"a": 4}, {"a": 2, "b": 2}, {"a": 3, "b": 2}, {"a": 1, "b": 2})
 ]
-
-
-def program_for(case):
-    b, feeds, operands, results = case.build()
-    values = [member for result in results for member in members(result)]
-    if case.differentiate:
-        gradients = build_backward(case, b, feeds, operands, results)[2]
-        values += [member for gradient in gradients.values() for member in members(gradient)]
-    for index, value in enumerate(filter(None, values)):
-        b.raw("pir.shadow_output", [value], [], {"output_name": f"out{index}"})
-    return new_module(b.ops), {name: array[None] for name, array in feeds.items()}
 
 
 def random_placement(rng, spec, has_ties):

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 from op_case import all_cases, case_ids
-from op_evaluation import build_backward, evaluate, members
+from op_evaluation import TOLERANCES, build_backward, evaluate, members
 from op_inputs import Inputs, case
-from test_kernels import TOLERANCES
 
 from pir_opt import api
 from pir_opt.codegen.paddle.export import write_paddle_folder

@@ -12,7 +12,7 @@ import pytest
 
 from pir_opt import api
 
-SHARED = Path(os.environ.get("PIR_OPT_SHARED") or Path(__file__).resolve().parents[2] / "shared")
+SHARED = Path(os.environ.get("PIR_OPT_SHARED") or Path(__file__).resolve().parents[3] / "shared")
 
 
 def need_shared():

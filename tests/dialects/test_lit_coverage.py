@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pir_opt.dialects.opdef.catalog import known_definitions
 
-FOLDER = Path(__file__).parent / "filecheck" / "dialects"
+FOLDER = Path(__file__).parents[1] / "filecheck" / "dialects"
 BUILT_IN = ("dist.", "pd_op.", "pir.")
 ROUND_TRIP = re.compile(r"^// RUN: ROUNDTRIP$", re.MULTILINE)
 CHECKED_OP = re.compile(r"^\s*// CHECK(?:-NEXT|-DAG)?:.*?(\w+\.\w+)\(", re.MULTILINE)

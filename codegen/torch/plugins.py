@@ -1,0 +1,135 @@
+"""Writes the calls of users' PyTorch kernels, and their source."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ...core.diagnostics import PirError, require
+from ...dialects.opdef.operation import Op
+from ...dialects.opdef.schema import OpSchema
+from ...dialects.pir.module import specs_in
+from ...kernels.torch_kernels import differentiated_kernel, incoming_names, torch_kernel_for
+from .arguments import Arguments
+from .literals import dtype_literal, identifier, literal
+
+_HINT = "define it at the top level of a file, and let it use only modules, functions and literals"
+
+
+def plugin_for(definition: OpSchema) -> tuple[str, Callable[..., Any]] | None:
+    """Its name in the program, and the kernel."""
+    own = torch_kernel_for(definition)
+    owner, function = (definition, own) if own else (definition.forward, differentiated_kernel(definition))
+    return (f"kernel_of_{identifier(owner.name)}", function) if owner and function else None
+
+
+def spelt_plugin(a: Arguments, name: str, function: Callable[..., Any]) -> str:
+    definition, texts = a.op.definition, list[str]()
+    for parameter in inspect.signature(function).parameters:
+        require(parameter in ("attrs", *a.c.arguments), f"its kernel takes '{parameter}', which the op does not have")
+        if parameter in definition.operand_index:
+            texts.append(f"{parameter}={a[parameter]}")
+        elif parameter in definition.attrs:
+            texts.append(f"{parameter}={literal(a.resolved(a.c.arguments[parameter]))}")
+        else:
+            items = (f"{literal(key)}: {literal(a.resolved(a.c.arguments[key]))}" for key in definition.attrs)
+            texts.append(f"attrs={{{', '.join(items)}}}")
+    call, specs = f"{name}({', '.join(texts)})", specs_in(a.op.results)
+    if not torch_kernel_for(definition):
+        wanted = [spec and port.name.removesuffix("_grad") for port, spec in zip(definition.results, specs)]
+        grads = [incoming and a.value(incoming) for incoming in incoming_names(definition)]
+        call = f"by_autograd({', '.join([name, literal(wanted), literal(grads), *texts])})"
+    kinds = [spec and (spec.shape, dtype_literal(spec.dtype)) for spec in specs]
+    return f"conformed({literal(definition.name)},¶{call},¶{literal(kinds)})"
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from _names_in(constant) if isinstance(constant, CodeType) else ()
+
+
+def _source_of(function: FunctionType) -> ast.FunctionDef:
+    try:
+        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):
+        raise PirError(f"the source of {function.__name__} cannot be found", hint=_HINT) from None
+    if not isinstance(node, ast.FunctionDef) or node.name != function.__name__:
+        raise PirError(f"{function.__name__} is not written with def", hint=_HINT)
+    others = [one for one in node.decorator_list if "torch_kernel(" not in ast.unparse(one)]
+    require(not others, f"{function.__name__} has a decorator, which would be lost")
+    # Defaults and annotations may name what the program lacks.
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    require(all(map(_is_literal, defaults)), f"a default of {function.__name__} is no literal")
+    node.decorator_list, node.args.defaults = [], [_parsed(value) for value in function.__defaults__ or ()]
+    named = function.__kwdefaults__ or {}
+    node.args.kw_defaults = [_parsed(named[one.arg]) if one.arg in named else None for one in node.args.kwonlyargs]
+    return node
+
+
+def _parsed(value: object) -> ast.expr:
+    return ast.parse(repr(value), mode="eval").body
+
+
+def _is_literal(value: object) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
+def _definitions(function: FunctionType, found: dict[str, tuple[object, str]]) -> None:
+    """Adds a statement for each outer name that the function reads."""
+    outer = {name: function.__globals__[name] for name in _names_in(function.__code__) if name in function.__globals__}
+    read = {node.id for node in ast.walk(_source_of(function)) if isinstance(node, ast.Name)}
+    for name, value in (outer | dict(inspect.getclosurevars(function).nonlocals)).items():
+        if name not in read:
+            continue
+        if name in found:
+            require(found[name][0] is value, f"'{name}' stands for two things in what {function.__name__} calls")
+        elif isinstance(value, ModuleType):
+            found[name] = value, f"import {value.__name__}" + ("" if name == value.__name__ else f" as {name}")
+        elif isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
+            node = _source_of(value)
+            node.name = name
+            found[name] = value, ast.unparse(node)
+            _definitions(value, found)
+        elif _is_literal(value):
+            found[name] = value, f"{name} = {value!r}"
+        else:
+            found[name] = value, _import_of(name, value)
+
+
+def _import_of(name: str, value: object) -> str:
+    """For what comes from an installed package."""
+    own, module = getattr(value, "__name__", ""), inspect.getmodule(value)
+    if module is None or module.__spec__ is None or getattr(module, own, None) is not value:
+        raise PirError(f"'{name}' cannot be written into the program", hint=_HINT)
+    return f"from {module.__name__} import {own} as {name}"
+
+
+def _embedded(name: str, function: Any) -> str:
+    """In a scope of its own, since its names may be the program's too."""
+    require(isinstance(function, FunctionType), "it is no plain function")
+    node, found = _source_of(function), dict[str, tuple[object, str]]()
+    _definitions(function, found)
+    found.pop(node.name, None)
+    body = "\n".join([*(text for _, text in found.values()), ast.unparse(node), f"return {node.name}"])
+    scope: Any = ast.parse(f"def make_{name}(): pass").body[0]
+    scope.body = ast.parse(body).body
+    return f"{ast.unparse(scope)}\n\n\n{name} = make_{name}()"
+
+
+def plugin_sources(ops: Iterable[Op]) -> list[str]:
+    texts: dict[str, str] = {}
+    for op in {op.definition: op for op in ops}.values():
+        if (plugin := plugin_for(op.definition)) and plugin[0] not in texts:
+            try:
+                texts[plugin[0]] = _embedded(*plugin)
+            except PirError as error:
+                raise PirError(f"the kernel of {op.name} cannot be exported: {error.message}", op, error.hint) from None
+    return list(texts.values())
