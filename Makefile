@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/dialects tests/kernels tests/api/test_builder.py tests/checking/test_proof.py \
+	tests/transforms/test_sharded_ops.py tests/transforms/test_hard_cases.py tests/transforms/test_training.py
 
-.PHONY: example test lint benchmark reference
+.PHONY: example test quick lint benchmark reference
 
 example: .venv/.core
 	$(BIN)/pir-opt --dist-to-dense examples/mlp.mlir
@@ -9,6 +11,10 @@ example: .venv/.core
 test: .venv/.all
 	$(BIN)/lit -sv tests/filecheck
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+quick: .venv/.all
+	$(BIN)/lit -sv tests/filecheck/patterns
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK)
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from ..dialects.opdef.definition import OpDef
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, is_list, kind_of, producer, retype, spec_of
 from ..dialects.opdef.schema import NotConstant
-from ..dialects.pd_op import FlashAttnOp
+from ..dialects.pd_op import FlashAttnOp, IfOp, WhileOp
 from ..dialects.pir import LinearCrossEntropyOp
 from ..dialects.pir.cuts import Cut, cut_of, emit_cut
 from ..dialects.pir.head_loss import slope_types
@@ -29,6 +29,7 @@ from .editing.attention import write_out
 from .editing.editor import Editor
 from .editing.meshes import split_like_forward
 from .editing.normal_form import normalize, out_of_place
+from .editing.regions import flatten_regions
 from .framework.base import Pass, option
 
 
@@ -210,9 +211,22 @@ class _Differentiator:
                 raise PirError(f"the gradient of {op.name} needs a value that a later op overwrites", op, hint)
 
 
+def _without_regions(block: Block) -> list[Op]:
+    """Those that take no gradient stay. One that is flattened may have held others."""
+    ops = normalize(block)
+    while regions := [op for op in ops if isinstance(op, IfOp | WhileOp)]:
+        active = active_values(ops)
+        chosen = {op for op in regions if any(r in active and r.first_use for r in op.results)}
+        if not chosen:
+            break
+        flatten_regions(block, chosen, active)
+        ops = normalize(block)
+    return ops
+
+
 def _with_learnt_masks_written_out(block: Block) -> list[Op]:
     """Fused attention has no gradient for its mask, which a position bias needs."""
-    ops = normalize(block)
+    ops = _without_regions(block)
     masked = [op for op in ops if isinstance(op, FlashAttnOp) and op.operand("attn_mask")]
     active = active_values(ops) if masked else set()
     learnt = [op for op in masked if op.operand("attn_mask") in active and op.role == "forward"]
@@ -250,7 +264,8 @@ class Backward(Pass):
 
     It honours `trainable` and `stop_gradient`; an input with `stop_gradient = false` gets a gradient too. The
     gradients of a weight that is used twice, or declared on several stages, are summed. A loss that is no
-    scalar stands for its sum.
+    scalar stands for its sum. A `while` that takes a gradient is unrolled, so its count must not depend on the data. Of
+    such an `if` both branches run, and the results are picked.
     """
 
     name = "backward"

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.cond import CondOp
+from torch._higher_order_ops.while_loop import WhileLoopOp
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import CheckpointFunction
@@ -37,6 +40,11 @@ _REFUSED = {
     Tensor.backward: ("the model calls backward itself", "return the loss instead"),
     torch.autograd.backward: ("the model calls backward itself", "return the loss instead"),
     _DATA.__set__: ("the model assigns to .data", "update a buffer with copy_()"),
+}
+_FORGOTTEN = {
+    "_set_grad_enabled": "no_grad",
+    "_enter_inference_mode": "inference_mode",
+    "autograd_function_apply": "an autograd.Function",
 }
 
 
@@ -71,7 +79,8 @@ class _Detaching(TorchFunctionMode):
         func = Tensor.detach if func == _DATA.__get__ else func
         operands = tree_leaves((args, kwargs))
         tracked = list(filter(_has_gradient, operands))
-        for x in tracked:
+        # Dynamo traces branches and loops. It cannot compare versions, and refuses writes there itself.
+        for x in () if torch.compiler.is_dynamo_compiling() else tracked:
             self.follow(x)
         result = func(*args, **kwargs or {})
         if not all(x.requires_grad for x in tracked):
@@ -158,8 +167,25 @@ def refuse_hooks(model: torch.nn.Module) -> None:
     require(not hooked, f"backward hooks cannot be imported, so remove those on {', '.join(hooked)}")
 
 
+def _checking_bodies(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo has traced the bodies, past all of the above."""
+
+    def checked(op: Any, *args: Any, **kwargs: Any) -> Any:
+        bodies = (body for arg in args if isinstance(arg, GraphModule) for body in arg.modules())
+        for node in (node for body in bodies if isinstance(body, GraphModule) for node in body.graph.nodes):
+            if node.op == "call_function" and getattr(node.target, "__name__", "") in _FORGOTTEN:
+                _refuse(f"a branch or a loop uses {_FORGOTTEN[node.target.__name__]}")
+        return call(op, *args, **kwargs)
+
+    return checked
+
+
 @contextmanager
 def autograd_kept() -> Iterator[None]:
-    # On the base class, since models often bind `Function.apply` when they are imported.
-    with patch.object(_SingleLevelFunction, "apply", classmethod(_apply), create=True), _Detaching():
-        yield
+    with ExitStack() as stack:
+        # On the base class, since models often bind `Function.apply` when they are imported.
+        stack.enter_context(patch.object(_SingleLevelFunction, "apply", classmethod(_apply), create=True))
+        for kind in (CondOp, WhileLoopOp):
+            stack.enter_context(patch.object(kind, "__call__", _checking_bodies(kind.__call__)))
+        with _Detaching():
+            yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ...dialects.opdef.values import to_attribute
 from ..frames import last_frame
 from . import elementwise, images, layers, movement, random
 from .complex import Complex, with_complex_operands
+from .control_flow import CONTROL_FLOW
 from .selection import Selection, from_selection, selection
 from .table import CONVERTERS, Out
 
@@ -69,7 +70,15 @@ class Graph:
         attrs = {"name": name, "persistable": None if kind == "USER_INPUT" else (True,)}
         return Term(self.b, self.b.raw("pd_op.data", [], [_spec(tensor)], attrs).results[0])
 
+    def number(self, tensor: Any) -> Term:
+        return Out(self.b, _spec(tensor)).filled(tensor.item())
+
     def convert_all(self, graph: Any) -> None:
+        self._convert_needed(graph)
+        count = counted(len(self.missing), "op")
+        require(not self.missing, f"the model uses {count} that cannot be imported:{tally(self.missing)}")
+
+    def _convert_needed(self, graph: Any) -> None:
         """Leaves out what no output needs, such as assertions."""
         needed = {graph.output_node()}
         for node in reversed(graph.nodes):
@@ -78,8 +87,16 @@ class Graph:
         for node in graph.nodes:
             if node in needed and node.op == "call_function":
                 self.convert(node)
-        count = counted(len(self.missing), "op")
-        require(not self.missing, f"the model uses {count} that cannot be imported:{tally(self.missing)}")
+            elif node.op == "get_attr":
+                self.values[node] = operator.attrgetter(node.target)(graph.owning_module)
+
+    def _call(self, module: Any, arguments: Sequence[Any]) -> list[Term]:
+        self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments))
+        self._convert_needed(module.graph)
+        (returned,) = self.resolved(module.graph.output_node().args)
+        results = returned if isinstance(returned, list) else [returned]
+        require(all(isinstance(result, Term) for result in results), "a branch or a body yields what is no real tensor")
+        return results
 
     def convert(self, node: Any) -> None:
         at, expected = position(node), node.meta.get("val")
@@ -120,7 +137,11 @@ class Graph:
             result = results[index] if index < len(results) else None
             require(result, f"result {index} of {node.args[0].target} is not supported")
             return self.fitted(result, expected)
-        require(all(x.op != "get_attr" for x in node.all_input_nodes), "control flow is not supported")
+        if any(x.op == "get_attr" for x in node.all_input_nodes):
+            require(
+                str(node.target) in CONTROL_FLOW, f"of control flow, only {' and '.join(CONTROL_FLOW)} are supported"
+            )
+            return CONTROL_FLOW[str(node.target)](self.b, self._call, *self.resolved(node.args))
         args, overload = self.resolved(node.args), str(node.target).removeprefix("aten.").removeprefix("prims.")
         overload = overload.replace(".", "::", 1) if overload == str(node.target) else overload
         require(hasattr(node.target, "_schema"), "there is no such op here")

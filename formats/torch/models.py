@@ -133,6 +133,7 @@ def read_model(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str
     declared: dict[str, Term] = {}
     by_target: dict[str, Term] = {}
     weights: dict[str, NDArray[Any]] = {}
+    has_loop = any(str(node.target) == "while_loop" for node in nodes.values())
     for entry in signature.input_specs:
         node, kind = nodes[entry.arg.name], entry.kind.name
         if kind == "USER_INPUT":
@@ -140,6 +141,10 @@ def read_model(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str
             continue
         path = entry.target.removeprefix("model.")
         tensor = held[path] if path in held else program.constants[entry.target]
+        if has_loop and kind == "CONSTANT_TENSOR" and tensor.numel() == 1 and not tensor.is_meta:
+            # A loop's count must be known for its gradient.
+            graph.values[node] = graph.number(tensor)
+            continue
         name = first_names.get(id(tensor), path)
         is_changed = entry.target in signature.buffers_to_mutate.values()
         is_paired = tensor.is_complex() and kind != "PARAMETER" and not is_changed

@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -22,8 +21,8 @@ from ...formats.mlir.writer import write_mlir
 from ..inputs import Inputs
 from ..results import Result
 from .mpi import MISSING, world_size
+from .processes import LOOPBACK, run_processes, threads_for, usable_cores
 
-PROGRESS = "pir-opt progress "
 SECTIONS = ("outputs", "parameters", "state")
 COUNTS = ("peak_bytes", "peak_micro_batches", "parameter_bytes")
 
@@ -35,13 +34,10 @@ def mpi_command(ranks: int, command: Sequence[str]) -> tuple[list[str], dict[str
         raise MISSING
     version = subprocess.run([mpiexec, "--version"], capture_output=True, text=True, errors="replace").stdout
     is_mpich, is_open_mpi = "HYDRA build details" in version, "open-mpi" in version or "Open MPI" in version
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", loopback] if is_mpich else []
+    local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", LOOPBACK] if is_mpich else []
     local += ["--oversubscribe"] if is_open_mpi else []
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults: dict[str, str] = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(max(1, cores // ranks)))
-    defaults["PIR_OPT_MPI_SIZE"] = str(ranks)
-    if ranks > cores and is_mpich:
+    defaults = threads_for(ranks) | {"PIR_OPT_MPI_SIZE": str(ranks)}
+    if ranks > usable_cores() and is_mpich:
         # A rank that spins while it waits would starve the one that it waits for.
         defaults["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
     return [mpiexec, *local, "-n", str(ranks), *command], defaults | dict(os.environ)
@@ -63,7 +59,7 @@ def _failure(folder: Path, log: str) -> PirError:
     for path in sorted(folder.glob("error*.json"), key=lambda path: path.stat().st_mtime_ns):
         message, position, hint = json.loads(path.read_text())
         return PirError(message, position and Position(*position), hint)
-    return PirError("the MPI run failed:\n" + "\n".join(log.strip().splitlines()[-12:]))
+    return PirError("the MPI run failed:\n" + log)
 
 
 def launch(
@@ -88,24 +84,9 @@ def launch(
             "plugins": plugins,
         }
         (folder / "job.json").write_text(json.dumps(job | settings))
-        log = ""
-        pipes: dict[str, Any] = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
-        with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:
-            try:
-                for line in process.stdout or ():
-                    if not line.startswith(PROGRESS):
-                        log = (log + line)[-8000:]
-                    elif on_progress:
-                        on_progress(int(line.removeprefix(PROGRESS)))
-            except BaseException:
-                process.terminate()
-                raise
-        if process.returncode or not (folder / "result.json").exists():
-            raise _failure(folder, log)
+        failure = run_processes(command, [environment], folder, on_progress)
+        if failure or not (folder / "result.json").exists():
+            raise _failure(folder, failure.log if failure else "")
         facts = json.loads((folder / "result.json").read_text())
         arrays = (
             {n: np.array(a) for n, a in map_arrays(folder, section, facts[section]).items()} for section in SECTIONS

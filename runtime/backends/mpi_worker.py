@@ -10,7 +10,8 @@ from ...core.replacing import write_file
 from ...formats.detect import read_program
 from ..inputs import Inputs, Progress
 from .mpi import library, run_own_rank
-from .mpi_launch import COUNTS, PROGRESS, SECTIONS, map_arrays, save_arrays
+from .mpi_launch import COUNTS, SECTIONS, map_arrays, save_arrays
+from .processes import print_progress
 
 
 def _work(folder: Path, is_first: bool) -> None:
@@ -19,7 +20,7 @@ def _work(folder: Path, is_first: bool) -> None:
         load_plugin(plugin)
     params, feeds = (map_arrays(folder, section, job[section]) for section in ("params", "feeds"))
     inputs = Inputs(params, feeds, job["micro_batches"], job["seed"], progress=Progress(*job["progress"]))
-    report = (lambda done: print(f"{PROGRESS}{done}", flush=True)) if is_first else None
+    report = print_progress if is_first else None
     result = run_own_rank(read_program(folder / "program.mlir"), inputs, job["variables"], report)
     if is_first:
         names = {section: save_arrays(folder, section, getattr(result, section)) for section in SECTIONS}

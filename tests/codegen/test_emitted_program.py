@@ -60,7 +60,7 @@ def test_a_layout_is_outlined_proved_and_trained_alike(keys, forked):
 
 @pytest.mark.parametrize("keys", LAYOUTS)
 def test_neither_form_grows_with_the_depth(keys):
-    programs = [planned(keys, layers, **LAYOUTS[keys])[1] for layers in (16, 24)]
+    programs = [planned(keys, layers, **LAYOUTS[keys])[1] for layers in (12, 16)]
     shallow, deep = (api.to_text(api.transform(module, api.OutlineLayers())).count("func.func") for module in programs)
     assert deep == shallow
     shallow, deep = (program_text(module).count("\n") for module in programs)

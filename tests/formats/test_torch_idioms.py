@@ -234,7 +234,7 @@ def test_data_that_is_no_argument_of_its_own_is_not_baked_in(nested):
 
 def test_a_branch_on_data_is_refused():
     with pytest.raises(api.PirError):
-        api.from_torch(Model(lambda m, x, ids: [x, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))]), example())
+        api.from_torch(Model(lambda m, x, ids: [x, x.sin() if x.sum() > 0 else x.cos()]), example())
 
 
 class Draws(nn.Module):

@@ -29,15 +29,24 @@ def run(command, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES + RELEASED if BLOCK.search(page.read_text())],
-    ids=lambda page: str(page.relative_to(ROOT)),
-)
+def distinct_pages():
+    """A released page runs unless a later one has the same blocks, and the examples that they name are the same."""
+    found = {}
+    for page in PAGES + RELEASED[::-1]:
+        blocks = tuple(BLOCK.findall(page.read_text()))
+        named = sorted(set(re.findall(r"examples/([\w.]+)", "".join(text for *_, text in blocks))))
+        files = (examples_for(page) / name for name in named)
+        found.setdefault((blocks, *(file.read_bytes() for file in files if file.is_file())), page)
+    return [page for (blocks, *_), page in found.items() if blocks]
+
+
+def examples_for(page):
+    return next(folder / "examples" for folder in page.parents if (folder / "examples").is_dir())
+
+
+@pytest.mark.parametrize("page", distinct_pages(), ids=lambda page: str(page.relative_to(ROOT)))
 def test_blocks_run(page, tmp_path):
-    (tmp_path / "examples").symlink_to(
-        next(folder / "examples" for folder in page.parents if (folder / "examples").is_dir())
-    )
+    (tmp_path / "examples").symlink_to(examples_for(page))
     code = ""
     for file, language, text in BLOCK.findall(page.read_text()):
         if file:

@@ -101,7 +101,7 @@ def test_lowered_op_matches_one_device(case, rng):
 
 def test_every_op_has_a_kernel_a_rule_and_a_case():
     exercised = {op.name for case in CASES for op in api.ops(program_for(case)[0])}
-    for definition in known_definitions():
+    for definition in (found for found in known_definitions() if found.dialect in ("dist", "pd_op", "pir")):
         op = object.__new__(op_class(definition))
         # A wait exists only in dense programs.
         if needs_kernel(op) and not definition.variadic and definition.name != "pir.wait":

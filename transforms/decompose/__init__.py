@@ -13,6 +13,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, plain_of, producer, replace_uses, spec_of, users_of
 from ...dialects.opdef.schema import REQUIRED
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op import IfOp, WhileOp
 from ...dialects.pir.module import body_ops, dist_attr_of, set_body, specs_in, without_dead_ops
 from ...formats.paddle.versions import paddle_attrs
 from ..framework.base import Pass
@@ -98,11 +99,20 @@ def _candidates(ops: list[Op]) -> list[Op]:
 
 
 def can_decompose(block: Block) -> bool:
-    return bool(_candidates(body_ops(block)))
+    ops = body_ops(block)
+    return bool(_candidates(ops)) or any(map(can_decompose, _bodies(ops)))
+
+
+def _bodies(ops: list[Op]) -> list[Block]:
+    branching = (op for op in ops if op.regions and isinstance(op, IfOp | WhileOp))
+    return [block for op in branching for region in op.regions for block in region.blocks]
 
 
 def decompose(block: Block) -> None:
-    candidates, is_nested = _candidates(body_ops(block)), False
+    ops = body_ops(block)
+    for body in _bodies(ops):
+        decompose(body)
+    candidates, is_nested = _candidates(ops), False
     if not candidates:
         return
     for op in candidates:

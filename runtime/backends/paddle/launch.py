@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,6 +23,7 @@ from ....transforms.legalize_for_paddle import programs_for_paddle
 from ....transforms.legalize_for_paddle.on_cpu import SPELLINGS, spell_for_cpu
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
+from ..processes import LOOPBACK, run_processes, threads_for
 from .gloo import fit_to_gloo
 
 
@@ -59,26 +58,12 @@ def require_kernels(programs: Sequence[Op], device: str) -> None:
 def _run_processes(folder: Path, arguments: Sequence[str], count: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    shared = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1", **os.environ}
+    shared = {"GLOO_SOCKET_IFNAME": LOOPBACK, **threads_for(count), **os.environ}
     shared |= {"PADDLE_MASTER": address, "PADDLE_TRAINERS_NUM": str(count)}
-    processes: list[subprocess.Popen[bytes]] = []
-    try:
-        for index in range(count):
-            environment = shared | dict.fromkeys(("PADDLE_TRAINER_ID", "FLAGS_selected_gpus"), str(index))
-            with (folder / f"log{index}").open("wb") as log:
-                command = [sys.executable, str(folder / "ranks" / "train.py"), *arguments]
-                processes.append(
-                    subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-                )
-        while (statuses := [process.poll() for process in processes]) != [0] * count:
-            for index in (index for index, status in enumerate(statuses) if status):
-                lines = (folder / f"log{index}").read_text(errors="replace").strip().splitlines()
-                raise PirError(f"Paddle failed in process {index}:\n" + "\n".join(lines[-12:]))
-            time.sleep(0.05)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    own = (dict.fromkeys(("PADDLE_TRAINER_ID", "FLAGS_selected_gpus"), str(index)) for index in range(count))
+    command = [sys.executable, str(folder / "ranks" / "train.py"), *arguments]
+    if failure := run_processes(command, [shared | names for names in own], folder):
+        raise PirError(f"Paddle failed in process {failure.process}:\n{failure.log}")
 
 
 def _holdings(folder: Path, rank: int, ops: Sequence[Op]) -> Iterator[Holding]:

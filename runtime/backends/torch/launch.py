@@ -6,13 +6,10 @@ import importlib.util
 import json
 import os
 import runpy
-import signal
-import subprocess
 import sys
 import tempfile
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,9 +24,8 @@ from ....formats.arrays import storable, write_npz
 from ....kernels.dtypes import Array, numpy_dtype
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
+from ..processes import Report, run_processes, threads_for
 from .worker import tiles_of
-
-Report = Callable[[int], None] | None
 
 
 def is_launched() -> bool:
@@ -54,29 +50,10 @@ def _holdings(module: ModuleOp, tiles: Sequence[Mapping[str, Array]]) -> Iterato
 
 
 def start_ranks(folder: Path, count: int, report: Report) -> None:
-    threads = str(max((os.cpu_count() or 1) // count, 1))
-    command, log = [sys.executable, "-P", "-m", f"{__package__}.worker", str(folder)], folder / "log"
-    with log.open("wb") as errors:
-        process = subprocess.Popen(
-            command,
-            env={"OMP_NUM_THREADS": threads, **os.environ},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            start_new_session=True,
-        )
-    with process:
-        try:
-            for line in process.stdout or ():
-                if report and line.strip().isdigit():
-                    report(int(line))
-            status = process.wait()
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if status:
-        told = folder / "error" if (folder / "error").exists() else log
-        raise PirError("\n".join(told.read_text(errors="replace").strip().splitlines()[-12:]))
+    command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(folder)]
+    if failure := run_processes(command, [threads_for(count) | dict(os.environ)], folder, report):
+        told = folder / "error"
+        raise PirError("\n".join(told.read_text().strip().splitlines()[-12:]) if told.exists() else failure.log)
 
 
 def _join_job(folder: Path, job: Mapping[str, Any], params: Any, feeds: Any, report: Report) -> list[Any]:

@@ -16,6 +16,7 @@ import numpy as np
 from ....core.diagnostics import counted
 from ....core.replacing import write_file
 from ....formats.arrays import write_npz
+from ..processes import LOOPBACK, print_progress
 
 
 def tiles_of(
@@ -37,12 +38,12 @@ def tiles_of(
 def _rank(index: int, folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(job["processes"]))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
     process_group = runpy.run_path(str(folder / "ranks/train.py"))["process_group"]
     try:
         with process_group(job["device"], (folder / "store").as_uri()):
             params, feeds = np.load(folder / "params.npz"), dict(np.load(folder / "feeds.npz"))
-            tiles = tiles_of(folder / "ranks", job, params, feeds, lambda done: print(done, flush=True))
+            tiles = tiles_of(folder / "ranks", job, params, feeds, print_progress)
             write_npz(folder / f"tiles{index}.npz", tiles)
     except SystemExit as stop:
         write_file(folder / "error", str(stop))
