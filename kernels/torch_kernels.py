@@ -60,7 +60,7 @@ def on_arrays(definition: OpSchema) -> Kernel | None:
 
     def run(**arguments: Any) -> Any:
         import torch
-        from torch.utils._pytree import tree_map_only
+        from torch.utils._pytree import tree_leaves, tree_map_only
 
         given = tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), arguments)
         if own:
@@ -69,7 +69,7 @@ def on_arrays(definition: OpSchema) -> Kernel | None:
             inputs = [given[port.name.removesuffix("_grad")] for port in definition.results]
             with torch.enable_grad():
                 inputs = [x if x is None else x.requires_grad_() for x in inputs]
-                outs = torch.utils._pytree.tree_leaves(function(**{name: given[name] for name in names}))
+                outs = tree_leaves(function(**{name: given[name] for name in names}))
                 pairs = zip(outs, map(given.get, incoming_names(definition)))
                 sum((out * grad).sum() for out, grad in pairs if grad is not None).backward()  # pyright: ignore[reportAttributeAccessIssue]
             grads = [x if x is None else torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]

@@ -29,7 +29,6 @@ from .editing.attention import write_out
 from .editing.editor import Editor
 from .editing.meshes import split_like_forward
 from .editing.normal_form import normalize, out_of_place
-from .editing.regions import flatten_regions
 from .framework.base import Pass, option
 
 
@@ -219,6 +218,9 @@ def _without_regions(block: Block) -> list[Op]:
         chosen = {op for op in regions if any(r in active and r.first_use for r in op.results)}
         if not chosen:
             break
+        # It evaluates constants, and only that needs NumPy.
+        from .editing.regions import flatten_regions
+
         flatten_regions(block, chosen, active)
         ops = normalize(block)
     return ops

@@ -85,11 +85,11 @@ class OpDef(OpSchema):
         """The gradient op's `formula`."""
         raise NotImplementedError
 
-    def kernels(self, c: Call) -> Iterable[Kernel]:
+    def kernels(self, c: Call, /) -> Iterable[Kernel]:
         """What a device runs for the op. The default is one kernel, which passes over each tensor once."""
         raise NotImplementedError
 
-    def grad_kernels(self, g: Call) -> Iterable[Kernel]:
+    def grad_kernels(self, g: Call, /) -> Iterable[Kernel]:
         raise NotImplementedError
 
     @property
