@@ -18,9 +18,9 @@ _KERNELS: dict[str, Kernel] = {}
 def torch_kernel(*names: str) -> Callable[[K], K]:
     """As `kernel`, on torch tensors. Its source goes into the emitted program, with the functions that it calls.
 
-    The parameters pick from the op's operands, settings and attributes, and `attrs`. Operands keep their dtype and
-    device. A gradient op without a kernel gets autograd's gradient of this one. It also serves where the op has no
-    NumPy kernel.
+    The parameters pick from the op's operands, settings and attributes, `attrs` and `results`. Operands keep their
+    dtype and device. A gradient op without a kernel gets autograd's gradient of this one. It also serves where the op
+    has no NumPy kernel.
     """
 
     def register(function: K) -> K:

@@ -62,7 +62,8 @@ def _defer_to_update(block: Block, with_reshards: bool) -> None:
         if users and all(user.role == "optimize" for user in users):
             for moved in (op, producer(op.operand_values[0])) if isinstance(op, AddNOp) else (op,):
                 moved.set_attr("op_role", "optimize")
-    set_body(block, sorted(editor.ops, key=lambda op: op.role == "optimize"))
+    update_last = sorted(editor.ops, key=lambda op: op.role == "optimize")
+    set_body(block, update_last)
 
 
 def _accumulator_names(gradients: Sequence[SSAValue], updates: Sequence[Op]) -> dict[SSAValue, str]:

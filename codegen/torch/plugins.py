@@ -15,7 +15,7 @@ from ...dialects.opdef.schema import OpSchema
 from ...dialects.pir.module import specs_in
 from ...kernels.torch_kernels import differentiated_kernel, incoming_names, torch_kernel_for
 from .arguments import Arguments
-from .literals import dtype_literal, identifier, literal
+from .literals import Code, dtype_literal, identifier, literal
 
 _HINT = "define it at the top level of a file, and let it use only modules, functions and literals"
 
@@ -30,11 +30,17 @@ def plugin_for(definition: OpSchema) -> tuple[str, Callable[..., Any]] | None:
 def spelt_plugin(a: Arguments, name: str, function: Callable[..., Any]) -> str:
     definition, texts = a.op.definition, list[str]()
     for parameter in inspect.signature(function).parameters:
-        require(parameter in ("attrs", *a.c.arguments), f"its kernel takes '{parameter}', which the op does not have")
+        require(
+            parameter in ("attrs", "results", *a.c.arguments),
+            f"its kernel takes '{parameter}', which the op does not have",
+        )
         if parameter in definition.operand_index:
             texts.append(f"{parameter}={a[parameter]}")
         elif parameter in definition.attrs:
             texts.append(f"{parameter}={literal(a.resolved(a.c.arguments[parameter]))}")
+        elif parameter == "results":
+            kinds = [spec and Code(f"Spec{literal((spec.shape, spec.dtype))}") for spec in specs_in(a.op.results)]
+            texts.append(f"results={literal(kinds)}")
         else:
             items = (f"{literal(key)}: {literal(a.resolved(a.c.arguments[key]))}" for key in definition.attrs)
             texts.append(f"attrs={{{', '.join(items)}}}")
@@ -101,13 +107,13 @@ def _definitions(function: FunctionType, found: dict[str, tuple[object, str]]) -
         elif _is_literal(value):
             found[name] = value, f"{name} = {value!r}"
         else:
-            found[name] = value, _import_of(name, value)
+            found[name] = value, _import_of(name, value, function)
 
 
-def _import_of(name: str, value: object) -> str:
-    """For what comes from an installed package."""
+def _import_of(name: str, value: object, reader: FunctionType) -> str:
+    """For a function or a class of another module."""
     own, module = getattr(value, "__name__", ""), inspect.getmodule(value)
-    if module is None or module.__spec__ is None or getattr(module, own, None) is not value:
+    if module is None or vars(module) is reader.__globals__ or getattr(module, own, None) is not value:
         raise PirError(f"'{name}' cannot be written into the program", hint=_HINT)
     return f"from {module.__name__} import {own} as {name}"
 

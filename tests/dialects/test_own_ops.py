@@ -7,6 +7,7 @@ import pytest
 from exporting import exported, forked, torch
 from judging import assert_trains_alike
 from tiny_models import placed
+from torch.nn.functional import softplus
 from xdsl.pattern_rewriter import PatternRewriteWalker, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -46,7 +47,7 @@ def linear(x):
 
 @api.torch_kernel("own.bend")
 def bend(x, rows):
-    return torch.sin(linear(x)) * rows if rows else x
+    return softplus(linear(x)) * rows if rows else x
 
 
 @torch.library.custom_op("own::bend", mutates_args=())
@@ -133,6 +134,32 @@ def test_a_kernel_may_return_its_operand(compile, tmp_path):
     b.output("y", b.exp(b.op("own.bend", x, rows=0.0)) + x)
     found = exported(b.build(), tmp_path)(compile=compile).step({"x": torch.ones(1, 3)})
     torch.testing.assert_close(found["y"], torch.full((1, 3), math.e**2 + 2))
+
+
+def test_a_gradient_op_may_have_a_kernel_of_its_own(tmp_path):
+    class Product(api.Elementwise):
+        name = "own.product"
+        signature = "x, y -> out"
+        grad = "x, y, out_grad -> x_grad, y_grad"
+
+    @api.torch_kernel("own.product")
+    def product(x, y):
+        return x * y
+
+    @api.torch_kernel("own.product_grad")
+    def clipped(x, y, out_grad, results):
+        return [spec and (out_grad * other).clamp(max=1).view(spec.shape) for spec, other in zip(results, (y, x))]
+
+    b = api.Builder()
+    b.output("loss", b.op("own.product", b.parameter("w", [2]), b.input("x", [2])).sum())
+    step, weights, feeds = (
+        api.transform(b.build(), api.Backward()),
+        {"w": torch.ones(2)},
+        {"x": torch.tensor([[0.5, 3]])},
+    )
+    program = exported(step, tmp_path)()
+    program.load(weights)
+    assert program.step(feeds)["w@GRAD"].tolist() == api.run(step, weights, feeds)["w@GRAD"].tolist() == [[0.5, 1]]
 
 
 def test_a_kernel_that_cannot_be_written_is_refused(tmp_path):

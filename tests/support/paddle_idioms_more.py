@@ -127,6 +127,9 @@ IDIOMS = {
     "picks": lambda x, y, ids: joined(
         paddle.repeat_interleave(x, paddle.to_tensor([1, 0, 2, 3, 1, 1]), 1, output_size=8),
         *paddle.kthvalue(x, 2),
+        *paddle.median(x, 1, mode="min"),
+        paddle.median(x, -1, keepdim=True),
+        paddle.median(x) * x,
         paddle.crop(x, [4, 2, 2], [0, 1, 1]),
         paddle.searchsorted(paddle.sort(y.round()), y.flip(1).round()),
         paddle.bucketize(y.round(), paddle.to_tensor([-1.0, 0, 1]), right=True),

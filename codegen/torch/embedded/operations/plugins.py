@@ -4,10 +4,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
 def conformed(name: str, found: Any, kinds: Sequence[Any]) -> Any:
