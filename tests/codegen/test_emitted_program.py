@@ -58,8 +58,9 @@ def test_a_layout_is_outlined_proved_and_trained_alike(keys, forked):
     assert_same_numbers(api.transform(step, "gradient-merge{steps=2}"), outlined, 4, backend="torch")
 
 
-@pytest.mark.parametrize("keys", LAYOUTS)
+@pytest.mark.parametrize("keys", ["dp=2 zero=3 recompute=full", "pp=2 vpp=2", "dp=2 ep=2"])
 def test_neither_form_grows_with_the_depth(keys):
+    """`benchmarks/emitted_program.py` has more layouts."""
     programs = [planned(keys, layers, **LAYOUTS[keys])[1] for layers in (12, 16)]
     shallow, deep = (api.to_text(api.transform(module, api.OutlineLayers())).count("func.func") for module in programs)
     assert deep == shallow

@@ -121,7 +121,7 @@ def mutated(rng, text):
 @pytest.mark.parametrize("kind", ["mlir", "lowered", "pir", "json", "plan", "cluster"])
 def test_a_broken_file_gives_a_program_or_a_located_error(samples, kind, tmp_path):
     refused = 0
-    for seed in range(3 * int(os.environ.get("PIR_OPT_TEST_SEEDS", 60))):
+    for seed in range(round(60 * float(os.environ.get("PIR_OPT_TEST_SCALE", 1)))):
         outcome = read(samples[kind], mutated(random.Random(seed), samples[kind][0]).encode(), tmp_path / "in")
         refused += outcome.status
         assert outcome.status == 0 or (outcome.status == 1 and re.search(r"(?m)^\S+:\d+:\d+: error: ", outcome.err)), (

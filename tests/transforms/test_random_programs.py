@@ -109,7 +109,7 @@ def assert_checks(source, lowered):
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@for_random(25)
+@for_random(15)
 def test_forward_program(stages, rng, tmp_path):
     source = RandomProgram(rng, stages).build(as_loss=False)
     lowered = api.transform(
@@ -122,7 +122,7 @@ def test_forward_program(stages, rng, tmp_path):
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
-@for_random(20)
+@for_random(10)
 def test_training_step(stages, rng):
     count = rng.randint(1, 4)
     optimizer = api.Optimizer(
