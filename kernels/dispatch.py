@@ -82,10 +82,10 @@ class BoundKernel:
 
     def __init__(self, op: Op, op_id: int = 0, exact: Collection[str] = ()) -> None:
         """Results of the dtypes in `exact` are kept in float64."""
-        if not can_run(op.definition):
+        self.function = kernel_for(op.definition)
+        if self.function is None and not has_formula(op.definition):
             raise PirError(f"{op.name} has no kernel, so it cannot be run", op, "register one with pir_opt.api.kernel")
-        self.op, self.op_id, self.function, self.call = op, op_id, kernel_for(op.definition), call_of(op)
-        self.exact = exact
+        self.op, self.op_id, self.call, self.exact = op, op_id, call_of(op), exact
 
     def __call__(self, operands: Sequence[Any], rank: int = 0, seed: int = 0, step: int = 0) -> list[Any]:
         """Takes and returns an array, a list of arrays or None for each operand and result."""

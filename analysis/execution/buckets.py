@@ -14,7 +14,7 @@ from ...dialects import pd_op, pir
 from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, producer, spec_of, users_of
+from ...dialects.opdef.operation import Op, producer, sole_user, spec_of, users_of
 from ...dialects.pd_op import AddInplaceOp, CastOp, ConcatOp, FillInplaceOp, MatmulGradOp, MatmulOp, ReshapeOp
 from ...dialects.pir import CombineOp, WaitOp
 from ...dialects.pir.module import is_variable, name_of
@@ -31,11 +31,6 @@ class Sink(NamedTuple):
     adds: bool
 
 
-def _sole_user(value: SSAValue) -> Op | None:
-    users = users_of(value)
-    return users[0] if len(users) == 1 else None
-
-
 def is_linear_layer(op: Op) -> bool:
     return (
         isinstance(op, MatmulOp | MatmulGradOp) and spec_of(op.y).ndim == 2 <= spec_of(op.x).ndim and not op.transpose_x
@@ -44,9 +39,9 @@ def is_linear_layer(op: Op) -> bool:
 
 def _parts(value: SSAValue) -> tuple[list[Op], Sequence[SSAValue]]:
     """The ops that cut the value along its first dimension, and its parts. Else no op, and the value itself."""
-    split = _sole_user(value)
+    split = sole_user(value)
     members = (
-        _sole_user(split.out) if isinstance(split, pd_op.SplitOp) and call_of(split).arguments["axis"] == 0 else None
+        sole_user(split.out) if isinstance(split, pd_op.SplitOp) and call_of(split).arguments["axis"] == 0 else None
     )
     return ([split], members.results) if split and isinstance(members, pir.SplitOp) else ([], [value])
 
@@ -113,7 +108,7 @@ class Buckets:
 
     @staticmethod
     def _arrived(collective: Op) -> SSAValue:
-        user = _sole_user(collective.results[0])
+        user = sole_user(collective.results[0])
         return user.results[0] if isinstance(user, WaitOp) else collective.results[0]
 
     def _may_reduce_in_place(self, op: Op, members: Sequence[SSAValue], parts: Sequence[SSAValue]) -> bool:
@@ -131,7 +126,7 @@ class Buckets:
         if not is_flat or not isinstance(listed, CombineOp) or is_overwritten(op.out):
             return
         makers = [producer(value) for value in listed.operand_values]
-        reshapes = [maker for maker in makers if isinstance(maker, ReshapeOp) and _sole_user(maker.out) is listed]
+        reshapes = [maker for maker in makers if isinstance(maker, ReshapeOp) and sole_user(maker.out) is listed]
         members = tuple(
             m.operand_values[0] if m in reshapes else value for m, value in zip(makers, listed.operand_values)
         )
@@ -162,7 +157,7 @@ class Buckets:
         maker = producer(member)
         is_made = maker.role != "forward" and maker.operand_values and not maker.regions and not is_variable(maker)
         is_own = member not in self.spans and not maker.definition.aliased_operands and not is_overwritten(member)
-        is_read_once = _sole_user(member) is not None and spec_of(member).is_float
+        is_read_once = sole_user(member) is not None and spec_of(member).is_float
         return bool(
             self.execution.micro_batches == 1
             and is_made
@@ -178,13 +173,13 @@ class Buckets:
 
     def _reduced_parts(self, op: ConcatOp, members: Members) -> tuple[list[Op], list[SSAValue]] | None:
         """The all-reduce of the bucket and the ops that unpack its result, and each member's sum."""
-        reduction = _sole_user(op.out)
+        reduction = sole_user(op.out)
         if reduction is None or reduction.definition.communicates != "all_reduce" or reduction.definition.inplace:
             return None
         splits, parts = _parts(self._arrived(reduction))
         if [spec_of(part).size for part in parts] != [spec_of(member).size for member in members]:
             return None
-        reshapes = {part: user for part in parts if isinstance(user := _sole_user(part), ReshapeOp)}
+        reshapes = {part: user for part in parts if isinstance(user := sole_user(part), ReshapeOp)}
         sums = [reshapes[part].out if part in reshapes else part for part in parts]
         is_used_up = all(self.last_read(one) < math.inf for one in sums) and not any(map(is_overwritten, reshapes))
         return ([reduction, *splits, *reshapes.values()], sums) if splits and is_used_up else None
@@ -202,10 +197,10 @@ class Buckets:
         absorbed, parts = _parts(op.y_grad) if op.transpose_y else ([], [op.y_grad])
         targets, between = list[SSAValue](), [list[SSAValue]([op.y_grad])]
         for part in parts:
-            chain, user = [part], _sole_user(part)
+            chain, user = [part], sole_user(part)
             if isinstance(user, CastOp) and spec_of(part).dtype in LOW and spec_of(user.out).dtype == "float32":
                 absorbed.append(user)
-                chain, user = [part, user.out], _sole_user(user.out)
+                chain, user = [part, user.out], sole_user(user.out)
             if isinstance(user, AddInplaceOp) and self._may_add_early(user, chain[-1], op):
                 absorbed.append(user)
                 targets.append(user.x)

@@ -25,7 +25,7 @@ from ...dialects.pd_op.attention import first_position, has_segments, reach
 from ...dialects.pd_op.convolution import paddings_of
 from ...dialects.pd_op.elementwise import is_fractional
 from ...dialects.pd_op.reduction import reduced_axes
-from ...dialects.pir.head_loss import chunk_rows
+from ...dialects.pir.head_loss import chunk_rows, vocab_size_of
 from ...dialects.pir.module import is_variable, specs_in
 from .arguments import Arguments, as_element, number_in
 from .literals import Code, dtype_literal, literal
@@ -281,8 +281,7 @@ spells("fused_dropout_add_grad")(lambda a: a.call("fused_dropout_add_grad", seed
 @spells("linear_cross_entropy", "linear_cross_entropy_grad", "softmax_parts")
 def _head_loss(a: Arguments) -> str:
     names = ("logit_scale", "soft_cap", "ignore_index", "label_smoothing")
-    classes = a.c.weight.shape[not a.c.transpose_y]
-    tile = a.resolved(a.c.arguments.get("start_index", 0)), a.c.arguments.get("vocab_size") or classes
+    tile = a.resolved(a.c.arguments.get("start_index", 0)), vocab_size_of(a.c)
     head = Code(f"Head{literal((*map(a.value, names), *tile))}")
     return a.call(short_name(a.op), head=head, chunk=chunk_rows(a.c))
 

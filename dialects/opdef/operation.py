@@ -154,6 +154,11 @@ def producer(value: SSAValue) -> Op:
     return getattr(value, "op", None)  # pyright: ignore[reportReturnType]
 
 
+def sole_user(value: SSAValue) -> Op | None:
+    users = users_of(value)
+    return users[0] if len(users) == 1 else None
+
+
 def walk(ops: Sequence[Op]) -> Iterator[Op]:
     """`ops` and everything nested in them."""
     for op in ops:

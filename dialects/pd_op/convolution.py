@@ -77,5 +77,4 @@ class Conv2d(OpDef):
         products = (product_kernel(flops, tensors, result)._replace(rows=()) for result in made)
         return [kernel for product in products for kernel in (product, *copies)]
 
-    def grad_kernels(self, g: Call) -> list[Kernel]:
-        return self.kernels(g)
+    grad_kernels = kernels

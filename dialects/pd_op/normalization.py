@@ -85,8 +85,7 @@ class _Softmax(OpDef):
     def kernels(self, c: Call) -> list[Kernel]:
         return [Kernel(traffic_of(c), sum(spec.size for spec in made_by(c)))]
 
-    def grad_kernels(self, g: Call) -> list[Kernel]:
-        return self.kernels(g)
+    grad_kernels = kernels
 
 
 class Softmax(_Softmax):

@@ -124,5 +124,4 @@ class FusedRotaryPositionEmbedding(OpDef):
         halves = [Kernel(1.5 * spec.nbytes, spec.size / 2) for spec in made_by(c)]
         return [*(Kernel(2 * spec.nbytes, spec.size) for spec in made_by(c)), *halves, *halves]
 
-    def grad_kernels(self, g: Call) -> list[Kernel]:
-        return self.kernels(g)
+    grad_kernels = kernels

@@ -125,8 +125,7 @@ class ExpertFfn(OpDef):
         moves = Kernel(rows * (4 * width + (5 * inner if c.down else 0)) * c.x.itemsize)
         return [product] * products + [moves] * passes
 
-    def grad_kernels(self, g: Call) -> list[Kernel]:
-        return self.kernels(g)
+    grad_kernels = kernels
 
 
 class AllToAllV(Communication):

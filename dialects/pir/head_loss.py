@@ -37,7 +37,7 @@ def _classes(c: Call) -> int:
     return c.weight.shape[0 if c.transpose_y else 1]
 
 
-def _vocab_size(c: Call) -> int:
+def vocab_size_of(c: Call) -> int:
     return c.arguments.get("vocab_size") or _classes(c)
 
 
@@ -98,12 +98,12 @@ def _targeted(c: Call, label: Term, x: Term) -> Term:
     is_labelled = _column(label).to("int64").equal(classes + start if start else classes)
     if not c.label_smoothing:
         return is_labelled.choose(x, 0)
-    return is_labelled.choose(x.scale(1 - c.label_smoothing), 0) + x.scale(c.label_smoothing / _vocab_size(c))
+    return is_labelled.choose(x.scale(1 - c.label_smoothing), 0) + x.scale(c.label_smoothing / vocab_size_of(c))
 
 
 def _parts(c: Call, t: SimpleNamespace) -> list[Term]:
     # Of Paddle's ops, a look-up stops at a label that is no class. This one finds zeros.
-    zeros = Term(t.x.b, t.x.b.constant(0.0, "float32", (_vocab_size(c), 1)))
+    zeros = Term(t.x.b, t.x.b.constant(0.0, "float32", (vocab_size_of(c), 1)))
     label = t.label + _counts(c, t.label).choose(t.label, 0).embedding(zeros).view(*t.label.shape).to(t.label.dtype)
     logits = _logits(c, t)
     top = logits.max([-1], keepdim=True)
@@ -137,7 +137,7 @@ class _Head(OpDef):
     position = "start_index"
 
     def index_limits(self, c: Call) -> dict[str, int]:
-        return {"label": _vocab_size(c)}
+        return {"label": vocab_size_of(c)}
 
     def special_indices(self, c: Call) -> dict[str, int]:
         return {"label": c.ignore_index}
@@ -161,8 +161,7 @@ class _Head(OpDef):
         kernels += [product_kernel(flops, tensors, made) for made, spec in zip((inputs, c.weight), wanted) if spec]
         return kernels * math.ceil(c.label.size / rows)
 
-    def grad_kernels(self, g: Call) -> list[Kernel]:
-        return self.kernels(g)
+    grad_kernels = kernels
 
 
 class LinearCrossEntropy(_Head):
@@ -235,7 +234,7 @@ class LinearCrossEntropy(_Head):
     def grad_localize(self, g: Call, local: Local) -> Emitted:
         dim = int(not g.transpose_y)
         if local.is_split("weight", dim):
-            local.update(start_index=local.offset("weight", dim, g.start_index), vocab_size=_vocab_size(g))
+            local.update(start_index=local.offset("weight", dim, g.start_index), vocab_size=vocab_size_of(g))
 
     def backward(self, c: Call, b: Emitter, v: SimpleNamespace, needed: Collection[str]) -> Gradients:
         slopes = {name: getattr(v, SLOPES[name]) for name in needed}

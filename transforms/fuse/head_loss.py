@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from ...analysis.execution.buckets import is_linear_layer
 from ...dialects import pd_op
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
@@ -64,7 +65,7 @@ def _keeps_classes(op: Op) -> bool:
 def _logits(op: Op | None) -> _Logits | None:
     """For the op that makes logits with the classes last."""
     if isinstance(op, MatmulOp):
-        return _Logits(op) if spec_of(op.y).ndim == 2 and spec_of(op.x).ndim > 1 and not op.transpose_x else None
+        return _Logits(op) if is_linear_layer(op) else None
     if isinstance(op, AddOp):
         for inner, bias in either_way(op):
             found = _logits(sole_maker(inner)) if spec_of(bias).shape == spec_of(inner).shape[-1:] else None

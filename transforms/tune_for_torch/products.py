@@ -16,7 +16,7 @@ from ...analysis.execution.storage import Storage
 from ...analysis.execution.views import is_view
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of, users_of
+from ...dialects.opdef.operation import Op, producer, replace_uses, sole_user, spec_of, users_of
 from ...dialects.pd_op import AddNOp, MatmulGradOp, MatmulOp
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import body_ops, is_weight
@@ -144,10 +144,10 @@ def _is_ready(value: SSAValue, at: Op) -> bool:
 
 def _sum_of(op: MatmulGradOp) -> AddNOp | None:
     """The sum that alone reads the input's gradient."""
-    users = users_of(op.x_grad)
-    users = users_of(users[0].results[0]) if len(users) == 1 and isinstance(users[0], CombineOp) else []
-    is_sum = len(users) == 1 and isinstance(users[0], AddNOp) and not is_overwritten(users[0].results[0])
-    return cast(AddNOp, users[0]) if is_sum and job_of(users[0]) == job_of(op) else None
+    listed = sole_user(op.x_grad)
+    total = sole_user(listed.results[0]) if isinstance(listed, CombineOp) else None
+    is_own = isinstance(total, AddNOp) and not is_overwritten(total.out) and job_of(total) == job_of(op)
+    return cast(AddNOp, total) if is_own else None
 
 
 def join_products(block: Block) -> None:

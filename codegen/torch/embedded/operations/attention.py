@@ -50,6 +50,10 @@ class Attention:
         self.is_whole = (self.is_causal or self.left is self.right is None) and not holds_segments(mask)
         self.is_plain = bool(scores.soft_cap or scores.mask_value is not None)
         self.is_empty = not (q.numel() and v.numel() and count)
+        is_simple = self.q.is_cuda and self.is_whole and mask is None and not (self.is_plain or dropout)
+        self.uses_cudnn = is_simple and suits_cudnn(
+            self.q, self.k[:, :, self.seen], self.v[:, :, self.seen], self.is_causal
+        )
 
     def by_head(self, x: Tensor) -> Tensor:
         """The kernels load aligned rows."""
@@ -73,10 +77,6 @@ class Attention:
 
     def flash_operands(self, *more: Tensor) -> list[Tensor]:
         return [x.transpose(1, 2) for x in (self.q, self.k[:, :, self.seen], self.v[:, :, self.seen], *more)]
-
-    def suits_cudnn(self) -> bool:
-        is_simple = self.q.is_cuda and self.is_whole and self.mask is None and not (self.is_plain or self.dropout)
-        return is_simple and suits_cudnn(self.q, self.k[:, :, self.seen], self.v[:, :, self.seen], self.is_causal)
 
     def suits_flex(self) -> bool:
         mask, is_wanted = self.mask, self.scores.soft_cap or holds_segments(self.mask)
@@ -108,7 +108,7 @@ class Attention:
     def blocks(self, random: torch.Generator | None) -> Iterator[tuple[Any, slice, slice, Block]]:
         """Each with its kernel, its queries and its keys."""
         kernel = None if self.is_plain or self.dropout else masked_kernel(self.q, self.v)
-        kernel, is_whole = CudnnKernel() if self.suits_cudnn() else kernel, self.is_whole and kernel is not None
+        kernel, is_whole = CudnnKernel() if self.uses_cudnn else kernel, self.is_whole and kernel is not None
         # A block's scores, or only its bias, stay within some hundred megabytes.
         height = (1 << 25) // max(len(self.q) * (1 if kernel else self.q.shape[1]) * self.keys, 1)
         height = self.queries if is_whole else min(max(height, 16), 1024 if self.q.is_cuda else 256)
@@ -129,7 +129,7 @@ class Attention:
         """Also what dropout's gradient needs to draw the same."""
         if compiled and not self.is_empty and self.suits_flex():
             return *compiled(flexed, always=True)(self.q, self.k, self.v, self.mask, self.scores), None
-        if not self.is_empty and not self.suits_cudnn() and (options := self.flash_options()):
+        if not self.is_empty and not self.uses_cudnn and (options := self.flash_options()):
             sizes, run = (self.queries, self.seen.stop - self.seen.start), torch.ops.aten._flash_attention_forward
             with seeded(self.q, random):
                 out, lse, state, *_ = run(
@@ -157,7 +157,7 @@ class Attention:
                 return torch.autograd.grad(
                     compiled(flexed, always=True)(*inputs, self.mask, self.scores)[0], inputs, grad
                 )
-        if not self.is_empty and not self.suits_cudnn() and (options := self.flash_options()):
+        if not self.is_empty and not self.uses_cudnn and (options := self.flash_options()):
             state = (out.new_empty(2, dtype=torch.int64) if seed is None else seed).view(torch.uint64)
             sizes, (*inputs, out, grad) = (
                 (self.queries, self.seen.stop - self.seen.start),
