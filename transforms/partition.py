@@ -17,6 +17,7 @@ from ..dialects.opdef.operation import Op, is_list, kind_of, producer, retype, s
 from ..dialects.pd_op import FullIntArrayOp, FullOp
 from ..dialects.pir import NullOp
 from ..dialects.pir.module import (
+    bodies_of,
     body_ops,
     dist_attr_of,
     has_effect,
@@ -35,9 +36,11 @@ from .propagate.sweep import Node
 
 def _cause(user: str, value: SSAValue, target: TensorDistAttr) -> str:
     spec, maker = spec_of(value), producer(value)
-    while maker.definition.is_reshard or isinstance(maker, pir.SplitOp):
+    while maker and (maker.definition.is_reshard or isinstance(maker, pir.SplitOp)):
         maker = producer(maker.operand_values[0])
-    tensor = name_of(maker) if maker.definition.declares else f"a result of {maker.definition.short_name}"
+    tensor = "a value of a loop"
+    if maker is not None:
+        tensor = name_of(maker) if maker.definition.declares else f"a result of {maker.definition.short_name}"
     crossing = "" if spec.placed.mesh is target.mesh else " on another mesh"
     change = f"from {describe(spec.placed.placements)} to {describe(target.placements)}{crossing}"
     return f"{user}: {tensor}, {spec.shape_text}, {change}"
@@ -72,8 +75,9 @@ class _Partitioner:
         pairs = [pair for node in nodes if node.original for pair in zip(node.results, node.original.results)]
         self.originals = dict(pairs) | {original: original for _, original in pairs}
         self.first_reductions: dict[tuple[object, ...], TensorDistAttr] = {}
+        steps = (node.op for node in nodes if node.op.definition.is_step)
         # What a step's operand is declared as, which may be owed a reshard.
-        self.step_sources = {op: spec_of(op.operand_values[0]).placed for op in self.ops if op.definition.is_step}
+        self.step_sources = {op: spec_of(op.operand_values[0]).placed for op in steps}
         nodes = [node for node in nodes if node.op not in self.unread]
         self.nodes = {node.op: node for node in nodes}
         # For a weight that is gathered afresh in each role, the role that its present copies serve.
@@ -87,20 +91,23 @@ class _Partitioner:
 
     def run(self) -> list[Op]:
         for position, op in enumerate(self.ops):
-            if op in self.unread:
-                continue
-            if isinstance(op, ReshardOp):
-                self.explicit_reshard(op, position)
-            elif op.definition.is_step:
-                op.set_operand(0, self.obtain(op.operand_values[0], self.step_sources[op], op, "dist.reshard"))
-                self.b.ops.append(op)
-            elif op in self.nodes:
-                self.compute(self.nodes[op])
-            elif isinstance(op, NullOp):
-                self.b.ops.append(op)
+            if op not in self.unread:
+                self.visit(op, position)
         for op in self.unread:
             op.discard()
         return without_dead_ops(self.b.ops, lambda op: op.definition.is_reshard or not op.operand_values)
+
+    def visit(self, op: Op, position: int | None) -> None:
+        """An op in a region has no position."""
+        if isinstance(op, ReshardOp):
+            self.explicit_reshard(op, position)
+        elif op.definition.is_step:
+            op.set_operand(0, self.obtain(op.operand_values[0], self.step_sources[op], op, "dist.reshard"))
+            self.b.ops.append(op)
+        elif op in self.nodes:
+            self.compute(self.nodes[op])
+        elif isinstance(op, NullOp):
+            self.b.ops.append(op)
 
     def reshard(self, source: SSAValue, dist: TensorDistAttr, user: Op, label: str) -> SSAValue:
         spec = spec_of(source)
@@ -165,13 +172,16 @@ class _Partitioner:
                 return copy
         return self.constant("pd_op.full", spec_of(value).with_dist(dist), user, 0.0)
 
-    def explicit_reshard(self, op: Op, position: int) -> None:
+    def explicit_reshard(self, op: Op, position: int | None) -> None:
         given, result = op.operand_values[0], op.results[0]
         source, dist = self.current.get(given, given), spec_of(result).placed
         # Recompute and ZeRO gather again on purpose, so that the first copy can be freed.
         is_fresh = result in self.needed_as_is and op.flag("anchored")
         family = self.copies.get(source, (source,))
-        shares = all(self.accesses.may_share(value, result, position) for value in (given, *family))
+        if position is None:
+            shares = not any(map(self.accesses.is_written, (given, result, *family)))
+        else:
+            shares = all(self.accesses.may_share(value, result, position) for value in (given, *family))
         if not shares or (is_fresh and spec_of(source).dist is not dist):
             start = self.source_for(source, dist, op, "dist.reshard") if source in self.originals else source
             source = self.reshard(start, dist, op, "dist.reshard")
@@ -194,7 +204,7 @@ class _Partitioner:
                     value = self.obtain(value, dist, op, f"{op.name} needs {slot.port.name}")
             inputs.append(value)
         if op.regions:
-            self.replicate_captures(op, annotation)
+            self.regions(op)
         self.set_inputs(op, inputs)
         self.b.ops.append(op)
         owed = [(r, spec_of(r), d) for r, d in zip(node.results, annotation.results) if d and spec_of(r).dist is not d]
@@ -238,16 +248,30 @@ class _Partitioner:
         annotation = OpDistAttr(spec.placed.mesh, (spec.dist, spec.dist), (spec.dist,))
         self.b.like(op).raw("pd_op.assign_out_", [back, value], [spec], {"op_dist_attr": annotation})
 
-    def replicate_captures(self, op: Op, annotation: OpDistAttr) -> None:
-        whole = TensorDistAttr.replicated(annotation.mesh)
-        captured = [value for value in inputs_of(op)[len(op.operand_values) :] if spec_of(value)]
-        copies = {value: self.obtain(value, whole, op, f"a region of {op.name}") for value in captured}
-        for value in filter(self.accesses.written_by(op).__contains__, copies):
-            if copies[value] is not value:
-                raise PirError("a region writes in place to a tensor that is not replicated", op, "yield the new value")
-            self.written(value, value, op)
-        for inner in list(walk([op]))[1:]:
-            inner.operands = [copies.get(value, value) for value in inner.operand_values]
+    def regions(self, op: Op) -> None:
+        """Outer values are resharded before the op, so once for a loop. Copies that a body makes stay in it."""
+        captured, overwritten = set(inputs_of(op)), set(self.accesses.written_by(op))
+        changing = {value: self.current.get(value, value) for value in captured if value in overwritten}
+        for node in (self.nodes[inner] for inner in walk([op]) if inner in self.nodes and inner is not op):
+            annotation = None if node.op.definition.is_reshard else dist_attr_of(node.op)
+            needs = annotation.operands if annotation else ()
+            for slot, value, dist in zip(node.space.operands, node.operands, needs):
+                if dist and value in captured and value not in changing and not slot.port.shape_only:
+                    self.obtain(value, dist, op, f"{node.op.name} needs {slot.port.name}")
+        outer = self.b.ops
+        for body in bodies_of(op):
+            for buffer in changing.values():
+                self.written(buffer, buffer, op)
+            before, self.b.ops = {value: list(family) for value, family in self.copies.items()}, []
+            for inner in body_ops(body):
+                self.visit(inner, None)
+            set_body(body, self.b.ops)
+            self.copies = {value: family for value, family in self.copies.items() if value in before}
+            for value, family in self.copies.items():
+                family[:] = [copy for copy in family if copy in before[value]]
+        self.b.ops = outer
+        if any(self.current.get(value, value) is not buffer for value, buffer in changing.items()):
+            raise PirError("a region writes in place to a tensor that is placed otherwise", op, "yield the new value")
 
 
 def partition(block: Block) -> bool:

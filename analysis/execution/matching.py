@@ -13,18 +13,17 @@ from ...dialects.opdef.operation import Op, walk
 from ...dialects.pir.module import body_ops, inside, programs_of, ranks_of, startup_of
 from ..sharding.exchange import is_one_to_one
 from .communication import Event, events_of, rings_of
+from .conditions import verify_conditions, verify_same_region
 from .order import Execution
 from .rendezvous import Process, run_together
 
 
 def _calls_of(program: Op) -> list[Op]:
-    """The communication ops of startup and one step, in the order in which they run."""
+    """The communication ops of startup and one step, in the order in which they run. Each region counts once."""
     block, execution = inside(program), Execution(inside(program))
-    for op in execution.ops:
-        if op.regions and any(inner.definition.communicates for inner in walk([op])):
-            raise PirError("communication inside a region cannot be checked or run", op)
-    by_job = {name: [op for op in ops if op.definition.communicates] for name, ops in execution.parts.items()}
-    startup = [op for op in body_ops(startup_of(block)) if op.definition.communicates]
+    verify_conditions(program, [*body_ops(startup_of(block)), *execution.ops])
+    by_job = {name: [op for op in walk(ops) if op.definition.communicates] for name, ops in execution.parts.items()}
+    startup = [op for op in walk(body_ops(startup_of(block))) if op.definition.communicates]
     return startup + [op for job, _ in execution.step() for op in by_job[job.name]]
 
 
@@ -32,7 +31,7 @@ def _as_rank(program: Op, calls: Sequence[Op], rank: int) -> Process:
     rings = rings_of(program)
     for op in calls:
         for event in events_of(op, rank, rings):
-            yield event, None
+            yield event, op
 
 
 class Meetings:
@@ -84,7 +83,12 @@ def _as_class(program: Op, calls: Sequence[Op], meetings: Meetings) -> Process:
                     is_exchange or (is_one_to_one(src, dst) and events[0].spec is src.largest_tile), "the tiles differ"
                 )
                 known[op] = Event(op, f"{is_exchange} {id(dst)}", meetings.among(op, program), src)
-        yield known[op], None
+        yield known[op], op
+
+
+def _meet(_: Event, ops: Sequence[Op]) -> list[None]:
+    verify_same_region(ops)
+    return [None] * len(ops)
 
 
 def _classes_agree(programs: Sequence[Op], calls: Sequence[Sequence[Op]]) -> bool:
@@ -98,7 +102,7 @@ def _classes_agree(programs: Sequence[Op], calls: Sequence[Sequence[Op]]) -> boo
         if any(len({rank in mesh for rank in ranks_of(program)}) > 1 for mesh in named):
             return False
     try:
-        run_together({index: _as_class(*pair, meetings) for index, pair in enumerate(zip(programs, calls))})
+        run_together({index: _as_class(*pair, meetings) for index, pair in enumerate(zip(programs, calls))}, _meet)
     except PirError:
         return False
     return True
@@ -109,4 +113,5 @@ def check_communication(module: ModuleOp) -> None:
     programs = programs_of(module)
     calls = list(map(_calls_of, programs))
     if not _classes_agree(programs, calls):
-        run_together({r: _as_rank(program, ops, r) for program, ops in zip(programs, calls) for r in ranks_of(program)})
+        ranks = {r: _as_rank(program, ops, r) for program, ops in zip(programs, calls) for r in ranks_of(program)}
+        run_together(ranks, _meet)

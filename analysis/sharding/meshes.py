@@ -8,8 +8,8 @@ from functools import cached_property
 from xdsl.ir import SSAValue
 
 from ...dialects.dist.mesh import Mesh
-from ...dialects.opdef.operation import Op, kind_of, spec_of
-from ...dialects.pir.module import dist_attr_of, inputs_of, is_variable, meshes_in
+from ...dialects.opdef.operation import Op, kind_of, ops_of, spec_of, walk
+from ...dialects.pir.module import bodies_of, dist_attr_of, inputs_of, is_variable, meshes_in, specs_in
 from ..slots import members_of, written_values
 from ..training import maker_of, users_of_op
 
@@ -37,7 +37,7 @@ def tensor_inputs(op: Op) -> list[SSAValue]:
 
 class _Assignment:
     def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops = [op for op in ops if not op.definition.is_plumbing]
+        self.ops = [op for op in walk(ops) if not op.definition.is_plumbing]
         self.meshes = {op: mesh for op in self.ops if (mesh := stated_mesh(op))}
         self.progress: dict[Op, int] = {}
 
@@ -54,13 +54,14 @@ class _Assignment:
 
     def note_progress(self, op: Op) -> None:
         """How many stages a forward value has come through. One that returns to an earlier stage has gone round."""
-        makers = (maker for maker in map(maker_of, tensor_inputs(op)) if not maker.definition.declares)
+        makers = (maker for maker in map(maker_of, tensor_inputs(op)) if maker and not maker.definition.declares)
         reached = max((self.progress.get(maker, 0) for maker in makers), default=0)
         stage = self.stage_numbers.get(self.meshes[op])
         self.progress[op] = reached if stage is None else reached + (stage - reached) % len(self.stage_numbers)
 
     def is_first_user(self, op: Op, maker: Op) -> bool:
-        return all(self.position.get(user, len(self.ops)) >= self.position[op] for user in users_of_op(maker))
+        others = (user for user in users_of_op(maker) if not (user.regions and user.is_ancestor(op)))
+        return all(self.position.get(user, len(self.ops)) >= self.position[op] for user in others)
 
     def from_inputs(self, op: Op) -> Mesh | None:
         makers = [maker for maker in map(maker_of, tensor_inputs(op)) if maker in self.meshes]
@@ -95,15 +96,32 @@ class _Assignment:
         users = [user for user in users_of_op(op) if user in self.meshes]
         return self.meshes[min(users, key=self.position.__getitem__)] if users else None
 
+    def fill_region(self, op: Op) -> None:
+        """Where only the `if` or `while` itself names a mesh, that holds for its body."""
+        inner = [one for one in walk([op]) if not one.definition.is_plumbing]
+        if op in self.meshes and {self.meshes.get(one, self.meshes[op]) for one in inner} == {self.meshes[op]}:
+            self.meshes.update(dict.fromkeys(inner, self.meshes[op]))
+
+    def span_region(self, op: Op) -> None:
+        """All ranks that have a part in the body take the branch."""
+        ends = [end for body in bodies_of(op) for end in ops_of(body) if end.definition.is_terminator]
+        inner = [one for body in bodies_of(op) for one in ops_of(body) if one in self.meshes and one not in ends]
+        typed = [spec.dist.mesh for spec in specs_in(op.results) if spec and spec.dist]
+        meshes = list(dict.fromkeys([*map(self.meshes.__getitem__, inner), *typed])) or [self.meshes[op]]
+        self.meshes.update(dict.fromkeys([op, *ends], Mesh.union(meshes) if meshes[1:] else meshes[0]))
+
 
 def assign_meshes(ops: Sequence[Op]) -> dict[Op, Mesh]:
     """Empty for a single-device program. The program's lists must be in normal form."""
     state = _Assignment(ops)
-    if not state.meshes or len(state.meshes) == len(state.ops):
+    branching = [op for op in state.ops if op.regions]
+    if not state.meshes or (len(state.meshes) == len(state.ops) and not branching):
         return state.meshes
     known = list(dict.fromkeys(state.meshes.values()))
     if len(known) == 1 and set(meshes_in(ops)) <= set(known):
         return dict.fromkeys(state.ops, known[0])
+    for op in branching:
+        state.fill_region(op)
     # A value that only constants and unplaced inputs feed must not draw its later users to its first user's mesh.
     unplaced = [op for op in state.ops if op not in state.meshes]
     for op in state.ops:
@@ -117,4 +135,6 @@ def assign_meshes(ops: Sequence[Op]) -> dict[Op, Mesh]:
     for op in unplaced:
         if op not in state.meshes:
             state.meshes[op] = state.from_inputs(op) or known[0]
+    for op in reversed(branching):
+        state.span_region(op)
     return state.meshes

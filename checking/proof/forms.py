@@ -11,17 +11,17 @@ from xdsl.ir import SSAValue
 
 from ...analysis.sharding.strategies import Slot, Space, space_of
 from ...core.caching import bounded_cache
-from ...core.diagnostics import PirError, require
+from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import FLOATS
 from ...dialects.dist.tiles import Offset, Shape
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.definition import localizer_of
-from ...dialects.opdef.operation import Op, ops_of, plain_of, producer, spec_of, walk
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.rule import WHOLE, Rule
 from ...dialects.opdef.schema import Call, NotConstant
 from ...dialects.opdef.values import value_key
 from ...dialects.pd_op.elementwise import Copy
-from ...dialects.pir.module import inputs_of, is_random, specs_in
+from ...dialects.pir.module import is_random, specs_in
 
 
 class Side(NamedTuple):
@@ -145,10 +145,9 @@ def verify_settings(op: Op) -> None:
                 raise PirError(f"the {port.name} of {op.name} is not known before the run", op)
 
 
-def fill_of(op: Op) -> Any:
+def fill_of(op: Op | None) -> Any:
     """The one number, or `Offset`, that fills the op's result."""
-    name = name_for(op)
-    if name not in ("pd_op.full", "pd_op.full_like", "pd_op.fill_"):
+    if op is None or name_for(op) not in ("pd_op.full", "pd_op.full_like", "pd_op.fill_"):
         return None
     number, spec = call_of(op).arguments["value"], spec_of(op.results[0])
     if number is NotConstant or isinstance(number, Offset):
@@ -200,19 +199,3 @@ def stream_of(op: Op) -> Hashable:
     given = call_of(op).arguments
     is_given = op.definition.forward or given.get("fix_seed", given.get("seed"))
     return "given" if is_given else op.attr("rng_id", op)
-
-
-def region_key(op: Op) -> Hashable:
-    """Equal for two `if` or `while` ops that do the same to their `inputs_of`."""
-    numbers = {value: index for index, value in reversed(list(enumerate(inputs_of(op))))}
-    lines: list[object] = []
-    for inner in walk([op]):
-        blocks = [block for region in inner.regions for block in region.blocks]
-        require(inner.definition.is_known and not draws(inner), "a region holds an op that is unknown or random")
-        names = (name for name in inner.definition.attrs if name not in inner.definition.restated)
-        attrs = tuple(value_key(call_of(inner).arguments[name]) for name in names)
-        sizes = tuple(len(ops_of(block)) for block in blocks)
-        lines.append((inner.name, attrs, sizes, *map(numbers.get, inner.operand_values), *map(plain_of, inner.results)))
-        for value in (*inner.results, *(argument for block in blocks for argument in block.args)):
-            numbers[value] = -1 - len(numbers)
-    return tuple(lines)

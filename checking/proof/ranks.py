@@ -16,14 +16,14 @@ from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import FLOATS, Spec
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.rule import WHOLE
 from ...dialects.pir import ExpertFfnGradOp, ExpertFfnOp
-from ...dialects.pir.module import body_ops, inputs_of, inside, layout_of, ranks_of, specs_in
+from ...dialects.pir.module import body_ops, inside, layout_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
 from .blocks import relate_by_blocks
 from .experts import run_at_experts
-from .forms import Form, copied_operand, fill_of, form_of, region_key, regrouped_operand, stream_of, verify_settings
+from .forms import Form, copied_operand, fill_of, form_of, regrouped_operand, stream_of, verify_settings
 from .matching import Told, counts_from, identity_of, matched, regrouped
 from .packing import Move
 from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, per_rank, same_for
@@ -44,11 +44,6 @@ def _are_tame(form: Form, inputs: Sequence[Held]) -> bool:
         return False
     floats = (held.numbers for held in inputs if held.dtype in FLOATS)
     return all(numbers and all(abs(number) < math.inf for number in numbers.items) for numbers in floats)
-
-
-def _whole_symbols(held: Held) -> list[Symbol]:
-    fitting = ((symbol, tiles) for symbol, tiles in held.tiles.items() if symbol.shape in (None, held.shape))
-    return [symbol for symbol, tiles in fitting if not any(tile.share for tile in tiles.items)]
 
 
 class Relations:
@@ -121,7 +116,7 @@ class Relations:
             self.put(buffers[0], _copy(self.of(copied), spec_of(op.results[0])))
         else:
             results = {index: Held(spec.shape, spec.dtype) for index, spec in enumerate(specs) if spec}
-            inputs = self._region(op, results) if op.regions else self._relate(op, results)
+            inputs = self._relate(op, results)
             for index, held in results.items():
                 if not (held.tiles or held.is_empty or held.routed or held.numbers):
                     held.loss = self._loss(op, inputs, held)
@@ -141,15 +136,15 @@ class Relations:
         return f" over {' and '.join(names)}" if names else ""
 
     def _explained(self, op: Op, inputs: Sequence[Held]) -> str:
-        form = None if op.regions else form_of(op)
-        ports = [side.port for side in form.inputs] if form else []
+        form = form_of(op)
+        ports = [side.port for side in form.inputs]
         holds = "; ".join(
             f"'{port}' holds {describe_held(held)}{self._over(held)}" for port, held in zip(ports, inputs)
         )
         first = next((symbol for held in inputs for symbol in held.tiles if symbol.shape is not None), None)
         readers = {name for name, symbol in self.source.readers if symbol is first}
         needed = "the source has no such op"
-        if form and form.name in readers:
+        if form.name in readers:
             needed = "the source's settings, and tiles that fit each other, with their reductions complete"
         elif readers:
             needed = f"the source applies {' and '.join(sorted(readers))} to that"
@@ -161,20 +156,6 @@ class Relations:
         if earlier or (result.packing and any(held.tiles or held.packing for held in inputs)):
             return earlier
         return Loss(op, self.ranks[0], lambda: self._explained(op, inputs))
-
-    def _region(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
-        inputs = [self.of(value) for value in inputs_of(op) if kind_of(value)]
-        whole = map(_whole_symbols, inputs)
-        for key in ((region_key(op), *symbols) for symbols in itertools.islice(itertools.product(*whole), 64)):
-            for index, symbol in self.source.symbols.get(key, {}).items():
-                results[index].tiles[symbol] = same_for(self.count, Tile((0,) * len(symbol.shape)))
-        for buffer in set(self.storage.written_by(op)) & self.state.keys():
-            self.state[buffer] = Held(
-                self.state[buffer].shape,
-                self.state[buffer].dtype,
-                loss=Loss(op, self.ranks[0], lambda: "it writes in place"),
-            )
-        return inputs
 
     def _relate(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
         if not op.definition.is_known or (op.definition.has_effect and not op.results):

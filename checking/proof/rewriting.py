@@ -32,7 +32,7 @@ from ...dialects.pd_op import (
     WhereOp,
 )
 from ...dialects.pir import NullOp
-from ...dialects.pir.module import all_blocks, body_ops, clone_module, programs_of, random_ids, set_body
+from ...dialects.pir.module import all_blocks, body_ops, clone_module, nested_blocks, programs_of, random_ids, set_body
 from ...transforms.editing.formulas import expand_formulas, runs_in_paddle, runs_in_torch
 from .components import Mismatch
 from .forms import fill_of
@@ -167,8 +167,9 @@ def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
     for op, number in random_ids(module).items() if not programs_of(module) else ():
         op.set_attr("rng_id", number)
     for block in all_blocks(module):
-        ops: list[Op] = []
         expand_formulas(block, lambda definition: runs_in_paddle(definition) and runs_in_torch(definition))
+    for block in [own for top in all_blocks(module) for own in (top, *nested_blocks(body_ops(top)))]:
+        ops: list[Op] = []
         for op in body_ops(block):
             op.set_attr(OVERFLOW_CHECK, None)
             if op.definition.may_be_random and (seed := _seed_op(op)):

@@ -17,13 +17,23 @@ from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, Shape, box_shape, tile
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, kind_of, producer, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import ArangeOp, DataOp, TransposeOp, UpdateLossScalingInplaceOp
 from ...dialects.pir.cuts import cut_of
-from ...dialects.pir.module import body_ops, inputs_of, is_variable, name_of, schedule_of, specs_in, startup_of
-from .forms import Form, copied_operand, draws, fill_of, form_of, region_key, regrouped_operand, rounded, stream_of
+from ...dialects.pir.module import (
+    bodies_of,
+    body_ops,
+    inputs_of,
+    is_variable,
+    name_of,
+    schedule_of,
+    specs_in,
+    startup_of,
+)
+from .forms import Form, copied_operand, draws, fill_of, form_of, regrouped_operand, rounded, stream_of
 from .lemmas import LEMMAS, emit_lemma
+from .regions import Region, body_and_yield, overwritten_by
 from .relations import Symbol, Tile, ensure
 from .shares import nothing, scaled, side_by_side
 
@@ -82,6 +92,7 @@ class Source:
         self.readers: dict[tuple[str, Hashable], list[Node]] = {}
         self.definitions: dict[Symbol, Node] = {}
         self.counts: list[Symbol] = []
+        self.regions: list[Region] = []
         self.bridges: dict[Symbol, list[Bridge]] = {}
         # What the sum of a symbol over the micro-batches is, as a multiple of another.
         self.sums: dict[Symbol, list[tuple[Symbol, Fraction]]] = {}
@@ -175,16 +186,26 @@ class Source:
         if op.definition.cuts_mesh:
             return self._cut(op)
         if op.regions:
-            key = (region_key(op), *(self._of(value) for value in inputs_of(op) if kind_of(value)))
-            fresh = {index: self._new(spec_of(result), op) for index, result in enumerate(op.results)}
-            # What it overwrites is no longer what it was.
-            for index, value in enumerate(inputs_of(op)):
-                if self.storage.of(value) in self.storage.written_by(op):
-                    self.state[self.storage.of(value)] = self.symbols.setdefault(
-                        (key, index), self._new(spec_of(value), op)
-                    )
-            return self.symbols.setdefault(key, fresh)
+            return self._regions(op)
         return self._computed(op)
+
+    def _regions(self, op: Op) -> Mapping[int, Symbol]:
+        """What a body is given, and what the op yields, are new symbols."""
+        written, bodies = overwritten_by(op, self.storage), bodies_of(op)
+        specs = [cast(Spec, buffer_spec(buffer)).plain for buffer in (*op.results, *written)]
+        region = Region(op, [self._of(value) for value in inputs_of(op) if spec_of(value)], specs)
+        self.regions.append(region)
+        region.entering = [self.state[buffer] for buffer in (*self.storage.flat(op.operand_values), *written)]
+        given = [*(bodies[0].args if bodies else ()), *written]
+        region.given = [self._new(cast(Spec, buffer_spec(buffer)), op) for buffer in given]
+        for body in bodies:
+            self.state.update(zip(given, region.given))
+            ops, yielded = body_and_yield(body)
+            self._number(ops)
+            region.yielded.append([self.state[buffer] for buffer in (*self.storage.flat(yielded), *written)])
+        region.leaving = [self._new(spec, op) for spec in specs]
+        self.state.update(zip(written, region.leaving[len(op.results) :]))
+        return dict(enumerate(region.leaving[: len(op.results)]))
 
     def reshaped(self, symbol: Symbol, shape: Shape) -> Symbol:
         if symbol.shape is None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
@@ -24,9 +24,19 @@ from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kind_of, spec_of
 from ...dialects.opdef.schema import NotConstant
-from ...dialects.pd_op import AddInplaceOp, UpdateLossScalingInplaceOp
+from ...dialects.pd_op import AddInplaceOp, UpdateLossScalingInplaceOp, WhileOp
 from ...dialects.pir import AllToAllVOp
-from ...dialects.pir.module import body_ops, inside, is_variable, layout_of, name_of, ranks_of, startup_of
+from ...dialects.pir.module import (
+    bodies_of,
+    body_ops,
+    inputs_of,
+    inside,
+    is_variable,
+    layout_of,
+    name_of,
+    ranks_of,
+    startup_of,
+)
 from .algebra import LOSS_SCALE
 from .claims import Claim, seeded
 from .collectives import Arrival, Network
@@ -35,6 +45,7 @@ from .forms import form_of, kind_of_number
 from .matching import regrouped
 from .packing import unpack
 from .ranks import Relations
+from .regions import body_and_yield, counterpart, overwritten_by
 from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
 from .schedules import verify_schedule
 from .shares import scaled
@@ -67,6 +78,7 @@ class Step:
         self.first_values: dict[str, Held] = {}
         self.invariants: dict[Buffer, Symbol] = {}
         self.addends: dict[Buffer, Held | None] = {}
+        self.regions_left = list(source.regions)
 
     def run(self) -> Process:
         yield from self._startup(body_ops(startup_of(inside(self.program))))
@@ -98,7 +110,8 @@ class Step:
     def _given(self, op: Op, symbol: Symbol, layout: Spec, spec: Spec) -> Held:
         tiles = seeded(layout, spec.shape, self.program)
         if tiles is None or symbol.shape != layout.shape or kind_of_number(symbol.dtype) != kind_of_number(spec.dtype):
-            raise PirError(f"'{name_of(op)}' is declared as {spec}, which is not each rank's tile of the source's", op)
+            what = f"a value of {op.name}" if op.regions else f"'{name_of(op)}'"
+            raise PirError(f"{what} is declared as {spec}, which is not each rank's tile of the source's", op)
         return Held(spec.shape, spec.dtype, {symbol: tiles})
 
     def _input(self, op: Op) -> Held:
@@ -227,6 +240,8 @@ class Step:
                 relations.put(op.results[0], self._input(op))
             elif definition.publishes:
                 self._publish(relations, op)
+            elif op.regions:
+                yield from self._regions(relations, op)
             elif definition.may_write and not self.addends.keys().isdisjoint(relations.storage.written_by(op)):
                 buffer = relations.storage.of(op.operand_values[0])
                 if not isinstance(op, AddInplaceOp) or self.addends[buffer] is not None:
@@ -241,6 +256,45 @@ class Step:
                     relations.state[buffer] = replace(relations.state[buffer], numbers=None, tiles={})
             elif op.operand_values:
                 relations.compute(op)
+
+    def _regions(self, relations: Relations, op: Op) -> Process:
+        storage, rank = relations.storage, relations.ranks[0]
+        written = overwritten_by(op, storage)
+        layouts = [*(op.attr("layouts") or map(spec_of, op.results)), *map(self._layout, written)]
+        read = {symbol for value in inputs_of(op) if spec_of(value) for symbol in relations.of(value).tiles}
+        region = counterpart(op, layouts, read, self.regions_left)
+        self.regions_left.remove(region)
+        name = f"{op.definition.short_name} number {self.source.regions.index(region) + 1}"
+        condition = [spec_of(op.operand_values[0])]
+        is_loop = isinstance(op, WhileOp)
+        given = layouts if is_loop else layouts[len(layouts) - len(written) :]
+
+        def here(symbols: Sequence[Symbol], layouts: Sequence[Spec], buffers: Sequence[Buffer]) -> list[Any]:
+            own = [pair for pair in enumerate(layouts) if not pair[1].dist or rank in pair[1].dist.mesh]
+            if len(own) != len(buffers) or len(symbols) != len(layouts):
+                raise PirError(f"{op.name} does not have the values that its layouts name", op)
+            return [(index, symbols[index], layout, buffer) for (index, layout), buffer in zip(own, buffers)]
+
+        def show(when: str, symbols: Sequence[Symbol], layouts: Sequence[Spec], values: Sequence[SSAValue]) -> None:
+            for index, symbol, layout, buffer in here(symbols, layouts, [*storage.flat(values), *written]):
+                self.findings.claim(
+                    f"value {index} {when}", symbol, layout, Claim(op, self.program, relations.get(buffer))
+                )
+
+        def assume(symbols: Sequence[Symbol], layouts: Sequence[Spec], values: Sequence[SSAValue]) -> None:
+            for _, symbol, layout, buffer in here(symbols, layouts, [*values, *written]):
+                relations.put(buffer, self._given(op, symbol, layout, buffer_spec(buffer) or layout))
+
+        show(f"that enters {name}", region.entering, condition + given, op.operand_values)
+        for index, (body, symbols) in enumerate(zip(bodies_of(op), region.yielded)):
+            ops, yielded = body_and_yield(body)
+            assume(region.given, given, body.args)
+            yield from self._follow(relations, ops)
+            show(f"that region {index} of {name} yields", symbols, condition + layouts if is_loop else layouts, yielded)
+        assume(region.leaving, layouts, op.results)
+
+    def _layout(self, buffer: Buffer) -> Spec:
+        return layout_of(self.variables[buffer]) if buffer in self.variables else cast(Spec, buffer_spec(buffer))
 
     def _publish(self, relations: Relations, op: Op) -> None:
         name = name_of(op)

@@ -64,7 +64,6 @@ SPELLINGS: dict[str, Spelt | Callable[[Arguments], Spelt]] = {
     "stack": "torch.stack({x}, {axis})",
     "full_with_tensor": "{value}.reshape(()).to({dtype}).expand({shape})",
     "assign_grad": "{out_grad}",
-    "clip_grad": "torch.where(({x} >= {min}) & ({x} <= {max}), {out_grad}, 0)",
     "softmax_grad": "torch.ops.aten._softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
     "log_softmax_grad": "torch.ops.aten._log_softmax_backward_data({out_grad}, {out}, {axis}, {dtype})",
     "argsort_grad": "take_along_axis_grad({indices}, {out_grad}, {axis}, {shape})",
@@ -82,13 +81,7 @@ _BROADCAST_GRADIENTS = {
     "subtract_grad": ("{out_grad}", "-{out_grad}"),
     "multiply_grad": ("{out_grad} * {y}", "{out_grad} * {x}"),
     "divide_grad": ("{out_grad} / {y}", "-{out_grad} * {out} / {y}"),
-    "maximum_grad": ("if_larger({x}, {y}, {out_grad})", "if_larger({y}, {x}, {out_grad})"),
-    "minimum_grad": ("if_larger({y}, {x}, {out_grad})", "if_larger({x}, {y}, {out_grad})"),
     "where_grad": ("torch.where({condition}, {out_grad}, 0)", "torch.where({condition}, 0, {out_grad})"),
-    "elementwise_pow_grad": (
-        "torch.where({y} == 0, 0, {out_grad} * {y} * {x} ** ({y} - 1))",
-        "torch.where(({x} == 0) & ({y} >= 0), 0, {out_grad} * {x}.log() * {x} ** {y})",
-    ),
 }
 _OPERATORS = {"add": ("+", "add"), "subtract": ("-", "sub"), "multiply": ("*", "mul"), "divide": ("/", "div")}
 _METHODS = (

@@ -1,4 +1,4 @@
-"""`if` and `while`. In a distributed program, every rank runs them on whole tensors."""
+"""`if` and `while`. Their bodies are split like any other code, and their conditions are replicated."""
 
 from __future__ import annotations
 

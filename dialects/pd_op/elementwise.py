@@ -122,17 +122,43 @@ class Divide(_Scaling):
 
 define("pd_op.multiply", _Scaling, "`x * y`.", linear=["x", "y"])
 
-_PLAIN = {"grad_attrs": {}, "has_inplace_form": False}
-define("pd_op.maximum", _Arithmetic, "The larger of `x` and `y`.", linear=["x+y"], carries=("max",), **_PLAIN)
-define("pd_op.minimum", _Arithmetic, "The smaller of `x` and `y`.", linear=["x+y"], carries=("min",), **_PLAIN)
-define("pd_op.elementwise_pow", _Arithmetic, "`x` to the power of the tensor `y`.", precision="high", **_PLAIN)
-
 
 def summed_to(gradient: Term, shape: Sequence[int]) -> Term:
     """Undoes broadcasting from `shape`."""
     added = gradient.ndim - len(shape)
     axes = [dim for dim, size in enumerate(gradient.shape) if dim < added or shape[dim - added] != size]
     return gradient.sum(axes).reshape(list(shape)) if axes else gradient
+
+
+def _binary(name: str, doc: str, slopes: Callable[[Term, Term, Term], Sequence[Term]], **fields: Any) -> None:
+    """`slopes` takes the incoming gradient, `x` and `y`, and gives their gradients at the result's shape."""
+
+    def grad_formula(self: OpDef, g: Call, t: SimpleNamespace) -> Formula:
+        return [summed_to(slope, side.shape) for slope, side in zip(slopes(t.out_grad, t.x, t.y), (t.x, t.y))]
+
+    define(
+        f"pd_op.{name}", _Arithmetic, doc, grad_attrs={}, has_inplace_form=False, grad_formula=grad_formula, **fields
+    )
+
+
+def _to_the_larger(g: Term, x: Term, y: Term) -> list[Term]:
+    """A tie gives each side half."""
+    tied = x.equal(y).choose(g / 2, 0)
+    return [(x > y).choose(g, tied), (y > x).choose(g, tied)]
+
+
+def _power_slopes(g: Term, x: Term, y: Term) -> list[Term]:
+    zero = x.like(0)
+    is_flat = x.equal(zero).logical_and(y.greater_equal(zero))
+    by_base = g * y * x.elementwise_pow(y - 1)
+    return [y.equal(zero).choose(0, by_base), is_flat.choose(0, g * x.log() * x.elementwise_pow(y))]
+
+
+_binary("maximum", "The larger of `x` and `y`.", _to_the_larger, linear=["x+y"], carries=("max",))
+_binary(
+    "minimum", "The smaller of `x` and `y`.", lambda g, x, y: _to_the_larger(g, y, x), linear=["x+y"], carries=("min",)
+)
+_binary("elementwise_pow", "`x` to the power of the tensor `y`.", _power_slopes, precision="high")
 
 
 def _unary(
@@ -264,6 +290,10 @@ class Clip(Elementwise):
     name = "pd_op.clip"
     signature = "x, min:float, max:float -> out"
     grad = "x, out_grad, min:float, max:float -> x_grad"
+
+    def grad_formula(self, g: Call, t: SimpleNamespace) -> Formula:
+        x = t.x.to(wide(t.x.dtype))
+        return x.clip(t.min, t.max).equal(x).choose(t.out_grad, 0)
 
 
 class Where(Elementwise):

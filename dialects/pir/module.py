@@ -130,9 +130,11 @@ def name_of(op: Op) -> str:
     return op.attr(op.definition.declares or op.definition.publishes or "")
 
 
-def is_variable(op: Op) -> bool:
+def is_variable(op: Op | None) -> bool:
     """Whether the op declares something that lives from step to step, as opposed to a feed."""
-    return op.definition.declares is not None and (not isinstance(op, DataOp) or op.flag("persistable"))
+    return (
+        op is not None and op.definition.declares is not None and (not isinstance(op, DataOp) or op.flag("persistable"))
+    )
 
 
 def is_weight(op: Op) -> bool:
@@ -203,6 +205,15 @@ def inputs_of(op: Op) -> Sequence[SSAValue]:
     return [*op.operand_values, *captured]
 
 
+def bodies_of(op: Op) -> list[Block]:
+    """The blocks of an `if` or `while`."""
+    return [] if op.definition.is_isolated else [block for region in op.regions for block in region.blocks]
+
+
+def nested_blocks(ops: Sequence[Op]) -> list[Block]:
+    return [block for op in walk([op for op in ops if op.regions]) for block in bodies_of(op)]
+
+
 def has_effect(op: Op) -> bool:
     return op.definition.has_effect or bool(op.definition.inplace)
 
@@ -218,6 +229,8 @@ def without_dead_ops(ops: Sequence[Op], only: Callable[[Op], object] | None = No
             if not has_effect(op) and not op.definition.declares and (only is None or only(op)):
                 op.discard()
                 continue
+        for body in bodies_of(op) if op.regions else ():
+            set_ops(body, without_dead_ops(ops_of(body), only))
         kept.append(op)
     kept.reverse()
     return kept

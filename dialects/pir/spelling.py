@@ -8,10 +8,11 @@ from ...core.diagnostics import PirError
 from ..opdef.operation import Op
 
 # What passes read from any op.
-_MARKS = (
+MARKS = (
     *("op_dist_attr", "op_role", "job", "chunk_id", "struct_name", "fwd_recompute_id", "bwd_recompute_id"),
     *("stop_gradient", "trainable", "persistable", "is_parameter", "need_clip", "anchored", "repeatable", "regather"),
-    *("layout", "group", "async_op", "bucket", "cause", "rng_id", "rng_shape", "rng_offset", "l1_decay", "l2_decay"),
+    *("layout", "layouts", "group", "async_op", "bucket", "cause", "rng_id", "rng_shape", "rng_offset"),
+    *("l1_decay", "l2_decay"),
 )
 # Paddle's own, which are close to some op's.
 _PADDLES = ("is_distributed", "use_calc_stream", "use_model_parallel", "ring_id", "rank", "ranks")
@@ -27,7 +28,7 @@ def verify_spelling(op: Op) -> None:
     declared = op.definition.attrs
     for given in op.attributes.keys() - {
         *declared,
-        *_MARKS,
+        *MARKS,
         *_PADDLES,
         op.definition.declares,
         op.definition.publishes,
@@ -35,7 +36,7 @@ def verify_spelling(op: Op) -> None:
         near = [
             name for name in declared if _resembles(given, name, 0.75) or (len(given) > 2 and name.startswith(given))
         ]
-        near += [name for name in _MARKS if _resembles(given, name, 0.85)]
+        near += [name for name in MARKS if _resembles(given, name, 0.85)]
         missing = [name for name in near if name not in op.attributes]
         if missing and "." not in given:
             meant = max(missing, key=lambda name: SequenceMatcher(None, given.lower(), name.lower()).ratio())

@@ -47,6 +47,7 @@ _COMMON: dict[str, tuple[str, Any]] = {
     "op_dist_attr": ("a #dist.op", OpDistAttr),
     "op_role": (f"one of {', '.join(ROLES)}", (int, str)),
     "layout": ("a #dist.layout", (Spec, str)),
+    "layouts": ("a list of #dist.layout", tuple),
     "job": ("a string", str),
     **dict.fromkeys(("chunk_id", "fwd_recompute_id", "bwd_recompute_id", "rng_id"), ("an integer", int)),
 }

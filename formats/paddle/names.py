@@ -36,7 +36,9 @@ _COMMON_KINDS = {
 }
 _NUMBERS = ("bool", "i32", "i64", "f32", "f64")
 # Attributes that only pir-opt reads. An exported folder keeps what they say in rankN.groups.json.
-_PRIVATE = frozenset(("layout", "group", "src", "dst", "cause", "master_grad_cast", "regather", "repeatable"))
+_PRIVATE = frozenset(
+    ("layout", "layouts", "group", "src", "dst", "cause", "master_grad_cast", "regather", "repeatable")
+)
 
 
 def our_definition(name: str) -> OpSchema:

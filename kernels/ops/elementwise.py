@@ -90,32 +90,6 @@ def divide_grad(x: Array, y: Array, out: Array, out_grad: Array, results: Result
     return _gradients(results, x, y, lambda: out_grad / y, lambda: -out_grad * out / y)
 
 
-def _if_larger(a: Array, b: Array, out_grad: Array) -> Array:
-    """A tie gives each side half."""
-    return np.where(a > b, out_grad, np.where(a == b, out_grad / 2, 0))
-
-
-@kernel("maximum_grad")
-def maximum_grad(x: Array, y: Array, out_grad: Array, results: Results) -> Any:
-    return _gradients(results, x, y, lambda: _if_larger(x, y, out_grad), lambda: _if_larger(y, x, out_grad))
-
-
-@kernel("minimum_grad")
-def minimum_grad(x: Array, y: Array, out_grad: Array, results: Results) -> Any:
-    return _gradients(results, x, y, lambda: _if_larger(y, x, out_grad), lambda: _if_larger(x, y, out_grad))
-
-
-@kernel("elementwise_pow_grad")
-def elementwise_pow_grad(x: Array, y: Array, out_grad: Array, results: Results) -> Any:
-    return _gradients(
-        results,
-        x,
-        y,
-        lambda: np.where(y == 0, 0, out_grad * y * x ** (y - 1)),
-        lambda: np.where((x == 0) & (y >= 0), 0, out_grad * np.log(x) * x**y),
-    )
-
-
 @kernel("elementwise_pow")
 def elementwise_pow(x: Array, y: Array) -> Array:
     if x.dtype.kind not in "iu":
@@ -221,11 +195,6 @@ def clip(x: Array, min: float, max: float) -> Array:
     if min > max:
         raise ValueError(f"min is {min}, which is above max, {max}")
     return np.clip(x, _as_element(min, x), _as_element(max, x))
-
-
-@kernel("clip_grad")
-def clip_grad(x: Array, out_grad: Array, min: float, max: float) -> Array:
-    return np.where((x >= min) & (x <= max), out_grad, 0)
 
 
 @kernel("where")

@@ -1,10 +1,15 @@
 """Branches and loops from PyTorch and Paddle train on a mesh, with their own framework's gradients."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
+from comparing import assert_same_numbers
 from exporting import forked, torch
 
 from pir_opt import api
+from pir_opt.checking.proof import prove
 
 __all__ = ["forked"]
 PLAN = '[mesh]\ndp = 2\ntp = 2\n[tensors]\nx = ["shard(0)", "replicate"]\n'
@@ -24,8 +29,13 @@ def assert_trains(module, weights, x, expected, tmp_path, dims=(0, 1), backends=
         result = api.run(lowered, weights, {"x": x[None]}, backend=backend)
         for name, array in expected.items():
             np.testing.assert_allclose(result[name][0], array, 1e-4, 1e-6, err_msg=name)
-    ((name, loss),) = api.run(api.lower(split), weights, {"x": x[None]}).outputs.items()
-    np.testing.assert_allclose(loss[0], expected[name], 1e-5)
+    forward = api.lower(split)
+    assert api.check(split, forward, prove=True).proved
+    products = [line for line in api.to_text(forward).splitlines() if "pd_op.matmul(" in line]
+    assert products and all(line.endswith("tensor<3x4xf32>") for line in products)
+    for backend in backends:
+        ((name, loss),) = api.run(forward, weights, {"x": x[None]}, backend=backend).outputs.items()
+        np.testing.assert_allclose(loss[0], expected[name], 1e-5)
 
 
 class Model(torch.nn.Module):
@@ -149,3 +159,33 @@ def test_paddles_control_flow(tmp_path):
         (loss := layer.layer(layer.layer(h)).square().mean()).backward()
         expected = {f"{name}@GRAD": weight.grad.numpy() for name, weight in layer.named_parameters()}
         assert_trains(module, weights, sign * x, expected | {"out": loss.item()}, tmp_path, (1, 0))
+
+
+def split_regions():
+    text = (Path(__file__).parents[1] / "filecheck/transforms/dist_to_dense_regions.mlir").read_text()
+    return [api.parse(part) for part in text.split("// -----")]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_split_regions_are_proved_and_run_in_pytorch(index, forked):
+    source = split_regions()[index]
+    lowered = api.lower(source)
+    assert api.check(source, lowered, prove=True).proved
+    assert_same_numbers(source, lowered, 4, backend="torch")
+
+
+@pytest.mark.parametrize(
+    "index, old, new", [(0, "tanh", "sin"), (0, "3.0", "4.0"), (1, "sin", "cos"), (2, "exp", "sin")]
+)
+def test_a_wrong_body_is_not_proved(index, old, new):
+    source = split_regions()[index]
+    wrong = api.parse(api.to_text(api.lower(source)).replace(old, new))
+    with pytest.raises(api.PirError, match=r"no relation to the source|holds"):
+        prove(source, wrong)
+
+
+def test_ranks_that_could_disagree_on_a_branch_are_refused(tmp_path):
+    text = api.to_text(api.lower(split_regions()[1]))
+    unreduced = re.sub(r"pd_op.all_reduce\((%\w+)\).* :", r"pd_op.assign(\1) :", text, count=1)
+    with pytest.raises(api.PirError, match="could disagree on the condition"):
+        api.export_torch(api.parse(unreduced), tmp_path / "out")

@@ -13,14 +13,34 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, plain_of, producer, replace_uses, spec_of, users_of
 from ...dialects.opdef.schema import REQUIRED
 from ...dialects.opdef.terms import Term
-from ...dialects.pd_op import IfOp, WhileOp
-from ...dialects.pir.module import body_ops, dist_attr_of, set_body, specs_in, without_dead_ops
+from ...dialects.pd_op import IfOp as IfOp
+from ...dialects.pd_op import WhileOp as WhileOp
+from ...dialects.pir.module import (
+    bodies_of,
+    body_ops,
+    dist_attr_of,
+    nested_blocks,
+    set_body,
+    specs_in,
+    without_dead_ops,
+)
+from ...dialects.pir.spelling import MARKS
 from ...formats.paddle.versions import paddle_attrs
 from ..framework.base import Pass
 from .selection import reduce_selections
 from .table import DECOMPOSITIONS, Decomposition, load_decompositions
 
 _SELECTION = "pd_op.masked_select"
+# Attributes that a decomposition need not name. Any other that is set keeps the op as it is.
+_HARMLESS = {
+    # The types of the operands and results say as much.
+    *("ceil_mode", "dtype", "hidden_size", "input_size", "keep_dim", "keepdim", "num", "out_d", "out_dtype", "out_h"),
+    *("out_int32", "out_w", "output_padding", "output_size", "return_softmax", "target_shape"),
+    # They pick a kernel, a stream of random numbers, or an order that is left open.
+    *("manual_set_pack_gqa", "num_splits", "pack_gqa_", "place", "rng_name", "seed", "sm_margin", "sorted"),
+    # They count only beside a `quant_scale`, or in a gradient.
+    *("epsilon", "quant_max_bound", "quant_min_bound", "quant_round_type"),
+}
 
 
 def _operand(b: Emitter, value: SSAValue, widens: bool) -> Any:
@@ -38,6 +58,12 @@ def _settings(op: Op, function: Any) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return given
+    is_users = op.definition.dialect != "pd_op"
+    unread = op.attributes.keys() - {p.name for p in parameters} - _HARMLESS
+    for name in sorted(
+        name for name in unread if name in declared or (is_users and name not in MARKS and "." not in name)
+    ):
+        require(name in declared and given[name] == declared[name].default, f"its attribute '{name}' would be lost")
     return {p.name: given[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in given}
 
 
@@ -100,17 +126,12 @@ def _candidates(ops: list[Op]) -> list[Op]:
 
 def can_decompose(block: Block) -> bool:
     ops = body_ops(block)
-    return bool(_candidates(ops)) or any(map(can_decompose, _bodies(ops)))
-
-
-def _bodies(ops: list[Op]) -> list[Block]:
-    branching = (op for op in ops if op.regions and isinstance(op, IfOp | WhileOp))
-    return [block for op in branching for region in op.regions for block in region.blocks]
+    return bool(_candidates(ops)) or any(_candidates(body_ops(body)) for body in nested_blocks(ops))
 
 
 def decompose(block: Block) -> None:
     ops = body_ops(block)
-    for body in _bodies(ops):
+    for body in (body for op in ops if op.regions for body in bodies_of(op)):
         decompose(body)
     candidates, is_nested = _candidates(ops), False
     if not candidates:

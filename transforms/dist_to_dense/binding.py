@@ -17,7 +17,7 @@ from ...dialects.dist.mesh import describe_ranks
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, box_shape, relative, resolved, tile
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, replace_uses, set_ops, spec_of
+from ...dialects.opdef.operation import Op, replace_uses, set_ops, spec_of, walk
 from ...dialects.opdef.values import from_attribute
 from ...dialects.pir.module import (
     body_ops,
@@ -27,6 +27,7 @@ from ...dialects.pir.module import (
     is_variable,
     layout_of,
     name_of,
+    nested_blocks,
     programs_of,
     ranks_of,
     set_body,
@@ -68,7 +69,7 @@ class Binder:
         seen: set[object] = set()
         for program in programs_of(module):
             ops = [*body_ops(startup_of(inside(program))), *body_ops(inside(program))]
-            for op in (op for op in ops if op.definition.communicates):
+            for op in (op for op in walk(ops) if op.definition.communicates):
                 key = (program, op.attr("group"), op.attr("src"), op.attr("dst"))
                 if key not in seen and any(key[1:]):
                     seen.add(key)
@@ -83,7 +84,8 @@ class Binder:
         rings = dict(rings_of(program))
         _refuse_two_layouts(inside(program), rank)
         for block in filter(None, (startup_of(inside(program)), inside(program))):
-            self._bind_block(block, rank, rings)
+            for own in (*nested_blocks(body_ops(block)), block):
+                self._bind_block(own, rank, rings)
         program.set_attr("ranks", Ranks([rank]))
         program.set_attr("rings", [(ring_id, *members) for ring_id, members in sorted(rings.items())])
         return program

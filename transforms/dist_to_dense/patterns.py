@@ -22,7 +22,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.local import Local
 from ...dialects.opdef.operation import Op, kind_of, retype, spec_of
 from ...dialects.opdef.schema import Call, NotConstant, OpSchema
-from ...dialects.pir.module import layout_of, program_of, ranks_of, specs_in
+from ...dialects.pir.module import bodies_of, layout_of, program_of, ranks_of, specs_in
 from ..framework.patterns import DefinitionPattern
 from .steps import StepLowering, gather_together, reduce_together
 from .tiles import from_local, rank_for, to_local
@@ -219,7 +219,7 @@ class EraseDistributedTypes(RewritePattern):
             rewriter.replace(op, [], op.operand_values)
             return
         rank = ranks_of(program)[0]
-        for result in op.results:
+        for result in (*op.results, *(a for body in bodies_of(op) for a in body.args)) if op.regions else op.results:
             if (local := local_kind(kind_of(result), rank)) != kind_of(result):
                 retype(result, local)
                 rewriter.has_done_action = True

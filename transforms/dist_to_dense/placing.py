@@ -36,6 +36,7 @@ class PlaceNewOp(DefinitionPattern):
             or definition.communicates
             or definition.declares
             or definition.publishes
+            or definition.is_terminator
         )
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:

@@ -7,16 +7,26 @@ from xdsl.pattern_rewriter import PatternRewriter
 
 from ...analysis.execution.order import read_values
 from ...dialects.opdef.buffers import is_overwritten
-from ...dialects.opdef.calls import call_of, constant_of
+from ...dialects.opdef.calls import call_of, constant_of, unknown_attribute
 from ...dialects.opdef.operation import Op, plain_of, producer, spec_of, users_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AssignOp, CastOp, DivideOp, ExpandOp, FullLikeOp, FullOp, MultiplyOp, ReshapeOp, ScaleOp
 from ...dialects.pir.module import dist_attr_of
 from ..framework.hazards import drops_stop_gradient
 
+# The attributes that the patterns read. An op on which any other is set is left alone.
+_UNDERSTOOD = """
+    approximate axes axis bias bias_after_scale causal decrease_axis diagonal dropout epsilon exclusive fix_seed flatten
+    ignore_index is_test keepdim label_smoothing logit_scale mask_value mode normalized_shape num numeric_stable_mode
+    perm query_offset return_softmax reverse rng_name seed soft_cap soft_label softmax_scale summed transpose_x
+    transpose_y use_softmax value window_size_left window_size_right y
+""".split()  # noqa: SIM905
+
 
 def is_plain(op: Op) -> bool:
     """Nothing marks, places or overwrites what the op reads and yields, but for the placement of an input."""
+    if unknown_attribute(op, *_UNDERSTOOD):
+        return False
     annotation = dist_attr_of(op)
     is_placed = (annotation and annotation.is_complete) or spec_of(op.results[0]).dist
     is_written = any(map(is_overwritten, (*op.operand_values, op.results[0])))

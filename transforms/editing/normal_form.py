@@ -20,7 +20,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, is_list, kind_of, producer, replace_uses, retype, spec_of, users_of, walk
 from ...dialects.pd_op import FlashAttnOp, ShareDataInplaceOp
 from ...dialects.pir import CombineOp, NullOp
-from ...dialects.pir.module import body_ops, is_variable, set_body, specs_in
+from ...dialects.pir.module import bodies_of, body_ops, inputs_of, is_variable, set_body, specs_in
 from ..decompose import decompose
 from .local_regions import expand_local_code
 
@@ -104,17 +104,16 @@ def _detaches(op: Op) -> bool:
     return not any(user.definition.inplace and not user.definition.is_optimizer for user in users)
 
 
-def normalize(block: Block) -> list[Op]:
-    """Returns the program's ops."""
-    decompose(block)
-    expand_local_code(block)
+def _normal_ops(block: Block, null: SSAValue) -> list[Op]:
     b = Emitter()
-    null = b.raw("pir.null", [], [None])
     members: dict[SSAValue, Sequence[SSAValue]] = {}
     for op in out_of_place(body_ops(block), _changes_type):
         if op.definition.is_plumbing:
-            _dissolve(op, members, null.results[0])
+            _dissolve(op, members, null)
             continue
+        for body in bodies_of(op) if op.regions else ():
+            _refuse_outer_lists(op)
+            set_body(body, _normal_ops(body, null))
         operands = op.operand_values
         for index, value in enumerate(operands):
             if value in members:
@@ -133,9 +132,20 @@ def normalize(block: Block) -> list[Op]:
                     members[op.results[result]] = members[operands[operand]]
                 else:
                     replace_uses(op.results[result], operands[operand])
-    for value in members:
-        if any(user.parent is not block and user.parent is not None for user in users_of(value)):
-            raise PirError("a region reads a list from outside", producer(value), "pass the list's members instead")
-    ops = b.ops if null.results[0].first_use is not None else b.ops[1:]
+    return b.ops
+
+
+def _refuse_outer_lists(op: Op) -> None:
+    for value in filter(is_list, inputs_of(op)):
+        raise PirError("a region reads a list from outside", producer(value), "pass the list's members instead")
+
+
+def normalize(block: Block) -> list[Op]:
+    """Returns the program's ops."""
+    decompose(block)
+    expand_local_code(block)
+    null = NullOp.make([], [None], {})
+    ops = _normal_ops(block, null.results[0])
+    ops = [null, *ops] if null.results[0].first_use is not None else ops
     set_body(block, ops)
     return ops

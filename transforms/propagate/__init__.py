@@ -10,10 +10,13 @@ from ...core.diagnostics import PirError
 from ...dialects.dist import ReshardOp
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, describe
-from ...dialects.opdef.operation import Op, kinds_of, plain_of, producer, replace_uses, retype, spec_of, walk
+from ...dialects.opdef.operation import Op, kinds_of, producer, replace_uses, retype, spec_of
+from ...dialects.opdef.operation import plain_of as plain_of
+from ...dialects.opdef.operation import walk as walk
 from ...dialects.pir.module import dist_attr_of, is_variable
 from ..editing.meshes import forget, settle_meshes
 from ..framework.base import Pass, option
+from .regions import in_flow_order
 from .startup import place_startup
 from .sweep import Node, complete_placements
 
@@ -66,19 +69,6 @@ def _refuse_implicit_reshards(nodes: Sequence[Node]) -> None:
                     raise PirError(f"implicit reshard: {message}", node.op, "add a dist.reshard, or drop strict=true")
 
 
-def _clear_regions(ops: Sequence[Op]) -> None:
-    """Every rank runs a region on whole tensors."""
-    for op in (op for op in ops if op.regions):
-        for inner in walk([op]):
-            if inner is not op and inner.definition.is_reshard:
-                raise PirError("a reshard inside a region is not supported", inner, "move it before the if or while")
-            arguments = [a for region in inner.regions for block in region.blocks for a in block.args]
-            for value in arguments if inner is op else (*arguments, *inner.results):
-                retype(value, plain_of(value))
-            if inner is not op:
-                inner.set_attr("op_dist_attr", None)
-
-
 def _raise_open_steps(ops: list[Op], meshes: dict[Op, Mesh]) -> None:
     """A step is right for one type of operand. Where that is still to be chosen, only its target counts."""
     for index, op in enumerate(ops):
@@ -96,7 +86,7 @@ def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]
     ops, meshes = settle_meshes(block)
     if not meshes:
         return [], []
-    _clear_regions(ops)
+    ops = in_flow_order(ops)
     if reset:
         forget_placements(ops, meshes)
     _raise_open_steps(ops, meshes)

@@ -29,7 +29,9 @@ from .choosing import (
     serving_bytes,
     share_rows,
 )
+from .regions import carried_by, is_edge, most_split, targets_of
 
+Edges = Mapping[SSAValue, TensorDistAttr]
 _FREE = OperandState((), False)
 
 
@@ -81,6 +83,8 @@ class Node:
                 return None
             operands = (dist,) if definition.is_reshard else ()
             return OpDistAttr(dist.mesh, operands, (dist,), annotation.chunk_id if annotation else -1)
+        if is_edge(op):
+            return None
         if definition.cuts_mesh:
             cut_of(op)
             return complete
@@ -90,8 +94,8 @@ class Node:
             if not definition.is_known and op.operand_values:
                 warn(f"{op.name} is unknown and has no op_dist_attr, so its operands are replicated", op)
             return None
-        fixed = None if op.regions else _completed(self.space, complete)
-        if fixed is None and not op.regions:
+        fixed = _completed(self.space, complete)
+        if fixed is None:
             message = f"{op.name} would not give the right result with the placements in its op_dist_attr"
             warn(f"{message}, so they are derived afresh", op)
         return fixed
@@ -138,7 +142,9 @@ def _batch_axes(nodes: Sequence[Node]) -> dict[Mesh, tuple[int, ...]]:
 
 
 class _Sweep:
-    def __init__(self, nodes: Sequence[Node], needed_whole: set[SSAValue], cautious: bool) -> None:
+    def __init__(self, nodes: Sequence[Node], needed_whole: set[SSAValue], cautious: bool, edges: Edges) -> None:
+        # For the results of `if` and `while`: their placements, and those of their sources.
+        self.edges, self.sources = dict(edges), dict[SSAValue, list[TensorDistAttr]]()
         self.nodes, self.needed_whole, self.cautious = nodes, needed_whole, cautious
         self.annotations: dict[Node, OpDistAttr] = {}
         self.strategies: dict[Node, Strategy] = {}
@@ -173,6 +179,8 @@ class _Sweep:
                 self.held[result] = yielded
                 copies = (need.pinned, yielded) if need.pinned else (yielded,)
                 self.operand_states[result] = OperandState(self._with_reduced(result, copies), is_variable(node.op))
+        for argument, result in carried_by(node.op) if node.op.regions else ():
+            self.held[argument], self.operand_states[argument] = self.held[result], self.operand_states[result]
         if definition.is_reshard:
             # A user may read what a reshard reads instead.
             earlier = () if node.op.flag("anchored") else self.operand_states[node.operands[0]].copies
@@ -215,6 +223,8 @@ class _Sweep:
             return self.annotations[node.original]
         definition = node.op.definition
         operand_states = tuple(self.operand_states.get(value, _FREE) for value in node.operands)
+        if is_edge(node.op):
+            return self._across_edge(node, operand_states)
         if definition.spans_meshes:
             return _spanning(node, operand_states)
         if definition.publishes and not node.results and operand_states[0].copies:
@@ -231,6 +241,21 @@ class _Sweep:
             strategy = share_rows(node.space, strategy, operand_states, self.batch_axes.get(node.mesh, ()))
         self.strategies[node] = strategy
         return strategy.annotation
+
+    def _across_edge(self, node: Node, operand_states: Sequence[OperandState]) -> OpDistAttr:
+        whole, needs = TensorDistAttr.replicated(node.mesh), list[TensorDistAttr]()
+        for state, target in zip(operand_states, targets_of(node.op)):
+            if target is None:
+                needs.append(whole)
+                continue
+            own = state.copies[0].reduced if state.copies else whole
+            own = own if set(own.mesh.ranks) <= set(node.mesh.ranks) else whole
+            self.sources.setdefault(target, []).append(own)
+            needs.append(self.edges.setdefault(target, _dist(target) or own))
+        return OpDistAttr(node.mesh, tuple(needs), tuple(self.edges[result] for result in node.results))
+
+    def better_edges(self) -> Edges:
+        return {value: _dist(value) or most_split([self.edges[value], *own]) for value, own in self.sources.items()}
 
     def _wanted(self, value: SSAValue, skip: Node | None = None) -> Dists:
         return tuple(dict.fromkeys(d for (user, _), d in self.demands.get(value, {}).items() if user is not skip))
@@ -328,6 +353,8 @@ def annotate(node: Node, annotation: OpDistAttr) -> None:
         spec = spec_of(result)
         if spec is not None and (spec.dist is None or index in node.space.aliases):
             retype(result, spec.with_dist(dist))
+    for argument, result in carried_by(op) if op.regions else ():
+        retype(argument, spec_of(result))
     if op.definition.has_lists or len(node.operands) != len(op.operand_values):
         refresh_list_types(op)
 
@@ -338,10 +365,12 @@ def complete_placements(ops: Sequence[Op], meshes: Mapping[Op, Mesh]) -> list[No
         decided = {node: node.fixed for node in nodes if node.fixed}
     else:
         needed_whole = _look_ahead(nodes)
-        best = _Sweep(nodes, needed_whole, cautious=False)
+        best = _Sweep(nodes, needed_whole, False, {})
+        while (edges := best.better_edges()) != best.edges:
+            best = _Sweep(nodes, needed_whole, False, edges)
         if best.caution_matters:
             # A choice that is cheapest at one op can cost more downstream, so price the other habit as a whole.
-            best = min(_Sweep(nodes, needed_whole, cautious=True), best, key=_Sweep.total_bytes)
+            best = min(_Sweep(nodes, needed_whole, True, edges), best, key=_Sweep.total_bytes)
         decided = best.annotations
     for node in nodes:
         annotate(node, decided[node])

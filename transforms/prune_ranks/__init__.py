@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from ...analysis.execution.order import job_of, merged_jobs
 from ...analysis.sharding.exchange import is_one_to_one
@@ -14,10 +14,11 @@ from ...dialects.dist.attributes import Ranks
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, is_list, producer, retype, set_ops, spec_of, users_of
+from ...dialects.opdef.operation import Op, is_list, kinds_of, producer, retype, set_ops, spec_of, users_of, walk
 from ...dialects.pir import NullOp, ProgramOp, StartupOp
 from ...dialects.pir.module import (
     MERGE_SETTINGS,
+    bodies_of,
     body_ops,
     clone_op,
     dist_attr_of,
@@ -53,7 +54,7 @@ class _Share:
     def take(self, op: Op, is_sole_owner: bool) -> None:
         """Adds the op, with its lists cut down to the members that these ranks hold."""
         originals = op.operand_values
-        if op.definition.has_lists or op.regions or not is_sole_owner:
+        if op.definition.has_lists or not is_sole_owner:
             for value in originals:
                 if is_list(value):
                     members = producer(value).operand_values
@@ -72,6 +73,23 @@ class _Share:
                 split = next(user for user in users_of(old) if isinstance(user, pir.SplitOp))
                 members = [member for member in split.results if self.holds(spec_of(member))]
                 self.values.update(zip(members, self.b.like(op).raw("pir.split", [new], specs_in([new])).results))
+
+    def take_edge(self, op: Op) -> Op:
+        """Adds an `if`, a `while` or a yield, with the values that these ranks hold. Its regions are left empty."""
+        operands = [self.values.get(value, value) for value in op.operand_values if self.holds(spec_of(value))]
+        results = [result for result in op.results if self.holds(spec_of(result))]
+        copy = op.make(operands, kinds_of(results), op.attributes.copy(), op.location)
+        if len(results) < len(op.results):
+            copy.set_attr("stop_gradient", None)
+        copy.set_attr("layouts", specs_in(op.results) or None)
+        self.values.update(zip(results, copy.results))
+        for region in op.regions:
+            arguments = [[value for value in block.args if self.holds(spec_of(value))] for block in region.blocks]
+            copy.add_region(Region([Block(arg_types=[value.type for value in own]) for own in arguments]))
+            for own, block in zip(arguments, copy.regions[-1].blocks):
+                self.values.update(zip(own, block.args))
+        self.b.ops.append(copy)
+        return copy
 
     def reinterpret(self, op: Op) -> None:
         """Adds an op that cuts a mesh. These ranks are in one sub-mesh, and keep their tiles."""
@@ -110,8 +128,20 @@ def _meshes_of(op: Op) -> tuple[Mesh, ...]:
     return (mesh,) if mesh else ()
 
 
-def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Placement) -> list[list[Op]]:
-    shares = [_Share(meshes, placement) for meshes in classes]
+def _deal_regions(op: Op, shares: Sequence[_Share]) -> None:
+    copies, outer = [share.take_edge(op) for share in shares], [share.b.ops for share in shares]
+    for index, body in enumerate(bodies_of(op)):
+        for share in shares:
+            share.b.ops = []
+        _deal(body_ops(body), shares)
+        set_ops(body, [])
+        for share, copy in zip(shares, copies):
+            set_ops(bodies_of(copy)[index], share.b.ops)
+    for share, ops in zip(shares, outer):
+        share.b.ops = ops
+
+
+def _deal(ops: Sequence[Op], shares: Sequence[_Share]) -> None:
     owners: dict[tuple[Mesh, ...], list[_Share]] = {}
     for op in ops:
         if isinstance(op, NullOp):
@@ -126,8 +156,13 @@ def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Place
                 op.set_attr("chunk_id", annotation.chunk_id)
         if meshes not in owners:
             owners[meshes] = [share for share in shares if not share.meshes.isdisjoint(meshes)]
+        if op.regions:
+            _deal_regions(op, owners[meshes])
+            continue
         for share in owners[meshes]:
-            if len(meshes) > 1:
+            if op.definition.is_terminator:
+                share.take_edge(op)
+            elif len(meshes) > 1:
                 share.cross(op)
             elif op.definition.cuts_mesh:
                 share.reinterpret(op)
@@ -137,6 +172,11 @@ def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Place
     for op in ops:
         if op not in kept:
             op.discard()
+
+
+def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Placement) -> list[list[Op]]:
+    shares = [_Share(meshes, placement) for meshes in classes]
+    _deal(ops, shares)
     return [share.b.ops for share in shares]
 
 
@@ -187,7 +227,7 @@ def prune_ranks(module: ModuleOp) -> None:
     block = module.body.block
     schedule, startup, ops = schedule_of(block), startup_of(block), body_ops(block)
     jobs = schedule and merged_jobs(schedule.attr("micro_batches"))
-    meshes = list({mesh: None for op in ops if not op.definition.is_plumbing for mesh in _meshes_of(op)})
+    meshes = list({mesh: None for op in walk(ops) if not op.definition.is_plumbing for mesh in _meshes_of(op)})
     cuts = (value for op in ops if op.definition.cuts_mesh for value in (*op.operand_values, *op.results))
     meshes = list(dict.fromkeys([*meshes, *(spec_of(value).placed.mesh for value in cuts)]))
     if not meshes:

@@ -25,11 +25,6 @@ def integer_power(x: Tensor, y: Tensor) -> Tensor:
     return torch.where((y >= 0) | (x.abs() == 1), x ** y.abs(), 0)
 
 
-def if_larger(a: Tensor, b: Tensor, grad: Tensor) -> Tensor:
-    """A tie gives each side half."""
-    return torch.where(a > b, grad, torch.where(a == b, grad / 2, 0))
-
-
 def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
     gate, value = x.tensor_split(2, -1) if y is None else (x, y)
     return F.silu(gate).mul_(value)
