@@ -18,16 +18,9 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import is_variable, is_weight, name_of, new_module, without_dead_ops
 from ...dialects.pir.verify import verify_module
 from .complex import from_pairs
+from .decompositions import decomposition_table
 from .experts import experts_kept_whole
 from .graph import Graph, position
-
-# PyTorch decomposes all other ops into its core set.
-_KEPT_WHOLE = (
-    *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss", "dropout"),
-    *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
-)
-# Core ops for which PyTorch has a decomposition that it does not use by itself.
-_ALSO_DECOMPOSED = ("grid_sampler_2d", "affine_grid_generator", "tril_indices", "triu_indices")
 
 
 def _import_torch() -> Any:
@@ -98,17 +91,11 @@ def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
 
     # Copies, since export takes two arguments that are one tensor for one input.
     tensors = {key: value.clone() for key, value in batch.items() if torch.is_tensor(value)}
-    table = torch.export.default_decompositions()
-    for name in _KEPT_WHOLE:
-        packet = getattr(torch.ops.aten, name)
-        for overload in packet.overloads():
-            table.pop(getattr(packet, overload), None)
-    table.update(torch._decomp.get_decompositions([getattr(torch.ops.aten, name).default for name in _ALSO_DECOMPOSED]))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
             with torch.enable_grad():
                 program = torch.export.export(Wrapper(), (), tensors, strict=False)
-            return program.run_decompositions(table), names
+            return program.run_decompositions(decomposition_table(torch)), names
     except PirError:
         raise
     except Exception as error:

@@ -1,0 +1,23 @@
+"""Which ops PyTorch spells in others before they are imported."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# PyTorch decomposes all other ops into its core set.
+_KEPT_WHOLE = (
+    *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss", "dropout"),
+    *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
+)
+# Core ops for which PyTorch has a decomposition that it does not use by itself.
+_ALSO_DECOMPOSED = ("grid_sampler_2d", "affine_grid_generator", "tril_indices", "triu_indices")
+
+
+def decomposition_table(torch: Any) -> Any:
+    table = torch.export.default_decompositions()
+    for name in _KEPT_WHOLE:
+        packet = getattr(torch.ops.aten, name)
+        for overload in packet.overloads():
+            table.pop(getattr(packet, overload), None)
+    table.update(torch._decomp.get_decompositions([getattr(torch.ops.aten, name).default for name in _ALSO_DECOMPOSED]))
+    return table
