@@ -6,7 +6,7 @@ from typing import Any
 
 # PyTorch decomposes all other ops into its core set.
 _KEPT_WHOLE = (
-    *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss", "dropout"),
+    *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss"),
     *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
 )
 # Core ops for which PyTorch has a decomposition that it does not use by itself.

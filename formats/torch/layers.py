@@ -80,9 +80,9 @@ def embedding_bag(
     return [total / summed(ones).maximum(ones.like(1)) if mode == _BAG_MEAN else total]
 
 
-@converts("dropout")
-def dropout(o: Out, x: Term, p: float, trains: bool) -> Term:
-    return x.dropout(None, p, mode="upscale_in_train")[0] if trains and p else x
+@converts("native_dropout")
+def dropout(o: Out, x: Term, p: float, trains: bool | None) -> list[Term]:
+    return [x, o.filled(1)] if trains is False or not p else x.dropout(None, p, mode="upscale_in_train")
 
 
 @converts("layer_norm")
