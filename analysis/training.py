@@ -16,6 +16,8 @@ from .execution.order import read_values
 from .slots import members_of, result_slots, written_values
 
 GRADIENT_SUFFIX = "@GRAD"
+# The outputs for what a weighted loss divides by, and for the norm of the gradients.
+LABEL_COUNT, GRADIENT_NORM = "label_count", "grad_norm"
 
 
 def maker_of(value: SSAValue) -> Op:

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 
 from ..core.diagnostics import UsageError, require
+from ..core.extras import require_extra
 from ..dialects.opdef.catalog import definition_named
-from ..formats.torch.models import read_model
 from ..formats.torch.table import Out, converts
 from ..transforms.fuse_attention import fuse_attention
 
 
-def from_torch(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
-    """Returns the program and its weights and buffers by name. A model on the `meta` device has none.
+def from_torch(
+    model: Any, batch: Mapping[str, Any], outputs: Collection[str] = ()
+) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
+    """Returns the program and its weights and buffers by name. A model on the `meta` device has only what it computes.
 
     `batch` holds the keyword arguments of `forward`. Each tensor becomes an input, of which only the type counts. The
-    output is `loss` if the model returns a scalar or has that field.
+    output is `loss` if the model returns a scalar or has that field. `outputs` names other fields to yield beside it.
     """
-    module, weights = read_model(model, batch)
+    require_extra("torch")
+    from ..formats.torch.models import as_array, read_model
+
+    module, tensors = read_model(model, batch, outputs)
     # While it is exported, a model spells out the masks that it would otherwise leave to the kernel.
     fuse_attention(module.body.block, finds_written_out=False)
-    return module, weights
+    return module, {name: as_array(tensor) for name, tensor in tensors.items()}
 
 
 def import_torch_op(name: str, to: str | Callable[..., Any]) -> None:

@@ -57,6 +57,7 @@ from ..transforms.recompute import Recompute
 from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
 from ..transforms.shard import ShardByPlan
+from ..transforms.split_context import SplitContext
 from ..transforms.split_stages import SplitStages
 from ..transforms.tune_for_torch import TuneForTorch
 from ..transforms.zero import Zero
@@ -124,6 +125,7 @@ __all__ = [
     "Shard",
     "ShardByPlan",
     "Spec",
+    "SplitContext",
     "SplitStages",
     "Tensor",
     "TensorDistAttr",

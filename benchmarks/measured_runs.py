@@ -38,7 +38,7 @@ def config_of(row):
     """A model without gates is a GPT-2, with the dropout that its config has by default."""
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     config = dict(zip(names, (row[key] for key in ("layers", "hidden", "ffn", "heads", "kv_heads"))))
-    config |= {"vocab_size": row["vocab"], "tie_word_embeddings": bool(row["tied"])}
+    config |= {"vocab_size": row["vocab"], "tie_word_embeddings": bool(row["tied"]), "n_inner": row["ffn"]}
     return config | {"model_type": "llama" if row["gated"] else "gpt2", "max_position_embeddings": row["seq"]}
 
 

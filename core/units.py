@@ -16,6 +16,13 @@ def parse_bytes(size: int | float | str) -> int:
     return int(float(found[1].replace("_", "")) * (1024 if found[3] else 1000) ** power)
 
 
+def parse_rate(rate: str) -> float:
+    """Bytes a second. As on a data sheet, `50GB/s` counts bytes, and `400Gb/s` or `400Gbps` bits."""
+    size = re.sub(r"(?i)\s*(/s|ps)$", "", rate.strip())
+    in_bits = re.fullmatch(r"(.*[kKMGT]i?|.*\d\s*)b|(?i:(.*)bits?)", size)
+    return parse_bytes(in_bits[1] or in_bits[2]) / 8 if in_bits else parse_bytes(size)
+
+
 def with_prefix(value: float, unit: str) -> str:
     """Three digits and a power of 1000, as in `1.25 GB` or `40.1 ms`."""
     prefixes = {-4: "p", -3: "n", -2: "u", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 5: "P", 6: "E"}

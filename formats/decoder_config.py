@@ -13,6 +13,16 @@ from typing import Any
 from ..core.diagnostics import PirError, Position, require
 from ..core.reading import read_text
 
+MOST_POSITIONS = 1 << 24
+# Each lies well above any model that has been trained.
+_LIMITS = {
+    r"(num_\w*|n_|\w*coder_)layers?": 2048,
+    r"\w*head_(dim|size)|d_kv": 1 << 14,
+    r"(num_\w*|n_|\w*attention_)heads?": 1 << 14,
+    r"(num|n)_\w*experts": 1 << 14,
+    r"\w*(hidden|intermediate|vocab)_size|n_embd|n_inner|d_model": 1 << 24,
+    r"max_\w*position\w*|n_positions": 1 << 27,
+}
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
 # Each type's values for `_SIZES`, and its other defaults.
 _DEFAULTS: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
@@ -44,10 +54,12 @@ _GPT2_NAMES = {
     "activation_function": "hidden_act",
     "attn_pdrop": "attention_dropout",
 }
+_NOT_GPT2S = ("num_key_value_heads", "head_dim", "intermediate_size", "rms_norm_eps", "hidden_act", "attention_dropout")
+_OTHER_NAMES = {"gpt2": _GPT2_NAMES, "mixtral": {"num_experts": "num_local_experts"}}
 _ACTIVATIONS = {name: name for name in ("silu", "relu", "gelu")} | {"swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 # They change the numbers, but not what a step costs.
-_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "output_router_logits", "router_jitter_noise")
+_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "quantization_config", "output_router_logits", "router_jitter_noise")
 
 
 @dataclass(frozen=True)
@@ -90,13 +102,30 @@ def _speeds(rope: Mapping[str, Any], width: int) -> tuple[float, ...] | None:
     return {"default": tuple(speeds), "linear": tuple(speed / factor for speed in speeds)}.get(kind)
 
 
+def check_limits(given: Mapping[str, Any]) -> None:
+    """For a config of any type, and those inside it."""
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            check_limits(value)
+        limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, str(key))), None)
+        require(not (limit and isinstance(value, int) and value > limit), f"{key} is {value}, but the limit is {limit}")
+
+
+def is_built_in(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("model_type"), str) and given["model_type"] in _DEFAULTS
+
+
 def _config(given: Mapping[str, Any]) -> DecoderConfig:
-    kind = given.get("model_type")
-    if not isinstance(kind, str) or kind not in _DEFAULTS:
-        hint = f"the types are {', '.join(_DEFAULTS)}; import any other model with api.from_torch"
+    check_limits(given)
+    text = given.get("text_config")
+    given = text if not is_built_in(given) and isinstance(text, Mapping) and is_built_in(text) else given
+    kind: Any = given.get("model_type")
+    if not is_built_in(given):
+        hint = f"the built-in types are {', '.join(_DEFAULTS)}; for any other, pip install '.[transformers]'"
         raise PirError(f"a decoder of model_type {kind!r} cannot be built from its config", hint=hint)
     values: dict[str, Any] = dict(zip(_SIZES, _DEFAULTS[kind][0])) | _DEFAULTS[kind][1]
-    values |= {_GPT2_NAMES.get(key, key) if kind == "gpt2" else key: value for key, value in given.items()}
+    ignored = _NOT_GPT2S if kind == "gpt2" else ("embd_pdrop", "resid_pdrop")
+    values |= {_OTHER_NAMES.get(kind, {}).get(key, key): value for key, value in given.items() if key not in ignored}
 
     def count(key: str, default: int | None = None) -> int:
         value = default if values.get(key) is None else values[key]
@@ -122,7 +151,11 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
     whole_layers = values.get("max_window_layers", 28) or 0
     slides = kind in ("qwen2", "qwen3") and bool(values.get("use_sliding_window"))
     is_windowed = has_window or (slides and not whole_layers)
+    window = count("sliding_window") if is_windowed and values.get("sliding_window") else None
+    layer_types = set(values.get("layer_types") or ()) if kind in ("mistral", "qwen2", "qwen3") else set()
     is_unbuilt = {key: values.get(key) for key in _UNSUPPORTED} | {
+        "layer_types": layer_types - {"sliding_attention" if window else "full_attention"},
+        "is_causal": values.get("is_causal") is False,
         "rope_scaling": speeds is None,
         "scale_attn_weights": values.get("scale_attn_weights") is False,
         "use_sliding_window": slides and 0 < whole_layers < layers,
@@ -155,7 +188,7 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
         fraction("initializer_range", 0.02),
         frozenset(biased.split()),
         _speeds({"rope_theta": rope["rope_theta"]}, head_width) or () if speeds is None else speeds,
-        count("sliding_window") if is_windowed and values.get("sliding_window") else None,
+        window,
         experts,
         chosen,
         tuple(map(fraction, ("embd_pdrop", "attention_dropout", "resid_pdrop"))),
@@ -172,12 +205,17 @@ def decoder_config(given: Mapping[str, Any], name: str = "the config") -> Decode
         raise PirError(f"the settings of its rotary embedding are malformed: {error}", Position(name)) from None
 
 
-def read_decoder_config(path: str | PathLike[str]) -> DecoderConfig | None:
-    """None if the file is something else, such as a program in Paddle's JSON."""
+def read_config(path: str | PathLike[str]) -> tuple[str, dict[str, Any]] | None:
+    """The name to use in messages, and the fields. None if the file is something else, such as a program."""
     name, text = read_text(path)
-    if not re.match(r'\s*\{\s*["}]', text) or '"base_code"' in text:
+    is_json = re.match(r'\s*\{\s*["}]', text) or str(path).endswith("config.json") or '"model_type"' in text
+    if not is_json or '"base_code"' in text:
         return None
     try:
-        return decoder_config(json.loads(text), name)
+        fields = json.loads(text)
     except json.JSONDecodeError as error:
-        raise PirError(f"malformed JSON: {error.msg}", Position(name, error.lineno, error.colno)) from None
+        hint = "JSON has no comments" if text[error.pos : error.pos + 1] in ("/", "#") else None
+        raise PirError(f"malformed JSON: {error.msg}", Position(name, error.lineno, error.colno), hint) from None
+    if not isinstance(fields, dict):
+        raise PirError("a config is one JSON object", Position(name, 1, 1))
+    return name, fields

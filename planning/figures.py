@@ -82,10 +82,12 @@ class Figures:
     model_flops: float = 0.0
     # The ops whose arithmetic is not known. They count only with their operands' and results' bytes.
     unpriced: list[str] = field(default_factory=list)
+    # The most that one rank communicates in.
+    groups: int = 0
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.cluster.usable_memory
+        return self.peak_bytes + self.groups * self.cluster.group_reserve <= self.cluster.usable_memory
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.computing import Computing, call_on, is_priced
 from ..analysis.cost.explaining import axes_of, origins_of
-from ..analysis.cost.memory import CATEGORIES, memory_profile
+from ..analysis.cost.memory import CATEGORIES, groups_of, memory_profile
 from ..analysis.cost.timing import Timing, communication_seconds, time_step
 from ..analysis.execution.communication import payload, received_bytes, rings_of
 from ..analysis.execution.order import Execution
@@ -86,14 +86,17 @@ def _runs(execution: Execution) -> Counter[Op]:
 _NOT_REPEATED: dict[type[Op], float] = {FlashAttnGradOp: 4 / 5, LinearCrossEntropyGradOp: 2 / 3}
 
 
+def flops_of(op: Op, program: Op) -> float:
+    """Those of all the program's ranks, if the op is a product that is not recomputed."""
+    if not op.definition.is_product or "bwd_recompute_id" in op.attributes:
+        return 0
+    ranks = ranks_of(program)
+    flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
+    return len(ranks) * flops * _NOT_REPEATED.get(type(op), 1)
+
+
 def model_flops(program: Op, execution: Execution) -> float:
-    """Those of all the program's ranks in products, without what is recomputed."""
-    ranks, total = ranks_of(program), 0.0
-    for op, count in _runs(execution).items():
-        if op.definition.is_product and "bwd_recompute_id" not in op.attributes:
-            flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
-            total += count * len(ranks) * flops * _NOT_REPEATED.get(type(op), 1)
-    return total
+    return sum(count * flops_of(op, program) for op, count in _runs(execution).items())
 
 
 def _tokens(programs: Sequence[Op]) -> int | None:
@@ -164,4 +167,5 @@ def report(
         tokens and tokens * micro_batches,
         sum(model_flops(program, own.execution) for program, own in zip(programs, computings)),
         unpriced,
+        max(groups_of(own.execution) for own in computings),
     )

@@ -142,6 +142,14 @@ def _saved_number(params: Mapping[str, ArrayLike], name: str) -> int:
     return array.item()
 
 
+def _by_first_names(declared: Mapping[str, Op], params: Mapping[str, ArrayLike]) -> Mapping[str, ArrayLike]:
+    """A tied weight may be given under any of its names."""
+    first = {alias: name for name, op in declared.items() for alias in op.attr("aliases", ()) if alias in params}
+    if not first:
+        return params
+    return {first[name]: params[name] for name in first} | {name: params[name] for name in params if name not in first}
+
+
 def checked_inputs(
     module: ModuleOp,
     params: Mapping[str, ArrayLike],
@@ -151,6 +159,7 @@ def checked_inputs(
 ) -> Inputs:
     """`steps` counts micro-batches. By default it is what the feeds hold. `params` may be a saved state."""
     declared = declarations(module)
+    params = _by_first_names(declared, params)
     saved_seed, *progress = (_saved_number(params, name) for name in RUN_STATE)
     outputs = {name_of(op) for block in main_blocks(module) for op in body_ops(block) if op.definition.publishes}
     variables = {name for name, op in declared.items() if is_variable(op)}

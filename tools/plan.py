@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..core.plugins import load_plugin
 from .command import argument_parser, run_command, write_stdout
 
 
 def _main(argv: Sequence[str] | None) -> None:
-    parser = argument_parser("pir-plan", "Finds the fastest layouts that fit, for training in bf16 with AdamW.")
+    parser = argument_parser("pir-plan", "Finds the fastest layouts that fit, for a model and a cluster.")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a forward program, or the config.json of a decoder")
+    add("model", metavar="MODEL", help="a forward program, a config.json, a checkpoint's folder, or a name on the hub")
     add("--devices", metavar="N", type=int, required=True, help="how many devices")
     add("--global-batch", metavar="B", type=int, required=True, help="the sequences of one update")
     add("--seq", metavar="S", type=int, help="the length of a sequence (default: the model's longest)")
-    add("--cluster", metavar="C", help="a TOML file, or a100 (the default), h100, h100-hbm2e or h200")
+    add("--cluster", metavar="C", help="a TOML file, or a100 (the default), h100, h100-hbm2e, h200 or b200")
+    add("--optimizer", metavar='"K=V ..."', help="the options of pir-opt's --optimizer (default: AdamW, with clip=1)")
     add("--layout", metavar='"K=V ..."', help='fixes keys, as in "tp=8 zero=1"; the rest are searched')
     add("--top", metavar="K", type=int, default=5, help="how many plans to print")
     add("--json", action="store_true", help="print JSON instead of the table")
@@ -26,21 +26,23 @@ def _main(argv: Sequence[str] | None) -> None:
     given = parser.parse_args(argv)
 
     from ..api.files import load, save
-    from ..formats.decoder_config import read_decoder_config
-    from ..planning.search.plans import plan, plan_table
+    from ..planning.search.plans import config_at, obvious_layouts, plan, plan_table
 
     for plugin in given.load:
         load_plugin(plugin)
-    path = Path(given.model, "config.json") if Path(given.model, "config.json").is_file() else given.model
-    is_config = path != "-" and read_decoder_config(path)
-    model = path if is_config else load(path, given.startup, given.program)
+    model = given.model if config_at(given.model) else load(given.model, given.startup, given.program)
     settings = {"seq": given.seq, "cluster": given.cluster, "layout": given.layout, "top": given.top}
-    plans = plan(model, given.devices, given.global_batch, exact=bool(given.output), **settings)
+    plans = plan(
+        model, given.devices, given.global_batch, exact=bool(given.output), optimizer=given.optimizer, **settings
+    )
     if given.write_source:
         save(plans[0].source, given.write_source)
     if given.output:
         save(plans[0].lowered, given.output)
-    write_stdout((json.dumps({"plans": [one.to_dict() for one in plans]}) if given.json else plan_table(plans)) + "\n")
+    if given.json:
+        write_stdout(json.dumps({"plans": [one.to_dict() for one in plans]}) + "\n")
+    else:
+        write_stdout(plan_table(plans, () if given.layout else obvious_layouts(plans[0])) + "\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from xdsl.ir import Block, SSAValue
 from ..analysis.execution.storage import Accesses
 from ..analysis.sharding.meshes import tensor_inputs
 from ..analysis.slots import members_of, result_slots, written_values
-from ..analysis.training import GRADIENT_SUFFIX, active_values, content_inputs, maker_of
+from ..analysis.training import GRADIENT_SUFFIX, LABEL_COUNT, active_values, content_inputs, maker_of
 from ..core.diagnostics import PirError, nearest, refuse_ops
 from ..dialects.dist.mesh import Mesh
 from ..dialects.dist.pieces import cut_axes
@@ -27,6 +27,7 @@ from ..dialects.pir.head_loss import slope_types
 from ..dialects.pir.module import body_ops, dist_attr_of, is_variable, name_of, set_body
 from .editing.attention import write_out
 from .editing.editor import Editor
+from .editing.label_count import yield_label_count
 from .editing.meshes import split_like_forward
 from .editing.normal_form import normalize, out_of_place
 from .framework.base import Pass, option
@@ -40,6 +41,8 @@ def find_loss(ops: Sequence[Op], name: str | None) -> Op:
             raise PirError(f"the program has no output '{name}'", last, nearest(name, outputs))
         return outputs[name]
     specs = {name: spec_of(op.operand_values[0]) for name, op in outputs.items()}
+    if "loss" in outputs and specs["loss"].size == 1:
+        return outputs["loss"]
     scalars = [name for name, spec in specs.items() if spec.is_float and spec.is_static and spec.size == 1]
     if len(scalars) != 1:
         found = f"{len(scalars)} scalar outputs" + (f" ({', '.join(scalars)})" if scalars else "")
@@ -59,13 +62,18 @@ class _Differentiator:
     def emitter(self, like: Op) -> Emitter:
         return self.editor.at_end(like, op_role="backward", fwd_recompute_id=None)
 
-    def run(self, loss: Op) -> None:
+    def run(self, loss: Op, count: SSAValue | None) -> None:
         value, ops = loss.operand_values[0], self.editor.ops
         if value not in self.active:
             raise PirError(f"the loss '{name_of(loss)}' depends on nothing that is trainable", loss)
-        self.add(
-            value, self.emitter(maker_of(value)).full_like(value, 1.0, dtype=spec_of(value).dtype), maker_of(value)
-        )
+        b, dtype = self.emitter(maker_of(value)), spec_of(value).dtype
+        seed = b.full_like(value, 1.0, dtype=dtype)
+        if count is not None:
+            # It is a multiple of the seed, so it is merged and scaled just as the gradients are.
+            total = b.multiply(b.as_dtype(b.reshape(seed, []), wide(dtype)), b.as_dtype(count, wide(dtype)))
+            b.raw("pir.shadow_output", [total], [], {"output_name": LABEL_COUNT + GRADIENT_SUFFIX})
+            seed = b.reshape(b.as_dtype(total, dtype), spec_of(value).shape)
+        self.add(value, seed, maker_of(value))
         first_users = {v: op for op in reversed(ops) if not op.definition.is_plumbing for v in tensor_inputs(op)}
         loss_position = ops.index(loss)
         for position in reversed(range(loss_position + 1)):
@@ -142,6 +150,8 @@ class _Differentiator:
         except PirError as error:
             raise error.located(op) from None
         self.refuse_overwritten(op, position, b.ops)
+        for new in b.ops if op.flag("in_float32") else ():
+            new.set_attr("in_float32", True)
         if definition.is_product and b.ops:
             split_like_forward(b.ops[-1], op)
         for name, members in needed.items():
@@ -183,18 +193,20 @@ class _Differentiator:
         for axis in (axis for axis in axes if not whole.placements[axis].is_shard()):
             placed = placed.with_axis(axis, Partial()) if op.definition.cuts_mesh == "split" else placed
             ways *= 1 if whole.placements[axis] is Partial() else whole.mesh.shape[axis]
-        back = Cut(cut.whole.with_dist(placed), pieces)
+        back, factor = Cut(cut.whole.with_dist(placed), pieces), op.attr("gradient_scale", 1)
         if op.definition.cuts_mesh == "split":
             likes = [next(iter(self.addends.get(piece, {}).values()), [(piece, op)])[0][1] for piece in op.results]
             parts = [
                 self.total(piece, like) or self.emitter(like).zeros_like(piece)
                 for piece, like in zip(op.results, likes)
             ]
-            self.add(op.operand_values[0], emit_cut(self.emitter(op), parts, back, is_split=False)[0], op)
+            b = self.emitter(op)
+            joined = emit_cut(b, parts, back, is_split=False)[0]
+            self.add(op.operand_values[0], joined if factor == 1 else b.scale(joined, factor), op)
             return
         gradient, b = self.total(op.results[0], op), self.emitter(op)
         assert gradient is not None
-        parts = emit_cut(b, [b.scale(gradient, 1 / ways) if ways > 1 else gradient], back, is_split=True)
+        parts = emit_cut(b, [b.scale(gradient, factor / ways) if factor != ways else gradient], back, is_split=True)
         for piece, part in zip(op.operand_values, parts):
             if piece in self.active:
                 self.add(piece, part, maker_of(piece))
@@ -248,15 +260,17 @@ def _ask_for_slopes(ops: Sequence[Op]) -> None:
                 retype(slope, spec if operand in active else None)
 
 
-def differentiate(block: Block, loss: str | None) -> None:
+def differentiate(block: Block, loss: str | None, weighted: bool = False) -> None:
     ops = _with_learnt_masks_written_out(block)
     trained = next((op for op in ops if op.role != "forward" or op.definition.is_optimizer), None)
     if trained is not None:
         raise PirError("the program has a backward pass already", trained, "give the forward program alone")
     set_body(block, out_of_place(ops, lambda op: not any(is_variable(producer(v)) for v in written_values(op))))
     _ask_for_slopes(body_ops(block))
+    output = find_loss(body_ops(block), loss)
+    count = yield_label_count(block, output) if weighted else None
     editor = Editor(block)
-    _Differentiator(editor).run(find_loss(editor.ops, loss))
+    _Differentiator(editor).run(output, count)
     editor.finish()
 
 
@@ -268,12 +282,18 @@ class Backward(Pass):
     gradients of a weight that is used twice, or declared on several stages, are summed. A loss that is no
     scalar stands for its sum. A `while` that takes a gradient is unrolled, so its count must not depend on the data. Of
     such an `if` both branches run, and the results are picked.
+
+    With `weighted`, the gradients are those of the loss times the count that it divides by, and the program also yields
+    that `label_count`. `--optimizer` divides by the count of the whole step, so micro-batches do not change the update.
     """
 
     name = "backward"
     accepts_scheduled = False
 
-    loss: str | None = option(None, "the output to differentiate (default: the only scalar one)")
+    loss: str | None = option(None, "the output to differentiate (default: `loss`, or the only scalar one)")
+    weighted: bool = option(
+        False, "make each micro-batch count as much as it has valid labels, where the loss is a mean over those"
+    )
 
     def run(self, module: ModuleOp) -> None:
-        differentiate(module.body.block, self.loss)
+        differentiate(module.body.block, self.loss, self.weighted)

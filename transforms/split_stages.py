@@ -1,18 +1,22 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
+from ..analysis.layers import repeated_layers
 from ..analysis.sharding.cuts import balanced_cuts, spine_of
 from ..analysis.sharding.meshes import tensor_inputs
-from ..analysis.slots import result_slots, written_values
+from ..analysis.slots import operand_places, result_slots, written_values
 from ..analysis.training import maker_of, users_of_op
-from ..core.diagnostics import PirError
+from ..core.diagnostics import PirError, counted
 from ..dialects.dist.mesh import MAX_RANKS, Mesh
 from ..dialects.dist.placement import OpDistAttr, TensorDistAttr
-from ..dialects.opdef.operation import Op, retype, spec_of
-from ..dialects.pir.module import clone_op, dist_attr_of, has_effect, is_variable, set_body
+from ..dialects.opdef.buffers import is_overwritten
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, producer, retype, spec_of
+from ..dialects.pir.module import clone_op, dist_attr_of, has_effect, is_variable, is_weight, set_body
+from .dce import remove_unused_ops
 from .editing.editor import Editor, redirect
 from .editing.normal_form import refresh_list_types
 from .editing.tied import merge_tied_copies
@@ -50,6 +54,71 @@ def _forward_places(ops: Sequence[Op], count: int) -> dict[Op, int]:
         for place, run in enumerate(balanced_cuts(spine, count, _inside_cloned_segments(ops, set(spine))))
         for op in run
     }
+    return _with_others(ops, places, count)
+
+
+def _places_by_layers(ops: Sequence[Op], runs: Sequence[int]) -> dict[Op, int]:
+    """What comes before the first layer goes to the first place, and what follows the last one to the last."""
+    layer_of, spine = repeated_layers(ops), spine_of(ops)
+    layers = [layer_of(op.attr("struct_name", "")) for op in spine]
+    order = {layer: index for index, layer in enumerate(dict.fromkeys(filter(None, layers)))}
+    if len(order) != sum(runs):
+        raise PirError(f"the program has {counted(len(order), 'layer')}, not {sum(runs)}", ops[0])
+    homes = [place for place, run in enumerate(runs) for _ in range(run)]
+    end, place, places = max(i for i, layer in enumerate(layers) if layer), 0, dict[Op, int]()
+    for index, (op, layer) in enumerate(zip(spine, layers)):
+        place = places[op] = len(runs) - 1 if index > end else max(place, homes[order[layer]] if layer else 0)
+    return _with_others(ops, places, len(runs))
+
+
+def _repeated_where_needed(editor: Editor, places: dict[Op, int]) -> None:
+    """What follows from the feeds alone, such as a mask or a rotary table, is cheaper to compute than to send."""
+    free: set[Op] = set()
+    for op in editor.ops:
+        is_free = op.definition.is_plumbing or not (has_effect(op) or is_weight(op) or op.definition.may_be_random)
+        if (
+            is_free
+            and all(producer(value) in free for value in op.operand_values)
+            and not any(map(is_overwritten, op.results))
+        ):
+            free.add(op)
+    copies: dict[int, dict[SSAValue, SSAValue]] = {}
+
+    def copied(value: SSAValue, place: int, b: Emitter) -> SSAValue:
+        maker, own = producer(value), copies.setdefault(place, {})
+        if maker not in free or not maker.operand_values:
+            return value
+        if value not in own:
+            b.ops.append(clone_op(maker, {operand: copied(operand, place, b) for operand in maker.operand_values}))
+            own.update(zip(maker.results, b.ops[-1].results))
+            places.update({} if maker.definition.is_plumbing else {b.ops[-1]: place})
+        # A list serves one op.
+        return own.pop(value) if maker.definition.packs else own[value]
+
+    for op in (op for op in editor.ops if op in places and op not in free):
+        b = editor.before(op)
+        for holder, index in operand_places(op):
+            value = holder.operand_values[index]
+            if places.get(maker_of(value), places[op]) != places[op]:
+                holder.set_operand(index, copied(value, places[op], b))
+    editor.finish()
+    remove_unused_ops(editor.block)
+
+
+def _with_others(ops: Sequence[Op], given: Mapping[Op, int], count: int) -> dict[Op, int]:
+    """An op without a place goes to its first user's. A variable is written where it is read, if it can be."""
+    places, reached = _as_late_as_possible(ops, dict(given), count), dict[Op, int]()
+    pinned = dict(given)
+    for op in (op for op in ops if op in places):
+        reached[op] = given.get(op, max((reached.get(maker_of(value), 0) for value in tensor_inputs(op)), default=0))
+        owners = [maker for maker in map(maker_of, written_values(op)) if is_variable(maker)]
+        readers = [places[user] for owner in owners for user in users_of_op(owner) if user in places and user is not op]
+        if readers and op not in given:
+            pinned[op] = max(min(readers), reached[op])
+    return places if len(pinned) == len(given) else _as_late_as_possible(ops, pinned, count)
+
+
+def _as_late_as_possible(ops: Sequence[Op], places: dict[Op, int], count: int) -> dict[Op, int]:
     written = {value for op in ops if op.role == "forward" for value in written_values(op)}
     # For a buffer that is written in place, the place of the next op that uses it.
     next_place: dict[SSAValue, int] = {}
@@ -130,11 +199,15 @@ def _move(op: Op, mesh: Mesh, chunk: int | None) -> None:
     op.set_attr("chunk_id", None if op.definition.declares or op.role == "optimize" else chunk)
 
 
-def assign_stages(block: Block, stages: Sequence[Mesh], chunks: int) -> None:
-    """Deals runs of equal work out to the stages, round after round."""
+def assign_stages(block: Block, stages: Sequence[Mesh], chunks: int, runs: Sequence[int] = ()) -> None:
+    """Deals runs of equal work, or of so many layers, out to the stages, round after round."""
     merge_tied_copies(block)
     editor = Editor(block)
-    places = _forward_places(editor.ops, len(stages) * chunks)
+    places = _places_by_layers(editor.ops, runs) if runs else _forward_places(editor.ops, len(stages) * chunks)
+    if runs:
+        _repeated_where_needed(editor, places)
+        editor = Editor(block)
+        places = {op: places[op] for op in editor.ops if op in places}
     _backward_places(editor.ops, places)
     _update_places(editor.ops, places)
     meshes = {
@@ -173,10 +246,17 @@ class SplitStages(Pass):
 
     stages: int = option(2, "how many stages")
     chunks: int = option(1, "how many runs of layers each stage gets, for the interleaved schedule")
+    layers: str | None = option(None, "the repeated layers of each run, as in 7,8,8,7, in place of equal FLOPs")
 
     def __post_init__(self) -> None:
         self.check(self.stages > 0 and self.chunks > 0, "stages and chunks start at 1")
         self.check(self.stages <= MAX_RANKS, f"stages is {self.stages}, but there can be at most {MAX_RANKS} ranks")
+        counts = self.layers.split(",") if self.layers else ()
+        is_list = len(counts) == self.stages * self.chunks and all(count.strip().isdecimal() for count in counts)
+        self.check(
+            self.layers is None or (is_list and any(map(int, counts))),
+            "layers has a count for each chunk of each stage",
+        )
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -187,4 +267,7 @@ class SplitStages(Pass):
             raise PirError(message, next(iter(editor.ops), None), "--split-stages needs a program on one mesh")
         _require_enough_ops(editor.ops, self.stages * self.chunks)
         width = max(meshes[0].ranks) + 1
-        assign_stages(block, [meshes[0].shifted(stage * width) for stage in range(self.stages)], self.chunks)
+        runs = list(map(int, self.layers.split(","))) if self.layers else ()
+        for op in (op for op in editor.ops if runs and op.role != "forward"):
+            raise PirError("layers= needs a forward program", op, "run --split-stages before --backward")
+        assign_stages(block, [meshes[0].shifted(stage * width) for stage in range(self.stages)], self.chunks, runs)

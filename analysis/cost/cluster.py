@@ -13,7 +13,7 @@ from typing import Any
 from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError, require
 from ...core.toml_file import TomlFile
-from ...core.units import parse_bytes
+from ...core.units import parse_bytes, parse_rate
 from ...dialects.dist.mesh import Group
 from .nccl import collective_seconds
 from .rates import Rates
@@ -37,8 +37,10 @@ class Cluster:
     inside: Link
     between: Link
     rates: Rates = field(default_factory=Rates)
-    # The share of the memory that goes to CUDA, NCCL, workspaces and the allocator's gaps.
+    # The share of the memory that goes to CUDA, workspaces and the allocator's gaps.
     reserve: float = 0.0
+    # The bytes that NCCL takes on top for each group of a rank.
+    group_reserve: int = 0
 
     @property
     def usable_memory(self) -> int:
@@ -83,7 +85,7 @@ def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, L
 
 _TABLES = ("device", "node", "network")
 _SHARES = ("efficiency", "attention_efficiency", "float32_share", "contention", "reserve")
-_MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve")
+_MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve", "group_reserve", "host", "runs_ahead")
 
 
 def _read_preset(path: Path) -> Cluster:
@@ -93,18 +95,18 @@ def _read_preset(path: Path) -> Cluster:
 
 
 def _cluster(name: str, device: dict[str, Any], node: dict[str, Any], network: dict[str, Any]) -> Cluster:
-    flops, memory, reserve, devices = *map(device.pop, ("flops", "memory", "reserve")), node.pop("devices")
-    return Cluster(name, flops, memory, devices, Link(**node), Link(**network), Rates(**device), reserve)
+    flops, memory, *reserves = map(device.pop, ("flops", "memory", "reserve", "group_reserve"))
+    return Cluster(name, flops, memory, node.pop("devices"), Link(**node), Link(**network), Rates(**device), *reserves)
 
 
 def _number(key: str, value: Any) -> float:
-    if isinstance(value, str) and key.endswith(("memory", "bandwidth")):
-        value = parse_bytes(value.strip().lower().removesuffix("/s"))
+    if isinstance(value, str) and key.endswith(("memory", "bandwidth", "group_reserve")):
+        value = parse_rate(value) if key.endswith("bandwidth") else parse_bytes(value)
     lowest, highest = 0 if key in _MAY_BE_ZERO else 0.001 if key in _SHARES else 1, 1 if key in _SHARES else 1e30
-    is_whole = key in ("devices", "alignment")
+    is_whole = key in ("devices", "alignment", "runs_ahead")
     if not isinstance(value, int | float) or not lowest <= value <= highest or (is_whole and value % 1):
         raise PirError(f"{key} should be a number from {lowest} {'to 1' if key in _SHARES else 'up'}, not {value!r}")
-    return int(value) if is_whole or key == "memory" else value
+    return int(value) if is_whole or key in ("memory", "group_reserve") else value
 
 
 def _read_cluster(path: str | PathLike[str]) -> Cluster:
@@ -125,7 +127,14 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
     if "flops" in file.table(top.get("device", {}), "device"):
         # The file's rate is a measured one, unless it gives an efficiency too.
         rates = replace(rates, efficiency=1.0, attention_efficiency=rates.attention_efficiency / rates.efficiency)
-    device = section("device", flops=base.flops, memory=base.memory, reserve=base.reserve, **vars(rates))
+    device = section(
+        "device",
+        flops=base.flops,
+        memory=base.memory,
+        reserve=base.reserve,
+        group_reserve=base.group_reserve,
+        **vars(rates),
+    )
     node = section("node", devices=base.devices_per_node, **vars(base.inside))
     return _cluster(file.name, device, node, section("network", **vars(base.between)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
@@ -13,10 +13,12 @@ from ...dialects.opdef.work import Kernel
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
+from ..execution.runs import is_models_own
 from ..execution.storage import Buffer, buffer_spec
 from ..execution.views import is_elementwise, is_view
+from ..layers import layer_names
 from .cluster import Cluster
-from .kernels import kernel_seconds, op_seconds
+from .kernels import kernel_seconds, kernels_of, op_seconds
 
 
 def is_priced(op: Op) -> bool:
@@ -103,6 +105,41 @@ class Computing:
             arithmetic = sum(op.definition.flops(call_of(op)) for op in chain)
             found[chain[-1]] = min(apart, kernel_seconds(Kernel(self._traffic(chain), 0, arithmetic), cluster))
         return found
+
+    def with_host(self, seconds: Mapping[Op, float], cluster: Cluster) -> Mapping[Op, float]:
+        """A GPU's host runs ahead, so it counts only in a layer for which it takes longer than the device does."""
+        rates, found = cluster.rates, dict(seconds)
+        fused = {op for chain in self.chains for op in chain[:-1]}
+        for ops in self._by_layers() if rates.host else ():
+            calls = {op: self._calls(op) for op in ops if op not in fused}
+            host, device = rates.host * sum(calls.values()), sum(seconds.get(op, 0.0) for op in ops)
+            share = max(1 - device / host, 0) if rates.runs_ahead and host else 1
+            found |= {op: seconds.get(op, 0.0) + share * rates.host * count for op, count in calls.items()}
+        return found
+
+    def _by_layers(self) -> Iterator[list[Op]]:
+        named = layer_names(self.execution.ops)
+        for ops in self.execution.parts.values():
+            current, run = None, list[Op]()
+            for op in ops:
+                key = named(op.attr("struct_name", "")) if is_models_own(op) else current
+                key = "update" if op.definition.is_optimizer else key
+                if key != current and run:
+                    yield run
+                    run = []
+                current = key
+                run.append(op)
+            yield run
+
+    def _calls(self, op: Op) -> int:
+        """A view is no kernel, but it is a call."""
+        if op.definition.communicates or not self._is_free(op):
+            return (
+                1
+                if op.definition.communicates or not op.definition.is_known
+                else len(kernels_of(call_of(op))) * bool(op.operand_values)
+            )
+        return is_view(op) and op not in self.views.absorbed
 
     def _is_strided(self, op: Op) -> bool:
         return is_view(op) or (is_elementwise(op) and self.views.is_strided(op))

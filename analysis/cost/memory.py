@@ -131,3 +131,9 @@ def memory_profile(block: Block, keep_series: bool = False, computing: Computing
             for category, size in freed:
                 held[category] -= size
     return MemoryProfile(peak, tuple(most), series or [tuple(held)])
+
+
+def groups_of(execution: Execution) -> int:
+    """How many the ranks communicate in, each of which has buffers of its own. All sends count as one."""
+    ops = (op for op in execution.ops if op.definition.communicates)
+    return len({op.attr("group") or op.attr("ring_id") for op in ops})

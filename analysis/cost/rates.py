@@ -26,3 +26,6 @@ class Rates:
     alignment: int = 1
     # The share of an overlapped collective's time that the computing beside it loses.
     contention: float = 0.0
+    # Seconds that the host takes to issue a kernel or a view, and 1 if the device meanwhile runs the earlier ones.
+    host: float = 0.0
+    runs_ahead: int = 1

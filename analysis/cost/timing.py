@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class Action(NamedTuple):
 class Trace(NamedTuple):
     jobs: Sequence[Job]
     parts: Mapping[str, Sequence[Action]]
+    # The share of its computing in which the device only waits for the host.
+    starved: float = 0.0
 
 
 class Timing(NamedTuple):
@@ -78,12 +81,21 @@ def computing_of(program: Op) -> Computing:
     return Computing(Execution(inside(program)), program.flag("compiled"))
 
 
-def trace_of(program: Op, computing: Computing, cluster: Cluster, meetings: Meetings) -> Trace:
-    """For whichever of the program's first and last rank computes more."""
+def trace_of(
+    program: Op, computing: Computing, cluster: Cluster, meetings: Meetings, segments: Mapping[Op, str] | None = None
+) -> Trace:
+    """For whichever of the program's first and last rank computes more. `segments` cuts jobs into `job/segment`."""
     ends = dict.fromkeys((ranks_of(program)[0], ranks_of(program)[-1]))
     seconds = max((computing.seconds(cluster, rank) for rank in ends), key=lambda found: sum(found.values()))
-    parts: dict[str, list[Action]] = {}
-    for name, ops in computing.execution.parts.items():
+    parts, on_device = dict[str, list[Action]](), sum(seconds.values())
+    seconds = computing.with_host(seconds, cluster)
+    pieces = {
+        job: {f"{job}/{name}": list(own) for name, own in itertools.groupby(ops, segments.__getitem__)}
+        if segments
+        else {job: ops}
+        for job, ops in computing.execution.parts.items()
+    }
+    for name, ops in (pair for own in pieces.values() for pair in own.items()):
         parts[name], pending = [], 0.0
         for op in ops:
             pending += seconds.get(op, 0.0)
@@ -95,7 +107,11 @@ def trace_of(program: Op, computing: Computing, cluster: Cluster, meetings: Meet
                 continue
             pending = 0.0
         parts[name].append(Action(pending))
-    return Trace(computing.execution.jobs, parts)
+    return Trace(
+        [Job(name, job.micro_batch) for job in computing.execution.jobs for name in pieces[job.name]],
+        parts,
+        1 - on_device / (sum(seconds.values()) or 1),
+    )
 
 
 def _play(trace: Trace, contention: float) -> Process:

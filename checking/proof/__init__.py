@@ -24,6 +24,7 @@ from .rewriting import rewritten
 from .schedules import verify_pairing
 from .source import Merging, Source
 from .step import Findings, Step
+from .trust import is_from_paddles_text, refuse_what_cannot_run, trusted
 
 
 def _merging(source: ModuleOp, programs: Sequence[Op]) -> Merging | None:
@@ -45,7 +46,12 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
     """Says what has been proved. Raises `PirError` at the first op for which it finds no relation to the source."""
     require(programs_of(lowered) and not programs_of(source), "the proof needs a whole program and its lowering")
     verify_module(lowered)
-    (source, _), (lowered, windows) = rewritten(source), rewritten(lowered)
+    refuse_what_cannot_run(lowered)
+    is_rounded = is_from_paddles_text(source) != is_from_paddles_text(lowered) or any(
+        "rings" in p.attributes for p in programs_of(lowered)
+    )
+    trust = trusted(source, lowered, is_rounded)
+    (source, _), (lowered, windows) = rewritten(source, is_rounded), rewritten(lowered, is_rounded)
     programs = programs_of(lowered)
     numbered, findings, network = Source(source, _merging(source, programs)), Findings(), Network()
     meetings, met = Meetings(programs), dict[Op, tuple[tuple[int, ...], int]]()
@@ -65,4 +71,4 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
         raise PirError(f"no rank has the {kind} '{name}'")
     require(len(findings.loss_scaling) < 2, "the program has loss scales that differ")
     proved = f"{counted(len(numbered.outputs), 'output')} and {counted(len(changed), 'updated variable')}"
-    return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}"
+    return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}{trust}"

@@ -36,7 +36,7 @@ def _factor(inverts: bool, number: Any) -> Fraction:
     if number is not LOSS_SCALE:
         ensure(number == 0 or 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR)
         exact = Fraction(number)
-        near = ((exact.limit_denominator(limit), error) for limit, error in ((1 << 10, 2e-6), (1 << 31, 1e-14)))
+        near = ((exact.limit_denominator(limit), error) for limit, error in ((1 << 10, 1e-7), (1 << 31, 1e-14)))
         number = next((simple for simple, error in near if abs(simple - exact) <= error * abs(exact)), exact)
     ensure(number or not inverts)
     return 1 / number if inverts else number

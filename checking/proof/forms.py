@@ -115,12 +115,15 @@ def form_of(op: Op) -> Form:
 
 
 def rounded(number: Any) -> Any:
-    """Paddle's text has six digits, so the proof compares no more of a constant that is not whole."""
+    """Paddle's files hold float32, so the proof compares no more of a constant that is not whole."""
     if isinstance(number, tuple):
         return tuple(map(rounded, number))
     if not isinstance(number, float) or (number % 1 == 0 and abs(number) < 1 << 53):
         return number
-    return "nan" if math.isnan(number) else float(f"{number:.6g}")
+    if not math.isfinite(number):
+        return str(number)
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(round(math.ldexp(fraction, 24)), exponent - 24)
 
 
 @bounded_cache

@@ -38,6 +38,7 @@ from .components import Mismatch
 from .forms import fill_of
 from .joining import follows_at_once, unjoined
 from .relations import ensure
+from .trust import round_constants
 
 # Marks an `isfinite` that stands for the check of loss scaling.
 OVERFLOW_CHECK = "overflow_check"
@@ -161,9 +162,11 @@ def _seed_op(op: Op) -> Op | None:
     return maker if isinstance(maker, SeedOp) and not maker.seed and not is_overwritten(maker.results[0]) else None
 
 
-def rewritten(module: ModuleOp) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
+def rewritten(module: ModuleOp, is_rounded: bool = False) -> tuple[ModuleOp, dict[Op, tuple[Any, int]]]:
     """The copy, and for each indexing op that works on a tile, where that starts and the size of the whole."""
     module, windows = clone_module(module), dict[Op, tuple[Any, int]]()
+    if is_rounded:
+        round_constants(module)
     for op, number in random_ids(module).items() if not programs_of(module) else ():
         op.set_attr("rng_id", number)
     for block in all_blocks(module):

@@ -88,6 +88,8 @@ class Step:
         if len({(name_of(op), layout_of(op)) for op in self.variables.values()}) < len(self.variables):
             self._refuse_aliases()
         verify_schedule(self.execution, self.program, self.addends)
+        # It raises if some micro-batch would run a job before the one that makes its operand.
+        list(self.execution.step())
         last = self.execution.micro_batches - 1
         jobs = [job for job, _ in self.execution.step(range(last, last + 1))]
         for job in (job for job in jobs if job.name not in UPDATE_JOBS):
@@ -146,8 +148,7 @@ class Step:
                 self.findings.claim(
                     f"the first value of '{name}'", self.source.initial[name], layout, Claim(op, self.program, held)
                 )
-        # Without any startup, the user gives every variable.
-        for name in (declared.keys() & self.source.initial.keys()) - self.first_values.keys() if setters else ():
+        for name in (declared.keys() & self.source.initial.keys()) - self.first_values.keys():
             raise PirError(f"startup does not set '{name}', as the source's does", declared[name])
 
     @staticmethod

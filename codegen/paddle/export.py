@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...analysis.execution.timeline import UPDATE_JOBS
+from ...core import tiles
 from ...core.diagnostics import PirError
 from ...core.replacing import write_folder
 from ...dialects.opdef.operation import Op, walk
@@ -49,7 +51,8 @@ def _job_files(program: Op) -> Iterator[tuple[str, str]]:
 
 
 def _files(programs: Iterable[Op], jobs_only: bool) -> Iterator[tuple[str, str]]:
-    yield "train.py", Path(__file__).with_name("train.py").read_text("utf-8")
+    script, copied = Path(__file__).with_name("train.py").read_text("utf-8"), inspect.getsource(tiles)
+    yield "train.py", script.replace("from ...core.tiles import box_at\n", copied.partition("\n\n")[2] + "\n")
     for program in programs:
         if not jobs_only:
             yield from rank_files(program)

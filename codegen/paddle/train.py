@@ -21,6 +21,8 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from ...core.tiles import box_at
+
 FOLDER = Path(__file__).parent
 SEEDS = 1 << 29
 PROGRESS: tuple[str, ...] = ("@seed", "@micro_batches", "@accumulated")
@@ -39,12 +41,12 @@ def tile_of(array: Any, layout: Any, rank: int) -> Any:
     if array.ndim != len(layout["shape"]) or any(n not in (m, -1) for m, n in zip(array.shape, layout["shape"])):
         raise SystemExit(f"an array has shape {list(array.shape)} where the program declares {layout['shape']}")
     places = np.unravel_index(layout["ranks"].index(rank), sizes) if sizes else ()
-    for ways, index, placement in zip(sizes, places, layout.get("placements", ())):
-        if placement.startswith("shard"):
-            dim = int(placement[6:-1])
-            count = -(-array.shape[dim] // ways)
-            array = array[(*[slice(None)] * dim, slice(index * count, (index + 1) * count))]
-        elif index and placement in ("partial(sum)", "partial(prod)"):
+    dims = [
+        int(placement[6:-1]) if placement.startswith("shard") else None for placement in layout.get("placements", ())
+    ]
+    array = array[(*(slice(*bounds) for bounds in box_at(array.shape, sizes, dims, list(map(int, places)))), ...)]
+    for index, placement in zip(places, layout.get("placements", ())):
+        if index and placement in ("partial(sum)", "partial(prod)"):
             array = np.full_like(array, placement == "partial(prod)")
     if layout["dtype"] != "bfloat16":
         return np.array(array, layout["dtype"], order="C")

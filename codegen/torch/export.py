@@ -196,7 +196,9 @@ def program_text(module: ModuleOp) -> str:
     ]
     count = max(stage.execution.micro_batches for stage in stages)
     plan = ["STAGES = [", *(stage.entry() for stage in stages), "]", "", "", "class Program(Trainer):"]
-    plan.append(f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS, constants)")
+    plan.append(
+        f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS, constants, ALIASES, STORED, MASTERS)"
+    )
     own = finished("\n\n\n".join(["\n".join(tables.lines()), *jobs.functions(), "\n".join(plan)]))
     return "\n\n\n".join([f"{_HEADER}\n\n{prelude(own)}", *plugin_sources(all_ops(module)), f"{own}\n"])
 

@@ -143,7 +143,7 @@ class Jobs:
                     items.append(text)
                 else:
                     label = indexed(f"{part.layer.family}.{part.layer.number}")
-                    template = Template.of(f"with record_function({label}):\n{indented(text)}")
+                    template = Template.of(f"with scope({label}):\n{indented(text)}")
                     calls = self._layers.setdefault(template.pieces, (part.stem, []))[1]
                     calls.append(template.numbers)
                     items.append(_Call(template.pieces, len(calls) - 1))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).with_name("embedded")
-_RUNTIME = ("collectives", "plan", "rank", "graphs", "trainer")
+_RUNTIME = ("../../../core/tiles", "collectives", "plan", "rank", "graphs", "weights", "checkpoints", "trainer")
 
 
 class _Definition(NamedTuple):

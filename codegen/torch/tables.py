@@ -14,7 +14,17 @@ from ...dialects.dist.placement import Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import FillInplaceOp
-from ...dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, ranks_of
+from ...dialects.pir.module import (
+    LEARNING_RATE,
+    MASTER_SUFFIX,
+    body_ops,
+    inside,
+    is_variable,
+    is_weight,
+    layout_of,
+    name_of,
+    ranks_of,
+)
 from .literals import Code, dtype_literal, index, indexed, literal, ranks_literal
 from .loops import rolled_lines
 
@@ -22,6 +32,8 @@ from .loops import rolled_lines
 def _kind(op: Op) -> str:
     """A buffer is what the model itself reads. An accumulator is what the update clears."""
     users = readers_of(op.results[0])
+    if op.flag("is_constant") or name_of(op).startswith(LEARNING_RATE.removesuffix("0")):
+        return "constant" if op.flag("is_constant") else "rate"
     if is_weight(op) or any(isinstance(user, FillInplaceOp) and user.role == "optimize" for user in users):
         return "weight" if is_weight(op) else "accumulator"
     return "buffer" if any(user.role == "forward" for user in users) else "state"
@@ -42,10 +54,23 @@ class Tables:
         self.rows: dict[str, dict[str, list[Any]]] = {"variables": {}, "feeds": {}, "outputs": {}}
         self.constants: dict[tuple[str, Spec], int] = {}
         self._holders: dict[str, list[int]] = {}
+        # By a variable's name: what `Plan` has of the same name.
+        self.notes: dict[str, dict[str, object]] = {"aliases": {}, "stored": {}, "masters": {}}
         for program in programs:
             for op in body_ops(inside(program)):
+                self._note(op)
                 if (op.definition.declares or op.definition.publishes) and layout_of(op).dist is None:
                     self._holders.setdefault(name_of(op), []).extend(ranks_of(program))
+
+    def _note(self, op: Op) -> None:
+        if is_variable(op):
+            name = name_of(op)
+            if aliases := op.attr("aliases"):
+                self.notes["aliases"][name] = tuple(map(indexed, aliases))
+            if ways := op.attr("stored_as"):
+                self.notes["stored"][name] = tuple(tuple((indexed(key), *rest) for key, *rest in way) for way in ways)
+            if name.endswith(MASTER_SUFFIX):
+                self.notes["masters"][name.removesuffix(MASTER_SUFFIX)] = indexed(name)
 
     def layout(self, op: Op, program: Op) -> Spec:
         """A tensor that has no placements is whole on the ranks that name it."""
@@ -110,6 +135,11 @@ class Tables:
             yield f"{section.upper()} = {{}}"
             yield from rolled_lines(
                 [f"{section.upper()}[{indexed(key)}] = {_variable(*row)}" for key, row in rows.items()]
+            )
+        for section, notes in self.notes.items():
+            yield f"{section.upper()} = {{}}"
+            yield from rolled_lines(
+                [f"{section.upper()}[{indexed(name)}] = {literal(note)}" for name, note in notes.items()]
             )
         entries = (
             f"({elements}, {literal(spec.shape)}, {dtype_literal(spec.dtype)})" for elements, spec in self.constants

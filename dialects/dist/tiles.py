@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core.interning import Interned
+from ...core.tiles import box_at, piece
 from .mesh import Group
 from .placement import Placements, Shard, TensorDistAttr
 
@@ -15,18 +16,8 @@ Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
 
 
-def piece(start: int, stop: int, ways: int, index: int) -> tuple[int, int]:
-    """Each piece gets ceil(n / ways) items until they run out."""
-    step = -((start - stop) // ways)
-    return min(start + index * step, stop), min(start + (index + 1) * step, stop)
-
-
 def tile_at(shape: Shape, mesh_shape: Shape, placements: Placements, place: Sequence[int]) -> Box:
-    box = [(0, size) for size in shape]
-    for ways, placement, index in zip(mesh_shape, placements, place):
-        if isinstance(placement, Shard):
-            box[placement.dim] = piece(*box[placement.dim], ways, index)
-    return tuple(box)
+    return box_at(shape, mesh_shape, [p.dim if isinstance(p, Shard) else None for p in placements], place)
 
 
 def tile(shape: Shape, dist: TensorDistAttr, rank: int) -> Box:

@@ -34,6 +34,7 @@ def load_definitions() -> None:
         "pir.experts",
         "pir.gated",
         "pir.head_loss",
+        "pir.muon",
         "dist.ops",
         *(f"pd_op.{family.name}" for family in families),
     ):

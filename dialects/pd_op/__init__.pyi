@@ -1678,6 +1678,26 @@ class FloorGradOp(DefinedOp):
     out_grad: SSAValue
     def __init__(self, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
 
+class FmodOp(DefinedOp):
+    """The exact remainder of `x / y` rounded towards zero. Paddle gets it exact only for quotients below 2 ** 29."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class FmodGradOp(DefinedOp):
+    """The gradient of `fmod`."""
+
+    x_grad: OpResult
+    y_grad: OpResult
+    x: SSAValue
+    y: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, x: Operand, y: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class FullOp(DefinedOp):
     """A tensor filled with `value`."""
 
@@ -2768,6 +2788,23 @@ class ReciprocalGradOp(DefinedOp):
         self, out: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class RectifyOp(DefinedOp):
+    """`max(x, 0)`. Unlike `relu`, it passes a NaN on."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class RectifyGradOp(DefinedOp):
+    """The gradient of `rectify`."""
+
+    x_grad: OpResult
+    out: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self, out: Operand, out_grad: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class RecvV2Op(DefinedOp):
     """Receives a tensor."""
 
@@ -3504,6 +3541,14 @@ class StackGradOp(DefinedOp):
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
+
+class StraightThroughOp(DefinedOp):
+    """A copy of `x`, whose gradient goes to `y`. Unlike `x + (y - y.detach())`, it is right where `y` is infinite."""
+
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    def __init__(self, x: Operand, y: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
 
 class StridedSliceOp(DefinedOp):
     """The range from `starts` to `ends`, in steps of `strides`, on each of `axes`, as in Python."""

@@ -225,10 +225,53 @@ class LinearCrossEntropyGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class MomentumDirectionInplaceOp(DefinedOp):
+    """Moves `velocity` towards `grad` by `1 - mu`, unless `skip_update` holds, and yields a step's direction."""
+
+    mu: float
+    use_nesterov: bool
+    velocity_out: OpResult
+    direction: OpResult
+    param: SSAValue
+    grad: SSAValue
+    velocity: SSAValue
+    skip_update: SSAValue | None
+    def __init__(
+        self,
+        param: Operand,
+        grad: Operand,
+        velocity: Operand,
+        skip_update: Operand | None = ...,
+        *,
+        mu: float = ...,
+        use_nesterov: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class NullOp(DefinedOp):
     """Stands for an optional operand that is left out."""
     def __init__(
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class OrthogonalizeOp(DefinedOp):
+    """Brings the singular values of each matrix of a stack near 1, by `steps` of Newton and Schulz's iteration."""
+
+    steps: int
+    coefficients: tuple[float, ...]
+    epsilon: float
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        *,
+        steps: int = ...,
+        coefficients: Sequence[float] = ...,
+        epsilon: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
     ) -> None: ...
 
 class ParameterOp(DefinedOp):

@@ -25,6 +25,7 @@ from ..pd_op import DataOp
 from . import ParameterOp, ProgramOp, ScheduleOp, StartupOp
 
 LEARNING_RATE = "learning_rate_0"
+MASTER_SUFFIX = "_fp32_master_0"
 # How a schedule, and after pruning each program, says that gradients are merged.
 MERGE_SETTINGS = ("avg", "weight")
 _HEADER = (StartupOp, ScheduleOp)

@@ -25,6 +25,7 @@ from ...dialects.pir import NullOp
 from ...dialects.pir.module import body_ops, has_effect, is_variable, is_weight, layout_of, name_of, set_body
 from ..detect import parse_text
 from ..frames import last_frame
+from .autograd import autograd_followed
 from .lost_writes import NOT_IN_PLACE, check_written_views, refuse_pure_statements
 
 
@@ -168,11 +169,13 @@ def from_paddle(
     try:
         # A copy, because tracing rewrites each `forward`. It shares the tensors, since a copy loses its placements.
         model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, autograd_followed(paddle) as faults:
             warnings.filterwarnings("always", f".*{NOT_IN_PLACE.pattern}")
             traced = paddle.jit.to_static(model, input_spec=specs, full_graph=True).forward.concrete_program
     except Exception as error:
         raise PirError(f"Paddle cannot trace the layer: {str(error).strip()}") from error
+    for fault in faults:
+        raise fault
     with paddle.pir_utils.IrGuard():
         program = traced.main_program
         for index, output in enumerate(paddle.utils.flatten(traced.outputs)):

@@ -82,6 +82,9 @@ class _Detaching(TorchFunctionMode):
         # Dynamo traces branches and loops. It cannot compare versions, and refuses writes there itself.
         for x in () if torch.compiler.is_dynamo_compiling() else tracked:
             self.follow(x)
+        if tracked and not torch.is_grad_enabled() and args and not _has_gradient(args[0]):
+            # What is written into a buffer must not bring a gradient along.
+            args, kwargs = tree_map(lambda x: x.detach() if _has_gradient(x) else x, (args, kwargs))
         result = func(*args, **kwargs or {})
         if not all(x.requires_grad for x in tracked):
             _refuse("the model turns a tensor's gradient off in place")

@@ -1,163 +1,188 @@
 """Turns an exported graph into a program, with its weights."""
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch._subclasses import FakeTensor
 from xdsl.dialects.builtin import ModuleOp
 
-from ...core.diagnostics import PirError, require
-from ...dialects.opdef.operation import Op
+from ...core.diagnostics import PirError, require, warn
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, producer, spec_of, users_of
 from ...dialects.opdef.terms import Term
-from ...dialects.pir.module import is_variable, is_weight, name_of, new_module, without_dead_ops
+from ...dialects.pir.module import extend_startup, is_variable, is_weight, name_of, new_module, without_dead_ops
 from ...dialects.pir.verify import verify_module
+from ..stored_forms import as_attribute, whole_piece
+from .autograd import INCOMING_GRADIENT
 from .complex import from_pairs
-from .decompositions import decomposition_table
-from .experts import experts_kept_whole
 from .graph import Graph, position
+from .holding import Held, held_by, refuse_shared_memory, stand_ins, swapped
+from .stored import stored_forms
+from .tracing import exported
+
+# A constant of up to so many elements is written into the startup program.
+_LARGEST_CONSTANT = 1 << 17
 
 
-def _import_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise PirError("this needs PyTorch", hint="install the extra: pip install '.[torch]'") from None
-    return torch
+class Imported(NamedTuple):
+    module: ModuleOp
+    # The variables that have values. They are the model's own tensors, where it holds them.
+    tensors: dict[str, Tensor]
 
 
-def _as_array(tensor: Any) -> NDArray[Any]:
+def as_array(tensor: Tensor) -> NDArray[Any]:
     tensor = tensor.detach().cpu()
-    if tensor.dtype == _import_torch().bfloat16:
-        return tensor.view(_import_torch().int16).numpy().view(ml_dtypes.bfloat16).copy()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16).copy()
     return np.array(tensor.numpy())
 
 
-@contextmanager
-def _assignments_kept(model: Any) -> Iterator[None]:
-    """Export sees a buffer change only in place, so `self.buffer = new` becomes a last `copy_`."""
-    before = [(layer, name, old) for layer in model.modules() for name, old in layer.named_buffers(recurse=False)]
-    yield
-    updates = []
-    for layer, name, old in before:
-        if (new := getattr(layer, name)) is not old:
-            setattr(layer, name, old)
-            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-                raise PirError(f"{type(layer).__name__} gives its buffer '{name}' another shape or dtype")
-            updates.append((old, new.detach().clone()))
-    for old, new in updates:
-        old.copy_(new)
-
-
-def _refuse_nested_data(torch: Any, batch: Mapping[str, Any]) -> None:
-    for key, value in batch.items():
-        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
-        if not torch.is_tensor(value) and any(arrays):
-            hint = "wrap the model in one that takes each tensor as an argument"
-            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
-
-
-def _exported(model: Any, batch: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """The graph of a module that returns only tensors, and their names."""
-    torch, names = _import_torch(), list[str]()
-    from .autograd import autograd_kept, refuse_hooks
-
-    refuse_hooks(model)
-    _refuse_nested_data(torch, batch)
-
-    class Wrapper(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, **tensors: Any) -> Any:
-            with _assignments_kept(self.model), autograd_kept():
-                result = self.model(**{**batch, **tensors})
-            loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
-            if torch.is_tensor(loss) and getattr(loss, "ndim", None) == 0:
-                found = {"loss": loss}
-            elif isinstance(result, Mapping):
-                found = {key: value for key, value in result.items() if torch.is_tensor(value)}
-            else:
-                leaves = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(result))
-                found = {f"out{index or ''}": leaf for index, leaf in enumerate(leaves)}
-            names[:] = found
-            return tuple(found.values())
-
-    # Copies, since export takes two arguments that are one tensor for one input.
-    tensors = {key: value.clone() for key, value in batch.items() if torch.is_tensor(value)}
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
-            with torch.enable_grad():
-                program = torch.export.export(Wrapper(), (), tensors, strict=False)
-            return program.run_decompositions(decomposition_table(torch)), names
-    except PirError:
-        raise
-    except Exception as error:
-        raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error
-
-
 def _refuse_incoming_gradients(graph: Graph, live: set[Op]) -> None:
-    from .autograd import INCOMING_GRADIENT
-
     for node, term in graph.values.items():
         if node.target is INCOMING_GRADIENT and term.value.owner in live:
             raise PirError("the backward of this Function is not linear in the gradient that it gets", position(node))
 
 
-def read_model(model: Any, batch: Mapping[str, Any]) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
-    """The program, and the values of its weights and buffers."""
-    program, names = _exported(model, batch)
-    graph, signature, nodes = Graph(), program.graph_signature, {node.name: node for node in program.graph.nodes}
-    held = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    first_names = {id(tensor): name for name, tensor in reversed(held.items())}
-    keys = iter(key for key, value in batch.items() if _import_torch().is_tensor(value))
-    declared: dict[str, Term] = {}
-    by_target: dict[str, Term] = {}
-    weights: dict[str, NDArray[Any]] = {}
-    has_loop = any(str(node.target) == "while_loop" for node in nodes.values())
-    for entry in signature.input_specs:
-        node, kind = nodes[entry.arg.name], entry.kind.name
-        if kind == "USER_INPUT":
-            graph.values[node] = graph.declare(next(keys), node.meta["val"], kind)
-            continue
-        path = entry.target.removeprefix("model.")
-        tensor = held[path] if path in held else program.constants[entry.target]
-        if has_loop and kind == "CONSTANT_TENSOR" and tensor.numel() == 1 and not tensor.is_meta:
+def _with_buffers_in_their_layers(ops: list[Op], copies: Sequence[Op], writes: Sequence[Sequence[Op]]) -> list[Op]:
+    """Export reads a changing buffer first and writes it last, which would be in different stages of a pipeline."""
+    place: dict[Op, float] = {op: index for index, op in enumerate(ops)}
+    for write in writes:
+        maker = producer(write[0].operand_values[0])
+        for step, op in enumerate(write, 1):
+            place[op] = place[maker] + step / 10 if maker.operand_values and maker not in copies else place[op]
+            op.set_attr("struct_name", maker.attr("struct_name"))
+    for copy in (copy for copy in copies if copy in place):
+        first = min(
+            (*users_of(copy.results[0]), *users_of(copy.operand_values[0])),
+            key=lambda op: math.inf if op is copy else place[op],
+        )
+        place[copy] = place[first] - 0.01
+        copy.set_attr("struct_name", first.attr("struct_name"))
+    return sorted(ops, key=place.__getitem__)
+
+
+def _note_other_names(ops: Sequence[Op], model: Any, held: Sequence[Held]) -> None:
+    """Tied weights have several names, and a checkpoint may hold a weight in another form."""
+    names, forms = dict[int, list[str]](), stored_forms(model)
+    for one in held:
+        names.setdefault(id(one.tensor), []).append(one.name)
+    by_first = {own[0]: own for own in names.values()}
+    for op in (op for op in ops if is_variable(op) and name_of(op) in by_first):
+        own, shape = by_first[name_of(op)], spec_of(op.results[0]).shape
+        ways = [forms[name] for name in own if name in forms]
+        renamed = [way[0].key for way in ways if len(way) == 1 and way[0] == whole_piece(way[0].key, shape)]
+        aliases = [
+            name
+            for name in dict.fromkeys([*own, *renamed])
+            if name != own[0].replace(".base_layer.", ".") and name != own[0]
+        ]
+        op.set_attr("aliases", aliases or None)
+        op.set_attr("stored_as", as_attribute(*ways) if ways and not renamed else None)
+
+
+def _startup(ops: Sequence[Op], tensors: Mapping[str, Tensor]) -> list[Op]:
+    """No checkpoint holds a constant."""
+    b = Emitter()
+    for op in (op for op in ops if op.flag("is_constant") and name_of(op) in tensors):
+        spec = spec_of(op.results[0])
+        if 0 < spec.size <= _LARGEST_CONSTANT:
+            value = b.assign_value(
+                values=tensors[name_of(op)].flatten().tolist(), shape=list(spec.shape), dtype=spec.dtype
+            )
+            b.raw("pir.shadow_output", [value], [], {"output_name": name_of(op)})
+    return b.ops
+
+
+class _Reader:
+    def __init__(self, program: Any, held: Sequence[Held], traced: Mapping[int, Tensor]) -> None:
+        self.program, self.held, self.traced = program, {one.name: one for one in held}, traced
+        self.graph, self.nodes = Graph(), {node.name: node for node in program.graph.nodes}
+        self.first_names = {id(one.tensor): one.name for one in reversed(held)}
+        self.has_loop = any(str(node.target) == "while_loop" for node in self.nodes.values())
+        self.declared: dict[str, Term] = {}
+        self.by_target: dict[str, Term] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.copies: list[Op] = []
+
+    def variable(self, target: str, kind: str) -> Any:
+        own = self.held.get(target.removeprefix("model."))
+        tensor = self.traced.get(id(own.tensor), own.tensor) if own else self.program.constants[target]
+        has_values = not (tensor.is_meta or isinstance(tensor, FakeTensor))
+        if self.has_loop and kind == "CONSTANT_TENSOR" and tensor.numel() == 1 and has_values:
             # A loop's count must be known for its gradient.
-            graph.values[node] = graph.number(tensor)
-            continue
-        name = first_names.get(id(tensor), path)
-        is_changed = entry.target in signature.buffers_to_mutate.values()
+            return self.graph.number(tensor)
+        name = self.first_names[id(own.tensor)] if own else target.removeprefix("model.")
+        is_changed = target in self.program.graph_signature.buffers_to_mutate.values()
         is_paired = tensor.is_complex() and kind != "PARAMETER" and not is_changed
-        if name not in declared:
-            real = _import_torch().view_as_real(tensor.resolve_conj()) if is_paired else tensor
-            declared[name] = graph.declare(name, real, kind)
-            weights |= {} if tensor.is_meta else {name: _as_array(real)}
-        term = by_target[entry.target] = declared[name]
-        # A copy, since gradients may need the old value.
-        graph.values[node] = from_pairs(term) if is_paired else term.assign() if is_changed else term
-    graph.convert_all(program.graph)
-    graph.b.common, outputs = {}, iter(names)
-    for entry in signature.output_specs:
-        result = graph.values[nodes[entry.arg.name]]
-        if entry.kind.name == "USER_OUTPUT":
-            name = next(outputs)
-            require(isinstance(result, Term), f"the output '{name}' is complex, or its size depends on the data")
-            graph.b.raw("pir.shadow_output", [result.value], [], {"output_name": name})
-        elif entry.kind.name != "USER_INPUT_MUTATION":
-            require(entry.kind.name == "BUFFER_MUTATION", f"the model's forward changes '{entry.target}'")
-            result.detached().assign_out_(by_target[entry.target])
-    ops = without_dead_ops(graph.b.ops)
-    _refuse_incoming_gradients(graph, set(ops))
-    unused = {op for op in ops if is_variable(op) and not is_weight(op) and op.results[0].first_use is None}
-    module = new_module([op for op in ops if op not in unused])
-    for op in unused:
-        weights.pop(name_of(op), None)
+        if name not in self.declared:
+            real = torch.view_as_real(tensor.resolve_conj()) if is_paired else tensor
+            self.declared[name] = self.graph.declare(name, real, kind)
+            is_constant = not (is_changed or (own and own.is_saved))
+            producer(self.declared[name].value).set_attr("is_constant", is_constant or None)
+            if has_values or (own and not own.tensor.is_meta):
+                self.tensors[name] = real if has_values or own is None else own.tensor
+        term = self.by_target[target] = self.declared[name]
+        if is_changed:
+            # A copy, since gradients may need the old value.
+            term = term.assign()
+            self.copies.append(producer(term.value))
+        return from_pairs(term) if is_paired else term
+
+    def ops(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[Op]:
+        graph, signature, keys, names = self.graph, self.program.graph_signature, iter(inputs), iter(outputs)
+        for entry in signature.input_specs:
+            node, kind = self.nodes[entry.arg.name], entry.kind.name
+            is_fed = kind == "USER_INPUT"
+            graph.values[node] = (
+                graph.declare(next(keys), node.meta["val"], kind) if is_fed else self.variable(entry.target, kind)
+            )
+        graph.convert_all(self.program.graph)
+        graph.b.common, writes = {}, list[list[Op]]()
+        for entry in signature.output_specs:
+            result = graph.values[self.nodes[entry.arg.name]]
+            if entry.kind.name == "USER_OUTPUT":
+                name = next(names)
+                require(isinstance(result, Term), f"the output '{name}' is complex, or its size depends on the data")
+                graph.b.raw("pir.shadow_output", [result.value], [], {"output_name": name})
+            elif entry.kind.name != "USER_INPUT_MUTATION":
+                require(entry.kind.name == "BUFFER_MUTATION", f"the model's forward changes '{entry.target}'")
+                result.detached().assign_out_(self.by_target[entry.target])
+                writes.append(graph.b.ops[-2:])
+        ops = without_dead_ops(graph.b.ops)
+        _refuse_incoming_gradients(graph, set(ops))
+        return _with_buffers_in_their_layers(ops, self.copies, writes)
+
+
+def read_model(
+    model: Any, batch: Mapping[str, Any], outputs: Collection[str] | None = (), widens: bool = False, loads: bool = True
+) -> Imported:
+    """With `widens`, 16-bit tensors count as float32. A program that never `loads` need not know checkpoints."""
+    refuse_shared_memory(model)
+    held = held_by(model)
+    traced = stand_ins(model, held, widens)
+    with swapped(held, traced):
+        program, names = exported(model, batch, outputs)
+    reader = _Reader(program, held, traced)
+    ops = reader.ops([key for key, value in batch.items() if torch.is_tensor(value)], names)
+    unused = {op for op in ops if op.definition.declares and not is_weight(op) and op.results[0].first_use is None}
+    for op in (op for op in ops if op in unused):
+        if is_variable(op):
+            reader.tensors.pop(name_of(op), None)
+        else:
+            warn(f"the model does not read '{name_of(op)}'")
+    ops = [op for op in ops if op not in unused or not is_variable(op)]
+    if loads:
+        _note_other_names(ops, model, held)
+    module = new_module(ops)
+    extend_startup(module.body.block, _startup(ops, reader.tensors))
     verify_module(module)
-    return module, weights
+    return Imported(module, reader.tensors)

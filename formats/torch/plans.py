@@ -9,6 +9,29 @@ from typing import Any
 from ...core.diagnostics import PirError, require
 
 
+def own_styles(model: Any) -> dict[str, str]:
+    """By the names of the weights of the layers that the model's plan covers.
+
+    A projection whose result the plan gathers is left open, since its parts can be split.
+    """
+    from .stored import pretrained_parts
+
+    found: dict[str, str] = {}
+    for prefix, part in pretrained_parts(model):
+        styles = {glob: str(style) for glob, style in (getattr(part, "tp_plan", None) or {}).items()}
+        covered = {glob.rpartition(".")[0] for glob, style in styles.items() if style in ("colwise", "rowwise")}
+        for name, _ in part.named_parameters():
+            layer = name.replace(".base_layer.", ".").rpartition(".")[0]
+            style = next((styles[glob] for glob in styles if fnmatchcase(layer, glob)), None)
+            if style in ("colwise", "rowwise"):
+                found[prefix + name] = style
+            elif ".lora_" in name or (
+                style is None and any(fnmatchcase(layer.rpartition(".")[0], glob) for glob in covered)
+            ):
+                found[prefix + name] = "replicate"
+    return found
+
+
 def plan_from_transformers(model: Any, inputs: Iterable[str], mesh: Mapping[str, int], axis: str = "tp") -> str:
     """The text of a plan for `--shard`. `axis` splits the weights, and the other axes split the batch of `inputs`.
 

@@ -57,6 +57,7 @@ register_binary(
         "multiply": np.multiply,
         "maximum": np.maximum,
         "minimum": np.minimum,
+        "fmod": np.fmod,
     }
 )
 
@@ -148,6 +149,7 @@ register_unary(
         "sigmoid": sigmoid,
         # As in Paddle, a NaN is not above zero.
         "relu": lambda x: np.where(x > 0, x, 0),
+        "rectify": lambda x: np.maximum(x, 0),
         "silu": lambda x: x * sigmoid(x),
     }
 )

@@ -41,6 +41,13 @@ def momentum(
     return updated, velocity, updated if multi_precision else master_param
 
 
+@kernel("pir.momentum_direction_")
+def momentum_direction(grad: Array, velocity: Array, skip_update: Array | None, mu: float, use_nesterov: bool) -> Any:
+    new = mu * velocity + (1 - mu) * grad
+    is_skipped = skip_update is not None and skip_update.item()
+    return velocity if is_skipped else new, (1 - mu) * grad + mu * new if use_nesterov else new
+
+
 @kernel("adamw_")
 def adamw(
     param: Array,

@@ -27,7 +27,7 @@ def _corrected(rough: Price, anchor: Price, real: Price, distance: float) -> Pri
     """Bad news about the time counts less from afar, so that other kinds of layout still get their turn."""
     slower = real.step_seconds / anchor.step_seconds
     factor = min(slower, slower ** (0.6 ** max(distance - 0.5, 0)))
-    return Price(rough.step_seconds * factor, rough.peak_bytes * real.peak_bytes // max(anchor.peak_bytes, 1))
+    return Price(rough.step_seconds * factor, rough.needed * real.needed // max(anchor.needed, 1))
 
 
 class _Search:
@@ -42,7 +42,7 @@ class _Search:
         self.spent = 0.0
 
     def fitting_times(self) -> list[float]:
-        return sorted(price.step_seconds for price in self.priced.values() if price.peak_bytes <= self.limit)
+        return sorted(price.step_seconds for price in self.priced.values() if price.needed <= self.limit)
 
     def known(self, layout: Layout) -> Price:
         return self.priced.get(layout) or self.guesses.get(layout) or self.rough[layout]
@@ -50,9 +50,9 @@ class _Search:
     def shortlist(self, layouts: Sequence[Layout]) -> None:
         """Those that may fit, by time, and some of the smallest in case none of them does."""
         rough = {layout: self.model.rough_price(layout) for layout in layouts}
-        possible = sorted((one for one in rough if rough[one].peak_bytes < 1.3 * self.limit), key=rough.__getitem__)
-        safe = [one for one in possible if rough[one].peak_bytes < 0.8 * self.limit]
-        smallest = sorted(rough, key=lambda one: (rough[one].peak_bytes, rough[one].step_seconds))
+        possible = sorted((one for one in rough if rough[one].needed < 1.3 * self.limit), key=rough.__getitem__)
+        safe = [one for one in possible if rough[one].needed < 0.8 * self.limit]
+        smallest = sorted(rough, key=lambda one: (rough[one].needed, rough[one].step_seconds))
         self.rough |= rough
         self.guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
         self.distances = dict.fromkeys(self.guesses, math.inf)
@@ -62,7 +62,7 @@ class _Search:
     def most_promising(self, bound: float) -> Layout:
         """The fastest within a bound on the memory, or else the smallest."""
         guesses = self.guesses
-        return min(guesses, key=lambda one: (max(guesses[one].peak_bytes, bound), guesses[one].step_seconds))
+        return min(guesses, key=lambda one: (max(guesses[one].needed, bound), guesses[one].step_seconds))
 
     def price(self, layout: Layout) -> None:
         del self.guesses[layout]
@@ -90,7 +90,7 @@ def _explore(search: _Search, top: int) -> None:
         is_late = len(times) < top and search.spent >= budget / 2
         layout = search.most_promising(limit * (0.97 if is_late else _MEMORY_MARGIN))
         guess = search.guesses[layout]
-        is_hopeless = guess.peak_bytes > limit * _MEMORY_MARGIN and (times or len(search.priced) > 1)
+        is_hopeless = guess.needed > limit * _MEMORY_MARGIN and (times or len(search.priced) > 1)
         is_enough = len(times) >= top and (search.spent >= budget or guess.step_seconds > times[0] * _TIME_MARGIN)
         if is_hopeless or is_enough:
             return
@@ -102,13 +102,13 @@ def _explore_narrowed(search: _Search, layouts: Sequence[Layout]) -> None:
     limit, wide = search.limit, set(search.priced)
     bar = min(search.fitting_times(), default=math.inf) * (1 - _NARROW_SAVING)
     fast = (one for one in layouts if search.rough[one].step_seconds < bar)
-    too_large = (one for one in fast if limit < search.known(one).peak_bytes < 1.6 * limit)
+    too_large = (one for one in fast if limit < search.known(one).needed < 1.6 * limit)
     search.shortlist(list(filter(None, map(search.model.narrowed, too_large))))
     end = search.spent + search.model.budget / 4
     while search.guesses and search.spent < end:
         layout = search.most_promising(limit * _MEMORY_MARGIN)
         guess = search.guesses[layout]
-        if guess.peak_bytes > limit * _MEMORY_MARGIN or guess.step_seconds > min([bar, *search.fitting_times()]):
+        if guess.needed > limit * _MEMORY_MARGIN or guess.step_seconds > min([bar, *search.fitting_times()]):
             break
         search.price(layout)
     search.priced = {one: price for one, price in search.priced.items() if one in wide or price.step_seconds < bar}

@@ -15,6 +15,7 @@ from .model import Model
 
 # Beyond this, context parallelism is tried only while each rank keeps a long sequence.
 _USUAL_CP, _LONG = 8, 2048
+_MIXED = "the model mixes the rows of a batch, so micro-batches change its numbers; fix micro-batch to allow that"
 
 
 def _divisors(number: int) -> list[int]:
@@ -77,7 +78,8 @@ def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Lay
     """Raises an error with the reasons if there is none."""
     found, reasons = list[Layout](), Counter[str]()
     for shape in _shapes(model, devices, fixed):
-        if reason := _objection(model, shape, devices):
+        is_cut = model.mixes_rows and "micro_batch" not in fixed and shape.micro_batches(model.global_batch) > 1
+        if reason := _objection(model, shape, devices) or (_MIXED if is_cut else None):
             reasons[reason] += 1
             continue
         choices = {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from ...dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec, wide
@@ -15,7 +17,10 @@ from ...dialects.opdef.values import to_attribute
 from ...dialects.pd_op.attention import UNBOUNDED
 from ...dialects.pir.module import extend_startup, new_module
 from ...formats.decoder_config import DecoderConfig
+from ...formats.decoder_weights import in_checkpoints
+from ...transforms.framework.driver import transform
 from ...transforms.fuse import fuse
+from ...transforms.split_context import SplitContext
 from .layout import Layout
 
 EMBEDDING, LAYER, HEAD = "/embedding/", "/layers.", "/head/"
@@ -23,11 +28,6 @@ _IGNORED = -100
 
 
 class _Decoder:
-    """Under context parallelism, a rank holds a chunk of the sequence's first half and the mirrored one of its second.
-
-    The second half lies backwards. So each half is split in order, and every rank has equal work under a causal mask.
-    """
-
     def __init__(self, config: DecoderConfig, layout: Layout, seq: int, dtype: str) -> None:
         self.config, self.layout, self.seq, self.dtype = config, layout, seq, dtype
         self.b, self.startup, self.mesh = Emitter(), Emitter(), layout.mesh
@@ -58,17 +58,26 @@ class _Decoder:
         spec = self.placed(Spec((self.batch, self.seq), "int64"), dp=0, ep=0)
         return Term(self.b, self.b.raw("pd_op.data", [], [spec], {"name": name}).results[0])
 
+    def drawn(self, name: str, shape: Sequence[int]) -> SSAValue:
+        """As in `transformers`, GPT-2's branches start smaller, and the padding's row as zeros."""
+        c = self.config
+        is_smaller = c.kind == "gpt2" and name.endswith(("o_proj.weight", "down_proj.weight"))
+        deviation = c.deviation / math.sqrt(2 * c.layers) if is_smaller else c.deviation
+        initial = Term(self.startup, self.startup.gaussian(list(shape), std=deviation, dtype=self.dtype))
+        if name == "model.embed_tokens.weight" and c.padding is not None:
+            rows = initial.call("arange", 0, shape[0], 1, dtype="int64").view(-1, 1)
+            initial = rows.equal(rows.like(c.padding)).choose(0, initial)
+        return initial.value
+
     def weight(self, name: str, *shape: int, fill: float | None = None, **dims: int | None) -> Term:
         known = self.weights.get(name)
         if known is None:
-            if fill is None:
-                initial = self.startup.gaussian(list(shape), std=self.config.deviation, dtype=self.dtype)
-            else:
-                initial = self.startup.constant(fill, self.dtype, shape)
+            initial = self.drawn(name, shape) if fill is None else self.startup.constant(fill, self.dtype, shape)
             self.startup.raw("pir.set_parameter", [initial], [], {"parameter_name": name})
         if known is None or spec_of(known.value).placed.mesh is not self.mesh:
             spec = self.placed(Spec(shape, self.dtype), **dims)
-            known = Term(self.b, self.b.raw("pir.parameter", [], [spec], {"parameter_name": name}).results[0])
+            attrs = {"parameter_name": name, **in_checkpoints(self.config, name, shape)}
+            known = Term(self.b, self.b.raw("pir.parameter", [], [spec], attrs).results[0])
         self.weights[name] = known
         return known
 
@@ -90,30 +99,8 @@ class _Decoder:
     def dropped(self, x: Term, probability: float) -> Term:
         return x.dropout(None, probability, mode="upscale_in_train")[0] if probability else x
 
-    def counting(self, start: int, stop: int, step: int = 1) -> Term:
-        return Term(self.b, self.b.arange(start, stop, step, dtype="int64"))
-
-    def backwards(self, x: Term, count: int) -> Term:
-        """The last `count` positions."""
-        return x.gather(self.counting(x.shape[1] - 1, x.shape[1] - 1 - count, -1), 1)
-
-    def paired(self, early: Term, late: Term) -> Term:
-        batch, _, *rest = early.shape
-        halves = [half.view(batch, self.layout.cp, -1, *rest) for half in (early, late)]
-        return early.call("concat", halves, 2).view(batch, self.seq, *rest)
-
-    def halves(self, x: Term) -> list[Term]:
-        batch, _, *rest = x.shape
-        parts = x.view(batch, self.layout.cp, -1, *rest).split_with_num(2, num=2)
-        return [part.view(batch, -1, *rest) for part in parts]
-
-    def dealt(self, x: Term) -> Term:
-        """From the order of the text to that of the ranks."""
-        half = self.seq // 2
-        return self.paired(x.part(1, 0, half), self.backwards(x, half)) if self.layout.cp > 1 else x
-
     def positions(self) -> Term:
-        return self.dealt(self.counting(0, self.seq).view(1, -1)).view(-1)
+        return Term(self.b, self.b.arange(0, self.seq, 1, dtype="int64"))
 
     def begin_chunk(self) -> None:
         speeds, window = self.config.speeds, self.config.window or self.seq
@@ -137,19 +124,7 @@ class _Decoder:
     def fused(self, q: Term, k: Term, v: Term) -> Term:
         window, dropout = self.config.window, self.config.dropouts[1]
         reach = window - 1 if window and window < self.seq else UNBOUNDED
-        causal = {"causal": True, "window_size_left": reach, "dropout": dropout}
-        if self.layout.cp == 1:
-            return q.flash_attn(k, v, None, None, **causal)[0]
-        early, late = zip(*map(self.halves, (q, k, v)))
-        k, v = (
-            q.call("concat", [own, self.backwards(other, self.seq // 2)], 1) for own, other in zip(late[1:], early[1:])
-        )
-        mirrored = {"window_size_left": 0, "window_size_right": reach, "query_offset": 0, "dropout": dropout}
-        first, second = (
-            early[0].flash_attn(*early[1:], None, None, **causal),
-            late[0].flash_attn(k, v, None, None, **mirrored),
-        )
-        return self.paired(first[0], second[0])
+        return q.flash_attn(k, v, None, None, causal=True, window_size_left=reach, dropout=dropout)[0]
 
     def projections(self, x: Term, layer: str, **widths: int) -> list[Term]:
         """Under sequence parallelism, the gathered input is not kept: backward gathers it again."""
@@ -176,7 +151,7 @@ class _Decoder:
             q, k = self.norm(q, f"{name}.q_norm"), self.norm(k, f"{name}.k_norm")
         if self.tables:
             q, k, _ = q.fused_rotary_position_embedding(k, None, *self.tables, None, use_neox_rotary_style=False)
-        if self.layout.cp > 1:
+        if self.layout.cp > 1 and not self.layout.fused_attention:
             k, v = (self.spread(part, cp=None, tp=2) for part in (k, v))
         mixed = (self.fused if self.layout.fused_attention else self.written_out)(q, k, v)
         return self.linear(mixed.view(self.batch, self.seq, -1), name, "o", c.width)
@@ -222,7 +197,7 @@ class _Decoder:
     def embedding(self) -> Term:
         c = self.config
         self.mark(struct_name=EMBEDDING)
-        ids, padding = self.spread(self.dealt(self.ids("input_ids"))), c.padding
+        ids, padding = self.spread(self.ids("input_ids")), c.padding
         table = self.vocabulary("model.embed_tokens")
         x = self.residual(ids.embedding(table))
         if padding is not None:
@@ -240,7 +215,7 @@ class _Decoder:
         logits = x.matmul(self.vocabulary("model.embed_tokens" if self.config.is_tied else "lm_head"), transpose_y=True)
         labels = self.ids("labels")
         ends = Term(self.b, self.b.constant(_IGNORED, "int64", (self.batch, 1)))
-        labels = self.spread(self.dealt(x.call("concat", [labels.part(1, 1, self.seq - 1), ends], 1)))
+        labels = self.spread(x.call("concat", [labels.part(1, 1, self.seq - 1), ends], 1))
         losses = logits.to(wide(self.dtype)).cross_entropy_with_softmax(
             labels.view(*labels.shape, 1), ignore_index=_IGNORED
         )[1]
@@ -273,4 +248,4 @@ def decoder(config: DecoderConfig, layout: Layout, seq: int, runs: Sequence[int]
     module = new_module(built.b.ops)
     extend_startup(module.body.block, built.startup.ops)
     fuse(module.body.block, bool(layout.fused_loss))
-    return module
+    return transform(module, SplitContext()) if layout.cp > 1 and layout.fused_attention else module

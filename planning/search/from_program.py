@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import PirError, UsageError, without_warnings
-from ...dialects.dist.placement import REPLICATE, Shard
+from ...core.diagnostics import PirError, UsageError
+from ...dialects.dist.placement import REPLICATE, Placement, Shard
 from ...dialects.dist.tensors import DYNAMIC
 from ...dialects.opdef.operation import Op, producer, spec_of
-from ...dialects.pd_op import CastOp, EmbeddingOp, MatmulOp, ReshapeOp, TransposeOp
+from ...dialects.pd_op import CastOp, EmbeddingOp, FlashAttnOp, MatmulOp, ReshapeOp, TransposeOp
 from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
 from ...dialects.pir.module import body_ops, clone_module, is_variable, is_weight, layout_of, name_of, programs_of
-from ...transforms.backward import Backward
+from ...transforms.framework.base import Pass
 from ...transforms.framework.driver import transform
 from ...transforms.fuse import Fuse
-from ...transforms.master_weights import MasterWeights
+from ...transforms.propagate import propagate
 from ...transforms.recompute.segments import layer_spans, marked_spans
 from ...transforms.set_shapes import set_shapes
 from ...transforms.shard import apply_plan, strip_placements
 from ...transforms.shard.plans import Plan, tensor_names
+from ...transforms.split_context import SplitContext, is_balanceable
 from ...transforms.split_stages import SplitStages
 from .layout import Layout
 from .model import Model
-from .sketch import Sketch, tallies
-from .training import TRAINING
 
 # The forward ops that can be lowered in the time that a search may take.
 _OPS_IN_A_SEARCH = 20_000
@@ -51,25 +51,35 @@ def _is_worth_splitting(shape: Sequence[int]) -> bool:
     return len(shape) == 2 and (min(shape) >= 256 or 32 * min(shape) > max(shape))
 
 
-def _styles(ops: Sequence[Op]) -> dict[Op, str]:
-    """Megatron's plan: a product that reads the result of a `colwise` one is `rowwise`, and so is a vocabulary."""
+def _alternating(ops: Sequence[Op], given: Mapping[str, str] = {}) -> dict[Op, str]:
+    """Megatron's plan: a product that reads the result of a `colwise` one is `rowwise`, and so is a vocabulary.
+
+    `given` has the styles of some weights.
+    """
     styles, split = dict[Op, str](), set[SSAValue]()
     for op in ops:
         is_split = not split.isdisjoint(op.operand_values)
         weight = (
             producer(op.operand_values[1]) if isinstance(op, MatmulOp | LinearCrossEntropyOp | EmbeddingOp) else None
         )
-        if weight and is_weight(weight) and _is_worth_splitting(layout_of(weight).shape):
-            styles[op] = "rowwise" if is_split or isinstance(op, EmbeddingOp) else "colwise"
-            is_split = styles[op] == "colwise"
+        if weight and is_weight(weight):
+            usual = "rowwise" if is_split or isinstance(op, EmbeddingOp) else "colwise"
+            style = given.get(name_of(weight), usual if _is_worth_splitting(layout_of(weight).shape) else "replicate")
+            styles |= {} if style == "replicate" else {op: style}
+            is_split = style == "colwise"
         if is_split and not isinstance(op, ExpertFfnOp):
             split.update(op.results)
     return styles
 
 
 class Program(Model):
-    def __init__(self, module: ModuleOp, seq: int | None, cluster: Cluster, global_batch: int) -> None:
-        super().__init__(cluster, global_batch)
+    # The model's own tensor-parallel plan, by the names of its weights.
+    own_styles: Mapping[str, str] = {}
+
+    def __init__(self, module: ModuleOp, seq: int | None, cluster: Cluster, global_batch: int, optimizer: Pass) -> None:
+        super().__init__(cluster, global_batch, optimizer)
+        # For each kind of split, the placements along `tp` that each weight has got.
+        self._followers: dict[object, dict[str, Placement]] = {}
         if programs_of(module) or any(op.role != "forward" for op in body_ops(module.body.block)):
             raise PirError("planning needs a forward program, but this one has a backward pass or is lowered")
         self.module = clone_module(module)
@@ -85,16 +95,23 @@ class Program(Model):
         self.seq = seq or next((shape[1] for shape in shapes if len(shape) > 1 and shape[1] != DYNAMIC), None)
         if seq and not any(shape[1:2] in ((seq,), (DYNAMIC,)) for shape in shapes):
             raise UsageError(f"the program's inputs have no sequence of {seq}", hint="leave --seq out")
-        ops = body_ops(self._forward(1, Layout()).body.block)
-        self.styles = Counter(_styles(ops).values())
+        ops = body_ops(self._fused(self.fewest_rows(), Layout(), is_sample=True).body.block)
+        self.styles = Counter(self._styles(ops).values())
         self.layers = len(marked_spans(ops) or layer_spans(ops)) or max(self.styles["colwise"], 1)
         self.has_layers, self.budget = bool(marked_spans(ops) or layer_spans(ops)), max(_OPS_IN_A_SEARCH // len(ops), 3)
         self.budget = min(self.budget, 40)
         self.experts = {spec_of(op.up).shape[0] for op in ops if isinstance(op, ExpertFfnOp)}
-        self.has_sequence = any(spec_of(op.results[0]).shape[1:-1] == (self.seq,) for op in _styles(ops))
+        self.has_sequence = any(spec_of(op.results[0]).shape[1:-1] == (self.seq,) for op in _alternating(ops))
+        self.heads = math.gcd(*(spec_of(op.k).shape[2] for op in ops if isinstance(op, FlashAttnOp)))
         self.tokens = self.seq if seq or self.has_sequence else None
 
-    def _forward(self, batch: int, layout: Layout) -> ModuleOp:
+    def fewest_rows(self) -> int:
+        return 1 if self.batch == DYNAMIC else self.batch
+
+    def _styles(self, ops: Sequence[Op]) -> dict[Op, str]:
+        return _alternating(ops, self.own_styles)
+
+    def _with_rows(self, batch: int, is_sample: bool) -> ModuleOp:
         module = clone_module(self.module)
         shapes = {name_of(op): layout_of(op).shape for op in _feeds(body_ops(module.body.block))}
         sizes = (batch if self.batch == DYNAMIC else self.batch, self.seq or DYNAMIC, *[DYNAMIC] * 16)
@@ -106,13 +123,21 @@ class Program(Model):
             raise PirError(f"'{name}' has a dynamic size", hint="give --seq, or fix it with pir-opt --set-shapes")
         if fixed:
             set_shapes(module, fixed)
-        return transform(module, Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
+        return module
+
+    def _fused(self, batch: int, layout: Layout, is_sample: bool) -> ModuleOp:
+        return transform(
+            self._with_rows(batch, is_sample),
+            Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)),
+        )
 
     def objection(self, layout: Layout) -> str | None:
         if self.batch not in (DYNAMIC, layout.dp * layout.micro_batch):
             return f"dp times micro-batch is not the program's batch of {self.batch}"
         if layout.tp > 1 and not self.styles:
             return "the program has no product with a weight for tp to split"
+        if self.heads > 1 and self.heads % layout.tp:
+            return f"tp does not divide the {self.heads} heads of keys"
         if layout.cp > 1 and (not self.has_sequence or (self.seq or 1) % layout.cp):
             return "cp needs a sequence that it divides"
         if layout.sp and layout.tp > 1 and not self.has_sequence:
@@ -133,7 +158,7 @@ class Program(Model):
             has_sequence = layout_of(op).shape[1:2] == (self.seq,)
             tensors[name_of(op)] = placed(**rows, cp=Shard(1) if has_sequence else REPLICATE)
         names = {value: name for name, ((_, value), *_) in tensor_names(ops).items()}
-        for op, style in _styles(ops).items() if layout.tp > 1 else ():
+        for op, style in self._styles(ops).items() if layout.tp > 1 else ():
             tensors[name_of(producer(op.operand_values[1]))] = placed(tp=style)
             if layout.sp and style == "rowwise" and spec_of(op.results[0]).shape[1:-1] == (self.seq,):
                 tensors[names[op.results[0]]] = placed(**rows, cp=Shard(1), tp=Shard(1))
@@ -145,27 +170,39 @@ class Program(Model):
                     )
         return Plan([layout.mesh], tensors)
 
-    def step(self, layout: Layout) -> ModuleOp:
-        module = self._forward(layout.dp * layout.micro_batch, layout)
+    def _pinned(self, module: ModuleOp, plan: Plan, layout: Layout) -> Plan:
+        """Also places the other weights, such as biases, as their users want. Programs of any shape then agree."""
+        names = [
+            name_of(op) for op in body_ops(module.body.block) if is_variable(op) and name_of(op) not in plan.tensors
+        ]
+        known = self._followers.setdefault((layout.tp, layout.sp, layout.ep), {})
+        if layout.tp > 1 and not known.keys() >= set(names):
+            trial = clone_module(module).body.block
+            apply_plan(trial, plan)
+            propagate(trial)
+            for op in (op for op in body_ops(trial) if is_variable(op)):
+                known.setdefault(
+                    name_of(op), layout_of(op).placed.reduced.placements[-1] if is_weight(op) else REPLICATE
+                )
+        others = (REPLICATE,) * (layout.mesh.ndim - 1)
+        return Plan(plan.stages, {name: (*others, known.get(name, REPLICATE)) for name in names} | plan.tensors)
+
+    def placed(self, module: ModuleOp, layout: Layout) -> ModuleOp:
+        """Takes a fused program, and uses it up."""
         block = module.body.block
-        apply_plan(block, self._plan(body_ops(block), layout))
+        apply_plan(block, self._pinned(module, self._plan(body_ops(block), layout), layout))
         ops = body_ops(block)
         spans = {} if layout.recompute == "none" else marked_spans(ops) or layer_spans(ops)
         segments = {op: number for number, (first, last) in spans.items() for op in ops[first : last + 1]}
         for op in ops:
             op.set_attr("fwd_recompute_id", None if op.definition.declares else segments.get(op))
-        stages = [SplitStages(stages=layout.pp, chunks=layout.vpp)] if layout.pp > 1 else []
-        return transform(module, *stages, *TRAINING, MasterWeights())
+        passes: list[Pass] = (
+            [SplitContext()] if layout.cp > 1 and any(is_balanceable(op, layout.cp) for op in ops) else []
+        )
+        if layout.pp > 1:
+            runs = ",".join(map(str, self.runs(layout))) if self.stand_ins else None
+            passes.append(SplitStages(stages=layout.pp, chunks=layout.vpp, layers=runs))
+        return transform(module, *passes) if passes else module
 
-    def new_sketch(self, layout: Layout) -> Sketch:
-        forward = self._forward(1, layout)
-        ops, batch = body_ops(forward.body.block), 1 if self.batch == DYNAMIC else self.batch
-        with without_warnings():
-            step = transform(forward, Backward(), *TRAINING[1:], MasterWeights())
-        whole = tallies(step, self.cluster, bool(layout.compiled), lambda op: op.role.replace("backward", "forward"))[
-            "forward"
-        ]
-        is_shared = {"weights", "tensors", "experts", "forward launches", "backward launches"}
-        layer = Counter({key: n / self.layers / (1 if key in is_shared else batch) for key, n in whole.items()})
-        widths = [spec_of(op.results[0]).size for op, style in _styles(ops).items() if style == "rowwise"]
-        return Sketch(self.cluster, 2 * max(widths, default=0) / batch, layer, Counter(), Counter())
+    def forward(self, layout: Layout, is_sample: bool = False) -> ModuleOp:
+        return self.placed(self._fused(layout.dp * layout.micro_batch, layout, is_sample), layout)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from ...core.diagnostics import UsageError, nearest
 from ...dialects.dist.mesh import Mesh
 
+# The keys that change what one device computes, and that are never searched.
+ARITHMETIC = ("fused_attention", "compiled", "fused_loss", "dtype")
 RECOMPUTE = ("none", "selective", "full")
 _CHOICES: dict[str, tuple[int | str, ...]] = {
     "sp": (0, 1),
@@ -17,7 +19,9 @@ _CHOICES: dict[str, tuple[int | str, ...]] = {
     "compiled": (0, 1),
     "fused_loss": (0, 1),
 }
-_CHOICES["accumulate"] = ("f32", "bf16")
+_CHOICES |= dict.fromkeys(("accumulate", "dtype"), ("f32", "bf16"))
+# The keys that are left out while they have their defaults.
+_RARE = ("accumulate", "dtype")
 
 
 class Layout(NamedTuple):
@@ -35,10 +39,11 @@ class Layout(NamedTuple):
     compiled: int = 0
     accumulate: str = "f32"
     fused_loss: int = 1
+    dtype: str = "bf16"
 
     def to_dict(self) -> dict[str, int | str]:
-        """`accumulate` is left out unless it is the unusual one."""
-        return {key.replace("_", "-"): value for key, value in self._asdict().items() if value != "f32"}
+        named = (key for key in self._fields if key not in _RARE or getattr(self, key) != self._field_defaults[key])
+        return {key.replace("_", "-"): getattr(self, key) for key in named}
 
     def __str__(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.to_dict().items())
@@ -71,7 +76,9 @@ def fixed_keys(given: str | Mapping[str, Any] | Layout | None) -> dict[str, Any]
     for key, text in pairs:
         name, text = key.lower().replace("-", "_"), str(text).lower()
         if name not in Layout._fields:
-            raise UsageError(f"a layout has no key '{key}'", hint=nearest(key, Layout(accumulate="bf16").to_dict()))
+            raise UsageError(
+                f"a layout has no key '{key}'", hint=nearest(key, [n.replace("_", "-") for n in Layout._fields])
+            )
         value = int(text) if text.isdecimal() and len(text) < 10 else {"true": 1, "false": 0}.get(text, text)
         if value not in _CHOICES.get(name, ()) and (name in _CHOICES or not isinstance(value, int) or value < 1):
             wanted = f"one of {', '.join(map(str, _CHOICES[name]))}" if name in _CHOICES else "a positive integer"

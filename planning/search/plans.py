@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import PirError, UsageError, counted, warn
+from ...core.diagnostics import PirError, Position, UsageError, counted, warn
+from ...core.extras import has_extra, require_extra
 from ...core.units import with_prefix
 from ...dialects.dist.mesh import MAX_RANKS
-from ...formats.decoder_config import DecoderConfig, decoder_config, read_decoder_config
+from ...formats.decoder_config import MOST_POSITIONS, DecoderConfig, decoder_config, is_built_in, read_config
 from ...formats.detect import read_program
+from ...transforms.framework.base import Pass
+from ...transforms.optimizer import Optimizer
 from ..table import aligned
 from .best_first import best_first
 from .candidates import candidates
 from .from_config import Decoder
 from .from_program import Program
-from .layout import Layout, fixed_keys
+from .layout import ARITHMETIC, Layout, fixed_keys
 from .model import Model
 from .stages import Price
-from .training import lowered
+from .training import OPTIMIZER, lowered
 
-_FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu")
-# So many layers can be lowered in a few seconds. As far as that goes, the best plans are priced whole.
-_QUICK_TO_LOWER = 72
+_FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu", "bound")
 
 
 @dataclass
@@ -42,6 +45,8 @@ class TrainingPlan:
     mfu: float
     _model: Model = field(repr=False)
     _programs: tuple[ModuleOp, ModuleOp] | None = field(default=None, repr=False)
+    # What the time goes to, as in `computing 80%, the bubble 15%`.
+    bound: str = ""
 
     @property
     def flags(self) -> str:
@@ -70,12 +75,22 @@ class TrainingPlan:
 
 
 def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
-    cluster, (seconds, peak, flops) = model.cluster, price
+    cluster, (seconds, peak, flops, *_) = model.cluster, price
     tokens, mfu = (
         model.global_batch * (model.tokens or 1),
         flops / seconds / cluster.flops / layout.stage_size / layout.pp,
     )
-    return TrainingPlan(layout.to_dict(), seconds, peak, peak <= cluster.usable_memory, tokens / seconds, mfu, model)
+    return TrainingPlan(
+        layout.to_dict(),
+        seconds,
+        peak,
+        price.needed <= cluster.usable_memory,
+        tokens / seconds,
+        mfu,
+        model,
+        None,
+        price.bound,
+    )
 
 
 def _exact(model: Model, layout: Layout) -> tuple[TrainingPlan, Price]:
@@ -98,19 +113,17 @@ def _enough_devices(model: Model, devices: int, fixed: Mapping[str, Any]) -> int
     fixed, limit = {key: value for key, value in fixed.items() if key != "dp"}, model.cluster.usable_memory
     while (devices := 2 * devices) <= MAX_RANKS:
         try:
-            layout = min(candidates(model, devices, fixed), key=lambda one: model.rough_price(one).peak_bytes)
+            layout = min(candidates(model, devices, fixed), key=lambda one: model.rough_price(one).needed)
         except PirError:
             return None
-        if model.rough_price(layout).peak_bytes < 1.15 * limit and model.price(layout).peak_bytes <= limit:
+        if model.rough_price(layout).needed < 1.15 * limit and model.price(layout).needed <= limit:
             return devices
     return None
 
 
 def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fixed: Mapping[str, Any]) -> PirError:
-    layout, limit = min(priced, key=lambda one: priced[one].peak_bytes), model.cluster.usable_memory
-    needed, more, usable = (
-        with_prefix(n, "B") for n in (priced[layout].peak_bytes, priced[layout].peak_bytes - limit, limit)
-    )
+    layout, limit = min(priced, key=lambda one: priced[one].needed), model.cluster.usable_memory
+    needed, more, usable = (with_prefix(n, "B") for n in (priced[layout].needed, priced[layout].needed - limit, limit))
     enough = _enough_devices(model, devices, fixed)
     return PirError(
         f"nothing fits on {counted(devices, 'device')}: the smallest layout needs {needed} on each, "
@@ -123,49 +136,79 @@ def _best(model: Model, layouts: list[Layout], fixed: Mapping[str, Any], top: in
     priced, made = best_first(model, layouts, top, "accumulate" not in fixed), dict[Layout, TrainingPlan]()
     limit = model.cluster.usable_memory
     while True:
-        fitting = sorted((one for one in priced if priced[one].peak_bytes <= limit), key=priced.__getitem__)
+        fitting = sorted((one for one in priced if priced[one].needed <= limit), key=priced.__getitem__)
         if not fitting:
             raise _nothing_fits(model, priced, layouts[0].stage_size * layouts[0].pp, fixed)
         one_more = next((one for one in fitting[:top] if one not in made), None)
-        is_quick = model.is_sampled and (len(made) + 1) * model.layers <= _QUICK_TO_LOWER
+        is_quick = model.stand_ins and (len(made) + 1) * model.layers <= model.quick_layers
         if one_more is None or not (is_quick or (exact and one_more is fitting[0])):
             return [made.get(one) or _plan(model, one, priced[one]) for one in fitting[:top]]
         made[one_more], priced[one_more] = _exact(model, one_more)
 
 
-def _model(given: Any, seq: int | None, cluster: Cluster, global_batch: int) -> Model:
+def _optimizer(given: Pass | str | None) -> Pass:
+    """The options that are not given stay as in the default."""
+    if given is None or isinstance(given, Pass):
+        return given or OPTIMIZER
+    return Optimizer.from_text(given if re.search(r"\bclip=", given) else f"{given} clip={OPTIMIZER.clip}")
+
+
+def _traced(model: Any, example: Mapping[str, Any], cluster: Cluster, global_batch: int, optimizer: Pass) -> Model:
+    from .from_module import Traced
+
+    # Muon orthogonalizes a packed weight as one matrix.
+    return Traced(model, example, cluster, global_batch, optimizer, lambda _: getattr(optimizer, "kind", "") == "muon")
+
+
+def _configured(fields: Mapping[str, Any] | str, name: str, seq: int | None, *job: Any) -> Model:
+    """The built-in decoder, unless it lacks something that `transformers` is there to build."""
+    if isinstance(fields, Mapping) and (is_built_in(fields) or not has_extra("transformers")):
+        config = decoder_config(fields, name)
+        if not (config.left_out and has_extra("transformers")):
+            if (seq or config.positions) > MOST_POSITIONS:
+                raise PirError(f"a sequence has at most {MOST_POSITIONS} positions", Position(name), "give --seq")
+            return Decoder(config, seq, *job)
+    require_extra("transformers")
+    from ...formats.torch.pretrained import empty_model, example_batch
+
+    model = empty_model(fields, name)
+    return _traced(model, example_batch(model, seq), *job)
+
+
+def config_at(path: str | PathLike[str]) -> tuple[str, Mapping[str, Any] | str] | None:
+    """Of a file, a checkpoint's folder, or a name on the hub. None for a program."""
+    if Path(path, "config.json").is_file():
+        return read_config(Path(path, "config.json"))
+    is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", str(path)) and not str(path).endswith(
+        (".mlir", ".pir", ".json")
+    )
+    if is_name and not Path(path).exists() and path != "-" and has_extra("transformers"):
+        return str(path), str(path)
+    return None if path == "-" or Path(path).is_dir() else read_config(path)
+
+
+def _model(given: Any, seq: int | None, example: Mapping[str, Any] | None, *job: Any) -> Model:
+    if hasattr(given, "named_parameters"):
+        if example is None or seq:
+            raise UsageError("a module needs example=, whose shapes take the place of seq")
+        return _traced(given, example, *job)
     if isinstance(given, str | PathLike):
-        given = read_decoder_config(given) or read_program(given, None)
+        if found := config_at(given):
+            return _configured(found[1], found[0], seq, *job)
+        given = read_program(given, None)
     if isinstance(given, ModuleOp):
-        return Program(given, seq, cluster, global_batch)
-    return Decoder(given if isinstance(given, DecoderConfig) else decoder_config(given), seq, cluster, global_batch)
+        return Program(given, seq, *job)
+    return (
+        Decoder(given, seq, *job) if isinstance(given, DecoderConfig) else _configured(given, "the config", seq, *job)
+    )
 
 
-def plan(
-    model: ModuleOp | Mapping[str, Any] | str | PathLike[str],
-    devices: int,
-    global_batch: int,
-    *,
-    seq: int | None = None,
-    cluster: Cluster | str | PathLike[str] | None = None,
-    layout: str | Mapping[str, Any] | None = None,
-    top: int = 5,
-    exact: bool = False,
-) -> list[TrainingPlan]:
-    """The fastest layouts that fit, best first. `model` is a forward program or a decoder's config, or a file with one.
-
-    `layout` fixes some keys. If that leaves just one layout, it is priced even if it does not fit. A deep
-    decoder is priced from a few of its layers; with `exact`, the best plan is lowered and priced whole.
-    """
-    for name, count in {"devices": devices, "global-batch": global_batch, "seq": seq, "top": top}.items():
-        if count is not None and not 0 < count <= (most := MAX_RANKS if name == "devices" else 1 << 30):
-            raise UsageError(f"{name} should lie from 1 to {most}")
-    fixed, subject = fixed_keys(layout), _model(model, seq, Cluster.load(cluster), global_batch)
-    if exact:
-        subject.verify_writable()
+def plans_for(subject: Model, devices: int, fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed:
-        plans = [_given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= _QUICK_TO_LOWER)]
+        plans = [
+            _given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= subject.quick_layers)
+        ]
     else:
         plans = _best(subject, layouts, fixed, top, exact)
     if "accumulate" not in fixed and any("accumulate" in one.layout for one in plans):
@@ -174,13 +217,72 @@ def plan(
     return plans
 
 
-def plan_table(plans: list[TrainingPlan]) -> str:
-    rows = [["", "step", "memory", "tokens/s", "MFU"]]
+def plan(
+    model: ModuleOp | Mapping[str, Any] | str | PathLike[str] | Any,
+    devices: int,
+    global_batch: int,
+    *,
+    seq: int | None = None,
+    cluster: Cluster | str | PathLike[str] | None = None,
+    layout: str | Mapping[str, Any] | None = None,
+    top: int = 5,
+    exact: bool = False,
+    example: Mapping[str, Any] | None = None,
+    optimizer: Pass | str | None = None,
+) -> list[TrainingPlan]:
+    """The fastest layouts that fit, best first.
+
+    `model` is a forward program, a config of `transformers`, a file or folder with one, a name on the hub, or an
+    `nn.Module` with an `example` of its batch. `layout` fixes some keys. If that leaves just one layout, it is priced
+    even if it does not fit. A deep model is priced from a few of its layers; with `exact`, the best plan is lowered and
+    priced whole. `optimizer` is an `Optimizer` or its options.
+    """
+    for name, count in {"devices": devices, "global-batch": global_batch, "seq": seq, "top": top}.items():
+        most = {"devices": MAX_RANKS, "seq": MOST_POSITIONS}.get(name, 1 << 30)
+        if count is not None and not 0 < count <= most:
+            raise UsageError(f"{name} should lie from 1 to {most}")
+    fixed = fixed_keys(layout)
+    subject = _model(model, seq, example, Cluster.load(cluster), global_batch, _optimizer(optimizer))
+    if exact:
+        subject.verify_writable()
+    return plans_for(subject, devices, fixed, top, exact)
+
+
+def _fate(best: TrainingPlan, fixed: Mapping[str, Any]) -> str:
+    model, own = best._model, Layout(**fixed_keys(best.layout))
+    limit = model.cluster.usable_memory
+    try:
+        layouts = candidates(model, own.stage_size * own.pp, {key: getattr(own, key) for key in ARITHMETIC} | fixed)
+        if own in layouts:
+            return "that is the first plan"
+        guesses = {one: model.rough_price(one) for one in layouts}
+        layout = min(guesses, key=lambda one: (max(guesses[one].needed, 0.9 * limit), guesses[one].step_seconds))
+        price = model.price(layout)
+    except PirError as error:
+        return error.message
+    if price.needed > limit:
+        return f"it needs {with_prefix(price.needed - limit, 'B')} more memory than there is"
+    return f"{price.step_seconds / best.step_seconds:.2f} of the first plan's time, with {price.bound}"
+
+
+def obvious_layouts(best: TrainingPlan) -> list[str]:
+    """Why each of the layouts that people try first is not the best."""
+    own = Layout(**fixed_keys(best.layout))
+    devices, node = own.stage_size * own.pp, best._model.cluster.devices_per_node
+    plain = {"dp": devices, "tp": 1, "pp": 1, "cp": 1, "ep": 1}
+    tried = {"data parallel alone": plain | {"zero": 0}, "ZeRO 3 alone": plain | {"zero": 3}}
+    if devices % (tp := min(node, devices)) == 0:
+        tried[f"tp={tp} without a pipeline"] = plain | {"dp": devices // tp, "tp": tp}
+    return [f"{name}: {_fate(best, fixed)}" for name, fixed in tried.items()] if devices > 1 else []
+
+
+def plan_table(plans: list[TrainingPlan], notes: Sequence[str] = ()) -> str:
+    rows = [["", "step", "memory", "tokens/s", "MFU", "bound by"]]
     for number, one in enumerate(plans, 1):
         memory = with_prefix(one.peak_bytes, "B") + ("" if one.fits else " (does not fit)")
         rate = with_prefix(one.tokens_per_second, "").strip()
-        rows.append([str(number), with_prefix(one.step_seconds, "s"), memory, rate, f"{one.mfu:.1%}"])
+        rows.append([str(number), with_prefix(one.step_seconds, "s"), memory, rate, f"{one.mfu:.1%}", one.bound])
     flags = ["flags", *(f'--layout "{one.flags}"' for one in plans)]
     return "\n".join(
-        [*(f"{line}  {text}" for line, text in zip(aligned(rows, ""), flags)), "All figures are estimates."]
+        [*(f"{line}  {text}" for line, text in zip(aligned(rows, ""), flags)), *notes, "All figures are estimates."]
     )

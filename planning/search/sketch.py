@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,14 +12,16 @@ from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.computing import Computing
 from ...analysis.execution.order import Execution
 from ...analysis.execution.storage import buffer_spec
-from ...dialects.opdef.operation import Op, spec_of
+from ...analysis.layers import Layer, layer_names
+from ...dialects.opdef.operation import spec_of
 from ...dialects.pd_op import FlashAttnOp
 from ...dialects.pir import ExpertFfnOp
-from ...dialects.pir.module import inside, is_weight, programs_of
+from ...dialects.pir.module import body_ops, inside, is_weight, name_of, programs_of
 from ...transforms.dist_to_dense import lower
 from ...transforms.recompute.segments import selectively_kept
 from .layout import Layout
-from .stages import Price
+from .sampling import StandIns, crossing_bytes, layers_of, units_of, users_of_weights
+from .stages import Price, cut_by_cost
 
 # Estimates that only rank layouts, since every real price corrects them. `plan_search.py` checks the outcome.
 # Without `sp`, tensor parallelism leaves the norms and residuals whole: about a third of a layer's elementwise work.
@@ -36,14 +38,16 @@ _ACCUMULATING, _WIDENING = 3 * _WIDE, _LOW + _WIDE
 _UPDATING = 2 * (_WIDE + _STATE) + _WIDE + (_WIDE + _LOW) + _WIDE
 
 
-def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[[Op], str]) -> dict[str, Counter[str]]:
-    """For each part of a forward and backward pass on one device: its seconds, bytes and weights, by kind."""
+def _tallies(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled: bool) -> dict[int, Counter[str]]:
+    """For each unit of a forward and backward pass on one device: its seconds, bytes and weights, by kind."""
     computing = Computing(Execution(inside(programs_of(lower(step))[0])), compiled)
-    views, seconds, found = computing.views, computing.seconds(cluster, 0), dict[str, Counter[str]]()
+    units = units_of(computing.execution.ops, layers, layer_names(body_ops(step.body.block)))
+    users = users_of_weights(computing.execution.ops, units)
+    views, seconds, found = computing.views, computing.seconds(cluster, 0), defaultdict[int, Counter[str]](Counter)
     read = {views.owner(b) for op in computing.execution.ops if op.role == "backward" for b in views.read_by(op)}
     kept = selectively_kept([op for op in computing.execution.ops if op.role == "forward"])
-    for op in (op for op in computing.execution.ops if not op.definition.is_plumbing):
-        tally: Counter[str] = found.setdefault(part_of(op), Counter())
+    for op in (op for op in computing.execution.ops if not op.definition.is_plumbing and op.role != "optimize"):
+        tally = found[min(users.get(name_of(op), [0])) if is_weight(op) else units[op][1]]
         if op in seconds:
             kind = "products" if op.definition.is_product else "others"
             tally.update({f"{op.role} {kind}": seconds[op] - cluster.rates.launch})
@@ -62,6 +66,27 @@ def tallies(step: ModuleOp, cluster: Cluster, compiled: bool, part_of: Callable[
             tally["routed"] += spec_of(op.x).nbytes
             tally["experts"] += sum(spec_of(weight).size for weight in (op.up, op.down) if weight)
     return found
+
+
+def _seconds(tally: Counter[str]) -> float:
+    return sum(value for key, value in tally.items() if key.startswith(("forward", "backward")))
+
+
+def _times(tally: Counter[str], factor: float, but: Collection[str] = ()) -> Counter[str]:
+    return Counter({key: value if key in but else value * factor for key, value in tally.items()})
+
+
+def sketch_of(step: ModuleOp, stand_ins: StandIns, count: int, layout: Layout, cluster: Cluster) -> Sketch:
+    """Of a step for one device. Without stand-ins, it counts as so many equal layers."""
+    ops = body_ops(step.body.block)
+    layers, is_shared = layers_of(ops), ("weights", "tensors", "experts", "forward launches", "backward launches")
+    found = _tallies(step, layers, cluster, bool(layout.compiled))
+    units = [_times(found[unit], 1 / layout.micro_batch, is_shared) for unit in range(2 * len(layers) + 1)]
+    boundary = crossing_bytes(ops, units_of(ops, layers, layer_names(ops))) / layout.micro_batch
+    if not stand_ins:
+        return Sketch(cluster, boundary, [_times(sum(units, Counter()), 1 / count)] * count, Counter(), Counter())
+    own = {layer: units[2 * index + 1] for index, layer in enumerate(layers)}
+    return Sketch(cluster, boundary, [own[like] for _, like in stand_ins], sum(units[:-1:2], Counter()), units[-1])
 
 
 class _Part(NamedTuple):
@@ -86,8 +111,11 @@ class _Shares(NamedTuple):
 class Sketch:
     """The tallies are for one sequence. `boundary` is the bytes of what one layer hands to the next."""
 
-    def __init__(self, cluster: Cluster, boundary: float, layer: Counter[str], *ends: Counter[str]) -> None:
-        self.cluster, self.boundary, self.layer, self.ends = cluster, boundary, layer, ends
+    def __init__(self, cluster: Cluster, boundary: float, layers: Sequence[Counter[str]], *ends: Counter[str]) -> None:
+        self.cluster, self.boundary, self.ends = cluster, boundary, ends
+        self.layer = _times(sum(layers, Counter()), 1 / len(layers))
+        self.relative = [_seconds(tally) / (_seconds(self.layer) or 1) for tally in layers]
+        self._runs: dict[object, tuple[int, ...]] = {}
         self._parts: dict[object, list[_Part]] = {}
 
     def _gather(self, size: float, ranks: int, stride: int) -> float:
@@ -168,10 +196,12 @@ class Sketch:
             self._parts[key] = [self._part(tally, layout, is_merged) for tally in (self.layer, *self.ends)]
         return self._parts[key]
 
-    def ends_in_layers(self, recompute: str) -> tuple[float, ...]:
-        """What the embedding and the head cost."""
-        layer, *ends = self.parts(Layout(recompute=recompute), False)
-        return tuple(round(end.seconds / layer.seconds, 2) for end in ends)
+    def runs(self, stages: int, chunks: int, recompute: str) -> tuple[int, ...]:
+        if (stages, chunks, recompute) not in self._runs:
+            layer, *ends = self.parts(Layout(recompute=recompute), False)
+            costs = (end.seconds / layer.seconds for end in ends)
+            self._runs[stages, chunks, recompute] = cut_by_cost(self.relative, stages, chunks, *costs)
+        return self._runs[stages, chunks, recompute]
 
     def price(self, layout: Layout, runs: Sequence[float], micro_batches: int) -> Price:
         layer, embedding, head = self.parts(layout, micro_batches > 1)

@@ -1,10 +1,12 @@
-"""Prices a pipeline of any depth from what one layer, the embedding and the head cost."""
+"""Prices a pipeline of any depth from what each distinct layer, the embedding and the head cost."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from ...analysis.cost.cluster import Cluster
@@ -15,54 +17,107 @@ from ...transforms.pipeline.schedules import SCHEDULES
 from ...transforms.prune_ranks.transfers import with_transfers
 from .layout import Layout
 
+# Layers whose costs lie within this factor count as equal.
+_ALIKE = 1.15
+# The host bounds a step if the device waits for it for this share of the computing.
+STARVED = 0.1
+
 
 class Price(NamedTuple):
     step_seconds: float
     peak_bytes: int
     model_flops: float = 0.0
+    # What the rank's groups take on top.
+    reserved: int = 0
+    # Of the busiest rank's seconds: those that it computes, and those that it waits for its collectives.
+    computing: float = 0.0
+    communicating: float = 0.0
+    is_host_bound: bool = False
+
+    @property
+    def needed(self) -> int:
+        return self.peak_bytes + self.reserved
+
+    @property
+    def bound(self) -> str:
+        """What the time goes to."""
+        shares = {
+            "the host" if self.is_host_bound else "computing": self.computing,
+            "communication": self.communicating,
+            "the bubble": self.step_seconds - self.computing - self.communicating,
+        }
+        largest = sorted(shares.items(), key=lambda pair: -pair[1])
+        return ", ".join(
+            f"{name} {own / self.step_seconds:.0%}" for name, own in largest if own >= 0.05 * self.step_seconds
+        )
 
 
 class Cost(NamedTuple):
-    """What a part of the model costs one rank. Each figure grows in step with the layers."""
+    """What some layers cost one rank."""
 
     # Seconds for one micro-batch, and for the update before and after the stages share the gradients' norm.
     forward: float = 0.0
     backward: float = 0.0
     reducing: float = 0.0
     updating: float = 0.0
+    # Of the first two, what it waits for collectives, and what the device waits for the host.
+    exposed: float = 0.0
+    starved: float = 0.0
     # The FLOPs of one micro-batch, on all ranks of the stage.
     flops: float = 0.0
-    # Bytes: the variables, what forward keeps for backward, and what backward leaves for the update.
+    # Bytes: the variables, and what is held more after forward, after backward, and at the first weight's update.
     state: float = 0.0
     kept: float = 0.0
-    left: float = 0.0
-    # What the update holds on top when it reaches the first weight.
+    gained: float = 0.0
     reduced: float = 0.0
-    # What each phase takes for a moment. It does not grow with the layers.
-    forward_scratch: float = 0.0
-    backward_scratch: float = 0.0
-    update_scratch: float = 0.0
+    # The most that each phase holds above what it starts with. For the update, that is above `reduced`.
+    forward_peak: float = 0.0
+    backward_peak: float = 0.0
+    update_peak: float = 0.0
 
-    def plus(self, other: Cost, times: float = 1) -> Cost:
-        return Cost(*(own + times * added for own, added in zip(self, other)))
+    def then(self, later: Cost) -> Cost:
+        return Cost(
+            *map(operator.add, self[:-3], later[:-3]),
+            max(self.forward_peak, self.kept + later.forward_peak),
+            max(later.backward_peak, later.gained + self.backward_peak),
+            max(self.update_peak, later.update_peak),
+        )
 
 
 class Costs(NamedTuple):
-    # A chunk without layers, and what each of the three parts adds to it.
-    base: Cost
-    layer: Cost
+    # What comes before the first layer, each layer, and what follows the last.
     embedding: Cost
+    layers: Sequence[Cost]
     head: Cost
-    # The bytes that a rank sends to the next stage.
-    boundary: float = 0.0
-    # The seconds for which backward recomputes before it needs the next stage's gradient.
-    lead: float = 0.0
+    # What the head adds on a stage of its own, for a weight that it shares with the embedding, and that one's gradient.
+    tied: Cost
+    tied_bytes: float
+    # The bytes that a rank sends to the next stage, and the seconds that the receiver takes to gather them.
+    boundary: float
+    gathering: float
+    groups: int
 
-    def of(self, layers: int, is_first: bool, is_last: bool) -> Cost:
-        # The embedding's gradient takes the room that the chunk's layers have freed by then.
-        scratch = max(self.embedding.backward_scratch - layers * self.layer.kept, 0)
-        embedding = self.embedding._replace(backward_scratch=scratch)
-        return self.base.plus(self.layer, layers).plus(embedding, is_first).plus(self.head, is_last)
+    def chunks(self, runs: Sequence[int]) -> list[Cost]:
+        bounds = itertools.pairwise(itertools.accumulate(runs, initial=0))
+        found = [reduce(Cost.then, self.layers[start:stop], Cost()) for start, stop in bounds]
+        found[0] = self.embedding.then(found[0])
+        found[-1] = found[-1].then(self.head).then(self.tied if runs[1:] else Cost())
+        return found
+
+
+def cut_by_cost(layers: Sequence[float], stages: int, chunks: int, embedding: float, head: float) -> tuple[int, ...]:
+    """The layers of each chunk, from what each layer and the two ends cost."""
+    mean = sum(layers) / len(layers)
+    if max(layers) < _ALIKE * min(layers):
+        return balanced(len(layers), stages, chunks, round(embedding / mean, 2), round(head / mean, 2))
+    count, work = stages * chunks, list(itertools.accumulate(layers, initial=embedding))
+    cuts = [0]
+    for place in range(1, count):
+        done = work[cuts[-1]] if place > 1 else 0
+        target = done + (work[-1] + head - done) / (count - place + 1)
+        options = range(cuts[-1] + (place > 1), len(layers) - (count - place - 1) + 1)
+        cuts.append(min(options, key=lambda cut: abs(work[cut] - target)))
+    return tuple(stop - start for start, stop in itertools.pairwise([*cuts, len(layers)]))
 
 
 @bounded_cache
@@ -108,31 +163,43 @@ def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: b
         if kind in ("forward", "backward"):
             cost = chunks[int(place)]
             if kind == "forward":
-                held += cost.kept
-                peak = max(peak, held + cost.forward_scratch)
+                peak, held = max(peak, held + cost.forward_peak), held + cost.kept
             else:
-                peak = max(peak, held + max(cost.left - cost.kept, 0) + cost.backward_scratch)
-                held += cost.left * is_single - cost.kept
-    return max(peak, whole.state + whole.left + whole.reduced + whole.update_scratch)
+                peak, held = max(peak, held + cost.backward_peak), held + (cost.gained if is_single else -cost.kept)
+    return max(peak, whole.state + whole.kept + whole.gained + whole.reduced + whole.update_peak)
 
 
 @without_collection()
 def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batches: int, cluster: Cluster) -> Price:
     """It plays the schedule as `pir-report` does, with each job as one stretch of work."""
-    chunks = [costs.of(run, place == 0, place == len(runs) - 1) for place, run in enumerate(runs)]
-    wholes = [costs.of(sum(runs[s :: layout.pp]), s == 0, s == layout.pp - 1) for s in range(layout.pp)]
+    chunks = costs.chunks(runs)
+    wholes = [reduce(Cost.then, chunks[stage :: layout.pp]) for stage in range(layout.pp)]
     orders, channels = _jobs(layout, micro_batches)
     parts = {f"forward {place}": [Action(cost.forward)] for place, cost in enumerate(chunks)}
     parts |= {f"backward {place}": [Action(cost.backward)] for place, cost in enumerate(chunks)}
     for (sender, receiver), (sending, receiving) in channels.items():
         action = _transfer(cluster, layout, costs.boundary, sender[0], receiver[0])
         parts |= {sending: [action._replace(kind="send")], receiving: [action._replace(kind="recv", op=receiving)]}
-        kind, _, place = receiver[1].partition(" ")
-        (work,), lead = parts[receiver[1]], costs.lead * (kind == "backward" and runs[int(place)] > 0)
-        parts[receiver[1]] = [Action(lead, "wait", receiving), Action(work.computing - lead)]
+        parts[receiver[1]] = [Action(0.0, "wait", receiving), Action(costs.gathering), *parts[receiver[1]]]
     everyone = tuple(range(layout.pp))
-    updates = ([Action(cost.reducing, "call", members=everyone), Action(cost.updating)] for cost in wholes)
+    # The two stages of a tied weight swap its gradient.
+    swap = (
+        2 * _transfer(cluster, layout, costs.tied_bytes, 0, layout.pp - 1).seconds
+        if costs.tied_bytes and runs[1:]
+        else 0
+    )
+    updates = ([Action(cost.reducing, "call", None, swap, members=everyone), Action(cost.updating)] for cost in wholes)
     traces = [Trace([*jobs, Job("update", 0)], parts | {"update": own}) for jobs, own in zip(orders, updates)]
     seconds = max(timing.end for timing in play_traces(traces, cluster))
     peak = max(_peak(jobs, chunks, whole, micro_batches == 1) for jobs, whole in zip(orders, wholes))
-    return Price(seconds, int(peak), micro_batches * sum(cost.flops for cost in chunks))
+    busiest = max(wholes, key=lambda cost: cost.forward + cost.backward)
+    computing = micro_batches * (busiest.forward + busiest.backward - busiest.exposed) + busiest.updating
+    return Price(
+        seconds,
+        int(peak),
+        micro_batches * sum(cost.flops for cost in chunks),
+        (costs.groups + (layout.pp > 1)) * cluster.group_reserve,
+        computing,
+        micro_batches * busiest.exposed + busiest.reducing,
+        micro_batches * busiest.starved > STARVED * computing,
+    )

@@ -18,7 +18,8 @@ from ...transforms.tune_for_torch import TuneForTorch
 from ...transforms.zero import Zero
 from .layout import Layout
 
-TRAINING = (Backward(), Optimizer(kind="adamw", clip=1.0))
+OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
+TRAINING = (Backward(weighted=True), OPTIMIZER)
 
 
 def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:

@@ -20,6 +20,7 @@ from ...dialects.opdef.operation import ROLES, Op, is_list, producer, spec_of, u
 from ...dialects.opdef.values import to_attribute
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import (
+    MASTER_SUFFIX,
     body_ops,
     extend_startup,
     inputs_of,
@@ -183,5 +184,5 @@ def redirect(value: SSAValue, new: SSAValue, users: Callable[[Op], bool]) -> Non
 
 
 def master_of(editor: Editor, weight: Op) -> SSAValue:
-    spec, name = spec_of(weight.results[0]).with_dtype("float32"), f"{name_of(weight)}_fp32_master_0"
+    spec, name = spec_of(weight.results[0]).with_dtype("float32"), name_of(weight) + MASTER_SUFFIX
     return editor.variable(name, spec, editor.meshes.get(weight), weight.results[0], weight)

@@ -6,7 +6,8 @@ Every later pass then sees ordinary ops.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import Block, SSAValue
 
@@ -14,8 +15,8 @@ from ...analysis.slots import written_values
 from ...core.diagnostics import PirError
 from ...dialects.dist import DistReshapeOp, DtensorFromLocalOp, DtensorToLocalOp
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.pieces import sub_meshes
-from ...dialects.dist.placement import REPLICATE, OpDistAttr, TensorDistAttr
+from ...dialects.dist.pieces import cut_axes, sub_meshes
+from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, TensorDistAttr
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses, spec_of
@@ -63,8 +64,18 @@ def _pieces_of(mesh: Mesh, sides: Sequence[Spec]) -> list[Mesh]:
     return sub_meshes(mesh, axes)
 
 
+def _summed_axes(cast: Op) -> Collection[int]:
+    """Those along which Paddle adds up the ranks' gradients of a tile. Along the others it averages them."""
+    given = cast.attr("grad_dist_attr")
+    if isinstance(given, TensorDistAttr):
+        return [axis for axis, kind in given.partial_status.items() if kind == "sum"]
+    return [int(axis) for axis in re.findall(r"partial\((\d+),SUM\)", str(given))]
+
+
 class _Expansion:
     def __init__(self, ops: Sequence[Op]) -> None:
+        # In Paddle, each rank takes the whole gradient of a result, and `grad_dist_attr` says how theirs combine.
+        self.is_paddles = any("grad_dist_attr" in op.attributes for op in ops)
         self.sides = {op: _distributed_side(op) for op in ops if op.definition.is_tile_cast}
         # One sub-mesh for each set of ranks, whichever mesh it was cut from.
         self.meshes: dict[tuple[int, ...], Mesh] = {}
@@ -93,10 +104,24 @@ class _Expansion:
         meshes = [self.meshes.setdefault(part.ranks, part) for part in parts]
         return Cut(whole, [whole.largest_tile.with_dist(TensorDistAttr.replicated(mesh)) for mesh in meshes])
 
+    def scale_gradient(self, cast: Op, cut: Cut) -> None:
+        """From the true derivative to Paddle's."""
+        whole, factor = cut.whole.placed, 1.0
+        apart = cut_axes(whole.mesh, cut.pieces[0].placed.mesh)
+        for axis, (ways, placement) in enumerate(zip(whole.mesh.shape, whole.placements)):
+            if placement.is_shard():
+                continue
+            if isinstance(cast, DtensorToLocalOp):
+                factor *= (1 if axis in apart else ways) / (1 if axis in _summed_axes(cast) else ways)
+            elif axis in apart and placement is not Partial():
+                factor *= ways
+        self.b.ops[-1].set_attr("gradient_scale", factor if self.is_paddles and factor != 1 else None)
+
     def split(self, op: Op) -> None:
         cut = self.cut(op)
         pieces = emit_cut(self.b, op.operand_values, cut, is_split=True)
         self.b.ops[-1].set_attr("stop_gradient", (True,) * len(pieces) if op.stops_gradient(0) else None)
+        self.scale_gradient(op, cut)
         self.copies[op.results[0]] = {spec_of(piece).placed.mesh: piece for piece in pieces}
 
     def join(self, op: Op) -> None:
@@ -107,6 +132,7 @@ class _Expansion:
             raise PirError("this tile was made on other ranks than those of the result's mesh", op)
         (whole,) = emit_cut(self.b, [copies[mesh] for mesh in meshes], cut, is_split=False)
         self.b.ops[-1].set_attr("stop_gradient", op.attr("stop_gradient"))
+        self.scale_gradient(op, cut)
         replace_uses(op.results[0], whole)
 
     def copy(self, op: Op) -> None:

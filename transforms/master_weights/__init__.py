@@ -61,7 +61,13 @@ class _Converter:
     def dtype_for(self, op: Op, tensors: list[SSAValue]) -> str:
         definition = op.definition
         is_exposed = definition.has_effect or definition.inplace or not self.pinned.isdisjoint(result_slots(op))
-        if op.role == "optimize" or is_exposed or op in self.for_update_only or "dtype" in definition.attrs:
+        if (
+            op.flag("in_float32")
+            or op.role == "optimize"
+            or is_exposed
+            or op in self.for_update_only
+            or "dtype" in definition.attrs
+        ):
             return "float32"
         if definition.precision == "low":
             return self.low
@@ -116,7 +122,9 @@ class _Converter:
 
 def to_mixed_precision(block: Block, low: str, initial_scale: float) -> None:
     editor = Editor(block)
-    updates = optimizer_ops(editor.ops, "master-weights")
+    updates = [
+        op for op in optimizer_ops(editor.ops, "master-weights") if "master_param" in op.definition.operand_index
+    ]
     for update in updates:
         dtype = spec_of(update.operand_values[0]).dtype
         if dtype in LOW and dtype != low:
@@ -135,9 +143,9 @@ def to_mixed_precision(block: Block, low: str, initial_scale: float) -> None:
 class MasterWeights(Pass):
     """Turns a float32 training step into mixed precision, with a float32 master for each trained weight.
 
-    Matrix products run in 16 bits. Reductions, norms, the loss and the update stay in float32, and other ops
-    take the widest of their operands' types. With f16, the loss is scaled dynamically, and an overflow on any
-    rank makes all ranks skip the update.
+    Matrix products run in 16 bits. Reductions, norms, the loss, the update and ops that are marked `in_float32` stay in
+    float32. Other ops take the widest of their operands' types. With f16, the loss is scaled dynamically, and an
+    overflow on any rank makes all ranks skip the update.
     """
 
     name = "master-weights"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Mapping
+from typing import cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from ...analysis.slots import result_slots
 from ...analysis.training import readers_of, users_of_op
@@ -13,11 +15,13 @@ from ...dialects import pd_op
 from ...dialects.dist.placement import REPLICATE, Placement, Shard, TensorDistAttr
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, replace_uses, spec_of
+from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
 from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
+from ...dialects.pir.module import is_weight, name_of
+from ...formats.stored_forms import as_attribute, strides_of, whole_piece
 from ..editing.editor import Editor
 from ..framework.hazards import drops_stop_gradient
 
@@ -72,28 +76,86 @@ def _chain_from(product: MatmulOp) -> list[Op]:
     return chain
 
 
-def unpack_projection(editor: Editor, weight: SSAValue, placed: TensorDistAttr) -> None:
-    """Makes one product for each part of a packed projection, such as that of queries, keys and values.
-
-    A tile of the packed weight lies across the parts, so this moves the weight where else the activations would move.
-    """
+def _packed(weight: SSAValue) -> tuple[list[Op], dict[SSAValue, int]] | None:
+    """For a projection that is cut up at once, as that of queries, keys and values: its chain, and its parts."""
     product, *others = readers_of(weight) or [None]
     if others or not isinstance(product, MatmulOp) or product.y is not weight or spec_of(weight).ndim != 2:
-        return
+        return None
     chain = _chain_from(product)
     packed = chain[-1].results[0]
     parts = _packed_parts(packed) if spec_of(packed).is_static and not chain[-1].stops_gradient(0) else {}
-    if not parts or any(map(is_overwritten, (*parts, *(op.results[0] for op in chain)))):
-        return
-    b, cutters = editor.after(chain[-1]), readers_of(packed)
+    return None if not parts or any(map(is_overwritten, (*parts, *(op.results[0] for op in chain)))) else (chain, parts)
+
+
+def _unpack(
+    editor: Editor, chain: list[Op], parts: Mapping[SSAValue, int], part_of: Callable[[Term, int, int, int], Term]
+) -> None:
+    """Makes one product for each part. `part_of` takes a weight or a bias, a dimension, a start and a size."""
+    product = cast(MatmulOp, chain[0])
+    b, cutters = editor.after(chain[-1]), readers_of(chain[-1].results[0])
     for part, start in parts.items():
         size = spec_of(part).shape[-1]
-        piece = Term(b, weight).part(int(not product.transpose_y), start, size)
-        spread = b.raw("dist.reshard", [piece.value], [piece.spec.with_dist(placed)]).results[0]
-        y = Term(b, b.matmul(product.x, spread, transpose_x=product.transpose_x, transpose_y=product.transpose_y))
+        piece = part_of(Term(b, product.y), int(not product.transpose_y), start, size)
+        y = Term(b, b.matmul(product.x, piece.value, transpose_x=product.transpose_x, transpose_y=product.transpose_y))
         for op in chain[1:]:
             shape = spec_of(op.results[0]).shape[:-1]
-            y = y + Term(b, op.y).part(0, start, size) if isinstance(op, AddOp) else y.view(*shape, size)
+            y = y + part_of(Term(b, op.y), 0, start, size) if isinstance(op, AddOp) else y.view(*shape, size)
         replace_uses(part, y.value)
     for op in (*cutters, *reversed(chain)):
         editor.remove(op)
+
+
+def unpack_projection(editor: Editor, weight: SSAValue, placed: TensorDistAttr) -> None:
+    """A tile of a packed weight lies across its parts, so this moves the weight where else the activations would."""
+
+    def moved(whole: Term, dim: int, start: int, size: int) -> Term:
+        piece = whole.part(dim, start, size)
+        spec = piece.spec.with_dist(placed)
+        return (
+            Term(piece.b, piece.b.raw("dist.reshard", [piece.value], [spec]).results[0]) if whole.ndim == 2 else piece
+        )
+
+    if found := _packed(weight):
+        _unpack(editor, *found, moved)
+
+
+def declare_parts(block: Block, is_kept: Callable[[str], bool]) -> None:
+    """Makes each part of a packed projection a weight of its own, `<name>:<start>`, so that nothing need move."""
+    editor = Editor(block)
+
+    def is_free(value: SSAValue) -> bool:
+        op = producer(value)
+        return (
+            is_weight(op)
+            and len(readers_of(value)) == 1
+            and "stored_as" not in op.attributes
+            and not is_kept(name_of(op))
+        )
+
+    def declared(whole: Term, dim: int, start: int, size: int) -> Term:
+        op, strides = producer(whole.value), strides_of(whole.shape)
+        shape = tuple(size if index == dim else n for index, n in enumerate(whole.shape))
+        piece = whole_piece(name_of(op), shape)._replace(
+            stored_shape=whole.shape, stored_strides=strides, stored_offset=start * strides[dim]
+        )
+        ways = ([piece._replace(key=key)] for key in (name_of(op), *op.attr("aliases", ())))
+        attrs = op.attributes | {
+            "parameter_name": f"{name_of(op)}:{start}",
+            "aliases": None,
+            "stored_as": as_attribute(*ways),
+        }
+        return Term(whole.b, editor.before(op).raw(op.name, [], [whole.spec.with_shape(shape)], attrs).results[0])
+
+    for weight in (op.results[0] for op in editor.ops if is_weight(op) and op not in editor.removed):
+        chain, parts = _packed(weight) or ([], {})
+        owners = [weight, *(op.y for op in chain if isinstance(op, AddOp))]
+        ends = sorted((start, start + spec_of(part).shape[-1]) for part, start in parts.items())
+        bounds = [0, *(end for _, end in ends)]
+        is_exact = (
+            parts and ends == list(itertools.pairwise(bounds)) and bounds[-1] == spec_of(chain[0].results[0]).shape[-1]
+        )
+        if is_exact and all(map(is_free, owners)) and not any(editor.setter_of(name_of(producer(v))) for v in owners):
+            _unpack(editor, chain, parts, declared)
+            for value in owners:
+                editor.remove(producer(value))
+    editor.finish()

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....core.tiles import box_at
+
 # It takes the rank, and the tensors that the jobs of its micro-batch hand on.
 Job = Callable[[Any, dict[Any, Any]], None]
+
+
+def as_tensor(array: Any) -> Tensor:
+    """PyTorch does not know NumPy's extension for bfloat16."""
+    if isinstance(array, Tensor):
+        return array.detach()
+    return torch.tensor(array.astype("float32") if array.dtype.name == "bfloat16" else array)
 
 
 class Layout(NamedTuple):
@@ -27,12 +36,7 @@ class Layout(NamedTuple):
         return [index // math.prod(self.mesh[axis + 1 :]) % ways for axis, ways in enumerate(self.mesh)]
 
     def box(self, rank: int) -> tuple[slice, ...]:
-        box = [range(size) for size in self.shape]
-        for ways, index, dim in zip(self.mesh, self.place(rank), self.placements):
-            if isinstance(dim, int):
-                count = -(-len(box[dim]) // ways)
-                box[dim] = box[dim][index * count : (index + 1) * count]
-        return tuple(slice(part.start, max(part.start, part.stop)) for part in box)
+        return tuple(slice(*bounds) for bounds in box_at(self.shape, self.mesh, self.placements, self.place(rank)))
 
     def tile_shape(self, rank: int) -> list[int]:
         return [part.stop - part.start for part in self.box(rank)]
@@ -44,31 +48,22 @@ class Layout(NamedTuple):
         if shape != self.shape and not math.prod(shape) == math.prod(self.shape) == 1:
             raise ValueError(f"'{name}' has shape {list(shape)}, but the program declares {list(self.shape)}")
         part = whole[self.box(rank)] if shape == self.shape and shape else whole[...]
-        part = part.detach() if isinstance(part, Tensor) else torch.tensor(part)
+        part = as_tensor(part)
         part = part if shape == self.shape else part.reshape(self.shape)[self.box(rank)]
-        if part.is_floating_point() and not (self.dtype.is_floating_point or self.dtype.is_complex):
+        is_whole = not (self.dtype.is_floating_point or self.dtype.is_complex)
+        # Floats of 8 bits come with scales.
+        if part.is_floating_point() and (is_whole or part.itemsize == 1):
             raise ValueError(f"'{name}' holds {part.dtype}, but the program declares {self.dtype}")
+        if is_whole and part.dtype != self.dtype and not torch.equal(part.to(self.dtype).long(), part.long()):
+            raise ValueError(f"'{name}' holds values that do not fit the declared {self.dtype}")
         for index, reduction in zip(self.place(rank), self.placements):
             if index and reduction in ("sum", "prod"):
                 part = torch.full_like(part, reduction == "prod")
         return part
 
-    def joined(self, tiles: Sequence[Tensor]) -> Tensor:
-        """From each rank's tile, with one more dimension in front."""
-        for ways, placement in reversed(list(zip(self.mesh, self.placements))):
-            groups = [list(tiles[start : start + ways]) for start in range(0, len(tiles), ways)]
-            if isinstance(placement, int):
-                tiles = [torch.cat(group, placement + 1) for group in groups]
-            elif placement is None:
-                tiles = [group[0] for group in groups]
-            else:
-                reduce = getattr(torch, {"avg": "mean", "max": "amax", "min": "amin"}.get(placement, placement))
-                tiles = [reduce(torch.stack(group), 0).to(self.dtype) for group in groups]
-        return tiles[0]
-
 
 class Variable(NamedTuple):
-    """`kind` is weight, buffer, state, or accumulator for one that is zero between updates.
+    """`kind` is weight, buffer, constant, state, rate, or accumulator for one that is zero between updates.
 
     For an output, it says whether each micro-batch or the update yields it.
     """
@@ -79,6 +74,24 @@ class Variable(NamedTuple):
     is_set_by_startup: bool = False
     # The variables from which startup derives it, as a master from its weight.
     sources: tuple[str, ...] = ()
+
+
+class Piece(NamedTuple):
+    """A tensor of a checkpoint, or `copies` of them with their numbers for a `*`, and what it holds of a variable.
+
+    The elements have `shape`. The strides and the offset say where they lie in the one, and in the other.
+    """
+
+    key: str
+    stored_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    stored_strides: tuple[int, ...]
+    stored_offset: int
+    strides: tuple[int, ...]
+    offset: int
+    copies: int = 1
+    # From one copy's offset to the next one's.
+    step: int = 0
 
 
 class Stage(NamedTuple):
@@ -108,3 +121,7 @@ class Plan(NamedTuple):
     outputs: Mapping[str, Variable]
     # From a rank to the elements, the shape and the dtype of each constant.
     constants: Callable[[Any], Sequence[tuple[Any, tuple[int, ...], torch.dtype]]]
+    # By a variable's name: its other names, the ways in which checkpoints hold it, and its float32 master.
+    aliases: Mapping[str, Sequence[str]]
+    stored: Mapping[str, Sequence[Sequence[Sequence[Any]]]]
+    masters: Mapping[str, str]

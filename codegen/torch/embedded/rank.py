@@ -12,12 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import Group, Started, as_bytes
+from .collectives import Group, Started, as_bytes, job_timeout
 from .plan import Layout, Plan, Stage, Variable
 
 
 class Rank:
-    def __init__(self, plan: Plan, device: torch.device, seed: int, compile: bool | str) -> None:
+    def __init__(self, plan: Plan, device: torch.device, seed: int, compile: bool | str, like: Rank | None) -> None:
+        """It shares the groups of `like`, and the memory of the variables and buckets that both have."""
+        self.handles: dict[tuple[int, ...], Any] = like.handles if like else {}
+        self.memory: dict[Any, Tensor] = like.memory if like else {}
         ranks = sorted(rank for stage in plan.stages for rank in stage.ranks)
         started = dist.get_world_size() if dist.is_initialized() else 1
         if started != len(ranks):
@@ -26,7 +29,7 @@ class Rank:
         self.processes = {rank: index for index, rank in enumerate(ranks)}
         self.number = ranks[dist.get_rank() if dist.is_initialized() else 0]
         self.world = Group(
-            dist.group.WORLD if started > 1 else None, range(started), self.processes[self.number], device
+            dist.group.WORLD if started > 1 else None, range(started), self.processes[self.number], device, "world"
         )
         self.groups = self._make_groups()
         self.stage = next(stage for stage in plan.stages if self.number in stage.ranks)
@@ -39,41 +42,49 @@ class Rank:
         self.micro_batch = 0
         self.inputs: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
-        self.settable = set(self.state)
         self.counts_steps = False
         self.functions: dict[Any, Any] = {}
-        self.sends: dict[int, tuple[Any, Tensor]] = {}
+        self.sends: dict[int, Started] = {}
 
     def _make_groups(self) -> dict[str, Group]:
         """Every process must make every group, in one order."""
-        handles, groups = dict[tuple[int, ...], Any](), {}
+        handles, groups = self.handles, {}
         for name, rings in self.plan.groups.items():
             for ring in rings:
                 processes = [self.processes[rank] for rank in ring]
                 key = tuple(sorted(processes))
                 if key not in handles:
-                    handles[key] = dist.new_group(list(key), group_desc=name) if len(key) > 1 else None
+                    handles[key] = dist.new_group(list(key), job_timeout(), group_desc=name) if len(key) > 1 else None
                 if self.number in ring:
-                    groups[name] = Group(handles[key], processes, ring.index(self.number), self.device)
+                    groups[name] = Group(handles[key], processes, ring.index(self.number), self.device, name)
         return groups
 
     def _allocate(self, stage: Stage) -> None:
-        own = ((key, v.layout) for key, v in self.plan.variables.items() if self.number in v.layout.ranks)
-        variables = {key: (layout.tile_shape(self.number), layout.dtype) for key, layout in own}
-        types = variables | {key: (shape, dtype) for key, shape, dtype in stage.gradients}
+        variables = {key: v for key, v in self.plan.variables.items() if self.number in v.layout.ranks}
+        types = {key: (tuple(v.layout.tile_shape(self.number)), v.layout.dtype) for key, v in variables.items()}
+        types |= {key: (shape, dtype) for key, shape, dtype in stage.gradients}
+        # What another program knows the same tensor by. Constants differ between programs.
+        labels: dict[str, Any] = {key: (key, *own) for key, own in types.items()}
+        labels |= {key: object() if v.kind == "constant" else (v.name, v.layout) for key, v in variables.items()}
+        self.settable = {key for key in variables if labels[key] not in self.memory}
         # For each member of a bucket: the bucket, and where it starts and ends there.
         self.places: dict[str, tuple[Tensor, int, int]] = {}
         self.spans: dict[Any, Tensor] = {}
+
+        def zeros(label: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            if label not in self.memory:
+                self.memory[label] = torch.zeros(shape, dtype=dtype, device=self.device)
+            return self.memory[label]
+
+        tensors: dict[str, Tensor] = {}
         for keys in stage.buckets:
             ends = list(itertools.accumulate(math.prod(types[key][0]) for key in keys))
-            bucket = torch.zeros(ends[-1], dtype=types[keys[0]][1], device=self.device)
-            self.places.update((key, (bucket, *bounds)) for key, bounds in zip(keys, itertools.pairwise([0, *ends])))
-        tensors = {
-            key: self.span(key, key, tuple(shape))
-            if key in self.places
-            else torch.zeros(shape, dtype=dtype, device=self.device)
-            for key, (shape, dtype) in types.items()
-        }
+            bucket = zeros(tuple(map(labels.get, keys)), ends[-1:], types[keys[0]][1])
+            for key, bounds in zip(keys, itertools.pairwise([0, *ends])):
+                self.places[key] = (bucket, *bounds)
+                tensors[key] = self.span(key, key, types[key][0])
+                self.memory.setdefault(labels[key], tensors[key])
+        tensors |= {key: zeros(labels[key], *types[key]) for key in types if key not in tensors}
         self.state, self.gradients = {key: tensors.pop(key) for key in variables}, tensors
 
     def span(self, first: str, last: str, shape: tuple[int, ...]) -> Tensor:
@@ -97,8 +108,10 @@ class Rank:
         powers = [self.state[key].reshape(()).double() for entry in self.stage.powers for key in entry[:2]]
         numbers, self.counts_steps = torch.stack(powers).tolist() if powers else [], True
         for (*_, beta1, beta2), first, second in zip(self.stage.powers, numbers[::2], numbers[1::2]):
-            steps = round(math.log(second, beta2)) if 0 < second < 1 and 0 < beta2 < 1 else 0
+            # The power of the smaller beta may have underflowed.
             pairs = (first, beta1), (second, beta2)
+            power, largest = pairs[beta2 >= beta1]
+            steps = round(math.log(power, largest)) if 0 < power < 1 and 0 < largest < 1 else 0
             self.counts_steps &= steps > 0 and all(
                 math.isclose(1 - x, 1 - beta**steps, rel_tol=1e-4) for x, beta in pairs
             )
@@ -139,17 +152,17 @@ class Rank:
     def send(self, x: Tensor, peer: int) -> None:
         """It returns at once, unless the peer has yet to take the tensor before."""
         if peer in self.sends:
-            self.sends.pop(peer)[0].wait()
+            self.sends.pop(peer).wait()
         data = as_bytes(x)
-        self.sends[peer] = dist.isend(data, self.processes[peer]), data
+        self.sends[peer] = Started(dist.isend(data, self.processes[peer]), lambda: data, f"the send to rank {peer}")
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Started:
         out = torch.empty(shape, dtype=dtype, device=self.device)
-        return Started(dist.irecv(as_bytes(out), self.processes[peer]), lambda: out)
+        return Started(dist.irecv(as_bytes(out), self.processes[peer]), lambda: out, f"the receive from rank {peer}")
 
     def finish_sends(self) -> None:
         while self.sends:
-            self.sends.popitem()[1][0].wait()
+            self.sends.popitem()[1].wait()
 
     def exchange(self, x: Any, shape: Sequence[int] | None, dtype: torch.dtype, moves: Sequence[Any]) -> Any:
         """Each move has a peer, the box that it takes of `x`, and the box that it fills of the result."""
@@ -166,18 +179,21 @@ class Rank:
         """`count` global tensors, on every rank. All ranks call this, with None if they hold no part."""
         if tiles is not None and len(layout.ranks) == self.world.size and set(layout.placements) == {None}:
             return tiles
-        padded = torch.zeros(count, *layout.tile_shape(layout.ranks[0]), dtype=layout.dtype, device=self.device)
-        if tiles is not None:
-            padded[tuple(map(slice, tiles.shape))] = tiles
-        everyones = (
-            self.world.all_gather(padded[None]).wait()
-            if padded.numel()
-            else padded.expand(self.world.size, *padded.shape)
+        # Each element has one rank that writes it. A partial's terms lie side by side.
+        pending = {axis: kind for axis, kind in enumerate(layout.placements) if isinstance(kind, str)}
+        terms = torch.zeros(
+            *(layout.mesh[axis] for axis in pending), count, *layout.shape, dtype=layout.dtype, device=self.device
         )
-        boxes = {
-            rank: (self.processes[rank], slice(None), *map(slice, layout.tile_shape(rank))) for rank in layout.ranks
-        }
-        return layout.joined([everyones[box] for box in boxes.values()])
+        if tiles is not None:
+            place = layout.place(self.number)
+            if not any(index for index, kind in zip(place, layout.placements) if kind is None):
+                terms[*(place[axis] for axis in pending), :, *layout.box(self.number)] = tiles
+        self.world.all_reduce(as_bytes(terms), "sum", reuse=True).wait()
+        for dim, kind in reversed(list(enumerate(pending.values()))):
+            terms = getattr(torch, {"avg": "mean", "max": "amax", "min": "amin"}.get(kind, kind))(terms, dim).to(
+                layout.dtype
+            )
+        return terms
 
 
 def _hashed(*numbers: int) -> int:

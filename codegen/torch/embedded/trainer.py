@@ -4,8 +4,8 @@
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
+from .checkpoints import Checkpoints, local_part
+from .collectives import scope
 from .graphs import CapturedStep, Tiles
 from .plan import Layout, Plan, Variable
 from .rank import Rank
+from .weights import Lookup, listed, opened_safetensors, put_part
 
 
 class Trainer:
@@ -27,9 +29,17 @@ class Trainer:
     plan: ClassVar[Plan]
 
     def __init__(
-        self, device: str | torch.device = "cpu", seed: int = 0, compile: bool | str = False, cuda_graph: bool = False
+        self,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        compile: bool | str = False,
+        cuda_graph: bool = False,
+        like: Trainer | None = None,
     ) -> None:
-        """Makes the groups and runs startup. `compile` may name a back end of `torch.compile`."""
+        """Makes the groups and runs startup. `compile` may name a back end of `torch.compile`.
+
+        `like` is a program for the same model and layout, but for other shapes. The two then share their variables.
+        """
         device = torch.device(device)
         if device.type == "cuda":
             index = (
@@ -40,16 +50,43 @@ class Trainer:
         needs_host = next((stage.needs_host for stage in self.plan.stages if stage.needs_host), None)
         if cuda_graph and (needs_host or device.type != "cuda"):
             raise ValueError(f"a CUDA graph cannot hold {needs_host or 'a step that runs on a CPU'}")
-        self.rank = Rank(self.plan, device, seed, compile)
+        self.rank = Rank(self.plan, device, seed, compile, like and like.rank)
         self.stage = self.rank.stage
         # By the variables that are fed, since those decide what a step copies.
         self.graphs: dict[Any, CapturedStep] | None = {} if cuda_graph else None
         # Counts of micro-batches: in all, and since the last update.
         self.done = self.accumulated = 0
+        # The updates so far, and the rows of the feeds that they and `accumulated` have taken.
+        self.updates = self.rows = 0
+        self.checkpoints: Checkpoints | None = None
+        # What the checkpoint that was resumed held besides the variables.
+        self.extra: Any = None
         self.unset = {variable.name for variable in self.plan.variables.values() if not variable.is_set_by_startup}
         self.meshes: dict[Any, Any] = {}
         self.stage.startup(self.rank, {})
         self._note_state()
+        if like is not None:
+            self.take_over(like)
+
+    @property
+    def rows_in_micro_batch(self) -> int:
+        return next((feed.layout.shape[0] for feed in self.plan.feeds.values() if feed.layout.shape), 1)
+
+    @torch.no_grad()
+    def take_over(self, other: Trainer) -> None:
+        """Goes on where a program that it is `like` has stopped. Only what they could not share is copied."""
+        theirs = {(v.name, v.layout): other.rank.state.get(key) for key, v in other.plan.variables.items()}
+        names = {name for name, _ in theirs}
+        for key, (name, layout, kind, *_) in self.plan.variables.items():
+            if name not in names or kind in ("constant", "accumulator"):
+                continue
+            if (name, layout) not in theirs:
+                raise ValueError(f"the two programs place '{name}' differently")
+            if (tile := theirs[name, layout]) is not None and tile.data_ptr() != self.rank.state[key].data_ptr():
+                self.rank.state[key].copy_(tile)
+            self.unset -= {name} - other.unset
+        self.done, self.updates, self.rows = other.done, other.updates, other.rows
+        self.rank.seed, self.rank.counts_steps = other.rank.seed, other.rank.counts_steps
 
     def _note_state(self) -> None:
         counted = self.rank.counts_steps
@@ -57,44 +94,63 @@ class Trainer:
         if self.graphs and counted != self.rank.counts_steps:
             self.graphs.clear()
 
-    def _set(self, name: str, whole: Any) -> None:
-        for key, (other, layout, *_) in self.plan.variables.items():
-            if other == name and key in self.rank.state:
+    @torch.no_grad()
+    def _set(self, given: Mapping[str, Any], rounds: bool) -> None:
+        masters = {} if rounds else {master: given[name] for name, master in self.plan.masters.items() if name in given}
+        given = {**masters, **given}
+        for key, (name, layout, *_) in self.plan.variables.items():
+            if name in given and key in self.rank.state:
+                whole = given[name]
                 is_paired = isinstance(whole, Tensor) and whole.is_complex() and not layout.dtype.is_complex
-                given = torch.view_as_real(whole) if is_paired else whole
-                self.rank.state[key].copy_(layout.tile(name, given, self.rank.number))
-        self.unset.discard(name)
-
-    def load(self, weights: Mapping[str, Any]) -> None:
-        """Takes global tensors by name, and keeps this rank's tiles. Masters follow their weights."""
-        given = {variable.name for variable in self.plan.variables.values() if variable.name in weights}
-        if len(weights) and not given:
-            raise KeyError(f"the program has none of these variables, such as '{next(iter(weights))}'")
-        for name in sorted(given):
-            self._set(name, weights[name])
+                self.rank.state[key].copy_(
+                    layout.tile(name, torch.view_as_real(whole) if is_paired else whole, self.rank.number)
+                )
+        self.unset -= given.keys()
+        variables = self.plan.variables.items()
         self.rank.settable = {
-            key for key, v in self.plan.variables.items() if v.name not in given and not given.isdisjoint(v.sources)
+            key for key, v in variables if v.name not in given and not given.keys().isdisjoint(v.sources)
         }
         self.stage.derive(self.rank, {})
         self._note_state()
 
-    def load_safetensors(self, path: str | os.PathLike[str]) -> None:
-        """From a file, or a folder of them. Each rank reads only its tiles.
+    def _lacking(self, given: Collection[str]) -> list[str]:
+        needed = (
+            v.name
+            for v in self.plan.variables.values()
+            if v.kind == "weight" or (v.kind == "buffer" and v.name in self.unset)
+        )
+        return [name for name in dict.fromkeys(needed) if name not in given]
 
-        A checkpoint of a base model fits a model with a head, whose names have one more part in front.
+    def load(self, weights: Mapping[str, Any], strict: bool = False, rounds: bool = True) -> list[str]:
+        """Takes global tensors by name, and keeps this rank's tiles. Returns the weights and buffers that they lack.
+
+        A master follows its 16-bit weight, or without `rounds` takes the tensor as it is given.
         """
-        from safetensors import safe_open
+        given = Lookup(self.plan, weights).variables(is_file=False)
+        if len(weights) and not given:
+            raise KeyError(f"the program has none of these variables, such as '{next(iter(weights))}'")
+        if (lacking := self._lacking(given)) and strict:
+            raise KeyError(f"the tensors lack {listed(lacking)}")
+        self._set(given, rounds)
+        return lacking
 
+    def load_safetensors(self, path: str | os.PathLike[str], strict: bool = True, rounds: bool = True) -> list[str]:
+        """As `load`, from a file or a folder of them. Each rank reads only its tiles."""
         with ExitStack() as stack:
-            paths = sorted(Path(path).glob("*.safetensors")) if Path(path).is_dir() else [path]
-            files = [stack.enter_context(safe_open(one, "pt")) for one in paths]
-            stored = {name: file.get_slice(name) for file in files for name in list(file.keys())}
-            names = [variable.name for variable in self.plan.variables.values()]
-            if stored.keys().isdisjoint(names):
-                stored = {name: stored[short] for name in names if (short := name.partition(".")[2]) in stored}
-            if not stored:
+            stored = opened_safetensors(Path(path), stack)
+            lookup = Lookup(self.plan, stored)
+            given = lookup.variables(is_file=True)
+            if not given:
                 raise KeyError(f"{path} holds none of the program's variables")
-            self.load(stored)
+            lookup.refuse_quantized()
+            for name, tensor in given.items():
+                is_packed = hasattr(tensor, "get_dtype") and tensor.get_dtype()[0] in "IU"
+                if is_packed and self.plan.variables[name].layout.dtype.is_floating_point:
+                    raise ValueError(f"'{name}' is stored as {tensor.get_dtype()}, so dequantize the checkpoint first")
+            if (lacking := self._lacking(given)) and strict:
+                raise KeyError(f"{path} lacks {listed(lacking)}; pass strict=False to load a part")
+            self._set(given, rounds)
+        return lacking
 
     def step(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         """One update. Feeds and outputs are global tensors, whose first axis counts micro-batches."""
@@ -116,10 +172,11 @@ class Trainer:
         needed = {feed.name for feed in self.plan.feeds.values()}
         lacking = sorted(name for name in needed | self.unset if name not in feeds)
         if lacking:
-            raise KeyError(
-                f"nothing has loaded or fed {', '.join(lacking[:5])}" + (", and others" if lacking[5:] else "")
-            )
-        return needed | {variable.name for variable in self.plan.variables.values() if variable.name in feeds}
+            raise KeyError(f"nothing has loaded or fed {listed(lacking)}")
+        fed = needed | {variable.name for variable in self.plan.variables.values() if variable.name in feeds}
+        if unread := [name for name in feeds if name not in fed]:
+            warnings.warn(f"the program does not read {listed(unread)}", stacklevel=3)
+        return fed
 
     @torch.no_grad()
     def run(
@@ -148,6 +205,8 @@ class Trainer:
             if report:
                 report(min(first + per_step, count))
         self.unset -= fed
+        self.updates += (self.accumulated + count) // per_step
+        self.rows += count * self.rows_in_micro_batch
         self.done, self.accumulated = self.done + count, (self.accumulated + count) % per_step
         return {name: torch.stack(own) for name, own in outputs.items()}
 
@@ -162,31 +221,43 @@ class Trainer:
                 rank.micro_batch, rank.inputs = done + index, partial(tiles, index)
                 for key in variables if is_update or index not in saved else ():
                     rank.state[key].copy_(rank.inputs(self.plan.variables[key]))
-                with record_function(job.__name__.removeprefix("run_")):
+                with scope(job.__name__.removeprefix("run_")):
                     job(rank, saved.setdefault(index, {}))
                 if last[index] == position:
                     del saved[index]
         rank.finish_sends()
         return {name: [own[index] for index in sorted(own)] for name, own in rank.outputs.items()}
 
-    def _whole(self, key: str) -> Tensor:
+    def whole(self, key: str) -> Tensor:
+        """A variable's global value. It takes no more memory than that."""
         tile = self.rank.state.get(key)
         return self.rank.whole(self.plan.variables[key].layout, None if tile is None else tile[None], 1)[0]
 
     def tensors(self, *kinds: str) -> Iterator[tuple[str, Tensor]]:
         """The global value of each variable of these kinds, one at a time."""
         for key, variable in self.plan.variables.items():
+            if {"rate": "state", "constant": "buffer"}.get(
+                variable.kind, variable.kind
+            ) in kinds and key == variable.name:
+                yield key, self.whole(key)
+
+    def trained(self, *kinds: str) -> Iterator[tuple[str, Tensor]]:
+        """As `tensors`, but a weight that has a master comes from that."""
+        for key, variable in self.plan.variables.items():
             if variable.kind in kinds and key == variable.name:
-                yield key, self._whole(key)
+                yield key, self.whole(self.plan.masters.get(key, key))
 
     @torch.no_grad()
     def copy_to(self, module: torch.nn.Module | None) -> None:
         """Puts the weights and buffers back into the model. A rank that needs no copy gives None."""
         targets = dict([*module.named_parameters(), *module.named_buffers()]) if module is not None else {}
-        for name, whole in self.tensors("weight", "buffer"):
-            if name in targets:
-                if targets[name].is_meta:
-                    raise ValueError(f"'{name}' is on the meta device, so call to_empty() first")
+        for name, whole in self.trained("weight", "buffer"):
+            owner = name if name in targets else name.rpartition(":")[0]
+            if owner in targets and targets[owner].is_meta:
+                raise ValueError(f"'{owner}' is on the meta device, so call to_empty() first")
+            if owner in targets and owner != name:
+                put_part(self.plan, name, whole, targets[owner])
+            elif owner in targets:
                 is_paired = targets[name].is_complex() and not whole.is_complex()
                 targets[name].copy_(torch.view_as_complex(whole) if is_paired else whole)
             elif module is not None and self.plan.variables[name].kind == "weight":
@@ -209,14 +280,14 @@ class Trainer:
             raise RuntimeError("a checkpoint can be made only after an update")
         state = {"@seed": torch.tensor(self.rank.seed), "@micro_batches": torch.tensor(self.done)}
         for key, (name, layout, kind, *_) in self.plan.variables.items():
-            if kind == "accumulator":
+            if kind == "accumulator" or (kind == "constant" and self.plan.variables[key].is_set_by_startup):
                 continue
             mesh, tile = (tuple(layout.ranks), layout.mesh), self.rank.state.get(key)
             if mesh not in self.meshes and dist.is_initialized():
                 processes = torch.tensor([self.rank.processes[rank] for rank in layout.ranks]).view(layout.mesh)
                 self.meshes[mesh] = DeviceMesh(self.rank.device.type, processes)
             if any(isinstance(placement, str) for placement in layout.placements):
-                whole = self._whole(key)
+                whole = self.whole(key)
                 tile = None if tile is None else whole[layout.box(self.rank.number)]
             if tile is not None and name not in state:
                 state[name] = self._distributed(layout, tile) if dist.is_initialized() else tile
@@ -227,11 +298,8 @@ class Trainer:
         for key, (name, layout, kind, *_) in self.plan.variables.items():
             if key in self.rank.state and kind == "accumulator":
                 self.rank.state[key].zero_()
-            elif key in self.rank.state:
-                tile, own = (
-                    state[name].to_local() if hasattr(state[name], "to_local") else state[name],
-                    self.rank.state[key],
-                )
+            elif key in self.rank.state and (name in state or kind not in ("constant", "rate")):
+                tile, own = local_part(state[name]), self.rank.state[key]
                 if tile.shape != own.shape:
                     raise ValueError(
                         f"'{name}' has another layout, so load the checkpoint into this program's state_dict()"
@@ -241,41 +309,50 @@ class Trainer:
                     if index and reduction in ("sum", "prod"):
                         own.fill_(reduction == "prod")
         self.rank.seed, self.done, self.accumulated = int(state["@seed"]), int(state["@micro_batches"]), 0
-        self.unset.clear()
+        self.updates, self.rows = self.done // self.plan.micro_batches, self.done * self.rows_in_micro_batch
+        self.unset &= {v.name for v in self.plan.variables.values() if v.kind == "constant" and v.name not in state}
         self._note_state()
 
-    def save(self, folder: str | os.PathLike[str], keep: int = 2) -> None:
-        """Writes a checkpoint into a folder that all ranks see. It counts only once all of it is there."""
-        import torch.distributed.checkpoint as checkpoints
+    def _checkpoints(self) -> Checkpoints:
+        self.checkpoints = self.checkpoints or Checkpoints()
+        return self.checkpoints
 
-        unfinished, is_first = Path(folder, "unfinished"), self.rank.world.index == 0
-        if is_first:
-            shutil.rmtree(unfinished, ignore_errors=True)
-        self._barrier()
-        checkpoints.save(self.state_dict(), checkpoint_id=unfinished, no_dist=not dist.is_initialized())
-        if is_first:
-            earlier = _checkpoints(folder)
-            unfinished.rename(Path(folder, f"checkpoint-{int(earlier[-1].name[11:]) + 1 if earlier else 1}"))
-            for old in earlier[: max(len(earlier) + 1 - keep, 0)]:
-                shutil.rmtree(old.rename(unfinished))
-        self._barrier()
+    def _names(self, *kinds: str) -> list[str]:
+        return list(dict.fromkeys(v.name for v in self.plan.variables.values() if v.kind in kinds))
+
+    def save(self, folder: str | os.PathLike[str], keep: int = 2, extra: Any = None, wait: bool = True) -> None:
+        """Writes a checkpoint into a folder that all ranks see. It counts only once all of it is there.
+
+        Without `wait`, it returns once the variables are copied, and the next `save` or `resume` waits for the files.
+        """
+        about = {"updates": self.updates, "rows": self.rows, "trained": self._names("weight", "state")}
+        self._checkpoints().save(Path(folder), self.state_dict(), about, extra, keep, wait)
 
     def resume(self, folder: str | os.PathLike[str]) -> bool:
-        """Loads the last checkpoint of the folder, whatever its layout. Returns whether there was one."""
-        import torch.distributed.checkpoint as checkpoints
-
-        found = _checkpoints(folder)
-        if found:
-            self.accumulated = 0
-            state = self.state_dict()
-            checkpoints.load(state, checkpoint_id=found[-1], no_dist=not dist.is_initialized())
-            self.load_state_dict(state)
-        return bool(found)
-
-    def _barrier(self) -> None:
-        self.rank.world.all_reduce(torch.zeros(1, device=self.rank.device), "sum").wait().item()
-
-
-def _checkpoints(folder: str | os.PathLike[str]) -> list[Path]:
-    found = [path for path in Path(folder).glob("checkpoint-*") if path.name[11:].isdecimal()]
-    return sorted(found, key=lambda path: int(path.name[11:]))
+        """Loads a checkpoint, or the last one of a folder, whatever its layout. Returns whether there was one."""
+        checkpoints = self._checkpoints()
+        path = checkpoints.latest(Path(folder))
+        if path is None:
+            return False
+        about, shapes = checkpoints.contents(path)
+        wanted = {v.name: v for v in self.plan.variables.values() if v.kind != "accumulator"}
+        # The rate is this program's, where it has one, and so are the constants.
+        own = {name for name, v in wanted.items() if v.kind in ("rate", "constant") and name not in self.unset}
+        faults = [f"it lacks '{name}'" for name in wanted if name not in shapes and name not in own]
+        faults += [
+            f"its '{name}' has another shape"
+            for name, v in wanted.items()
+            if name not in own and shapes.get(name, v.layout.shape) != v.layout.shape
+        ]
+        if self._names("rate"):
+            faults += [f"the program lacks its '{name}'" for name in about.get("trained", ()) if name not in wanted]
+        if faults:
+            raise ValueError(f"{path} is of another model, optimizer or precision: {listed(faults)}")
+        self.accumulated = 0
+        state = {name: tensor for name, tensor in self.state_dict().items() if name not in own}
+        self.extra = checkpoints.load(path, state)
+        self.load_state_dict(state)
+        if about:
+            self.updates, self.rows = about["updates"], about["rows"]
+            self.done = -(-self.rows // self.rows_in_micro_batch)
+        return True

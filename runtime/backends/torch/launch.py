@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 import runpy
@@ -19,6 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ....codegen.torch.export import write_torch_folder
 from ....codegen.torch.tables import Tables
 from ....core.diagnostics import PirError
+from ....core.extras import require_extra
 from ....dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
 from ....formats.arrays import storable, write_npz
 from ....kernels.dtypes import Array, numpy_dtype
@@ -70,8 +70,7 @@ def _join_job(folder: Path, job: Mapping[str, Any], params: Any, feeds: Any, rep
 
 
 def run_in_torch(module: ModuleOp, inputs: Inputs, device: str, variables: bool, report: Report) -> Result:
-    if importlib.util.find_spec("torch") is None:
-        raise PirError("this needs PyTorch", hint="install the extra: pip install '.[torch]'")
+    require_extra("torch")
     count = sum(len(ranks_of(program)) for program in programs_of(module))
     job = {"device": device, "micro_batches": inputs.micro_batches, "variables": variables, "processes": count}
     # PyTorch has no unsigned 64 bits.

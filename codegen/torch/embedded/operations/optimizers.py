@@ -44,6 +44,24 @@ def momentum_(
     )
 
 
+def momentum_direction_(
+    grad: Tensor, velocity: Tensor, skip_update: Tensor | None, mu: float, use_nesterov: bool
+) -> Tensor:
+    new = velocity.lerp(grad, 1 - mu)
+    velocity.copy_(new if skip_update is None else torch.where(skip_update.reshape(()), velocity, new))
+    return grad.lerp(new, mu) if use_nesterov else new
+
+
+def orthogonalize(x: Tensor, steps: int, coefficients: Sequence[float], epsilon: float) -> Tensor:
+    is_tall, (a, b, c) = x.shape[1] > x.shape[2], coefficients
+    x = x.mT if is_tall else x
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=epsilon)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
 def squared_norm(x: Tensor) -> Tensor:
     """A compiler fuses the square into the sum. Eagerly, the product is the one kernel."""
     flat = wide(x).flatten()
@@ -84,7 +102,8 @@ def adamw_(
         # The kernel divides the gradient by a scale, in place.
         inverse = torch.ones_like(rate, dtype=torch.float32) / factor if spends_grad else None
         grad = (grad if spends_grad or factor is None else grad * factor).to(exact.dtype).contiguous()
-        steps = beta2_pow.reshape(()).log().div_(math.log(beta2)).round_().float()
+        power = beta2_pow if beta2 >= beta1 else beta1_pow
+        steps = power.reshape(()).log().div_(math.log(max(beta1, beta2))).round_().float()
         options: Any = {"beta1": beta1, "beta2": beta2, "eps": epsilon, "amsgrad": amsgrad, "maximize": False}
         options |= {"grad_scale": inverse, "found_inf": None if skips is None else skips.float(), "weight_decay": decay}
         torch._fused_adamw_([exact], [grad], [moment1], [moment2], state[3:], [steps], lr=rate.float(), **options)
@@ -93,8 +112,8 @@ def adamw_(
         first = (wide(moment1) * beta1 + grad * (1 - beta1)).to(moment1.dtype)
         second = (wide(moment2) * beta2 + grad.square() * (1 - beta2)).to(moment2.dtype)
         largest = torch.maximum(state[3], second) if state[3:] else second
-        root = (wide(largest) / (1 - beta2_pow.reshape(()))).sqrt() + epsilon
-        weight = wide(exact) * (1 - rate * decay) - rate / (1 - beta1_pow.reshape(())) * first / root
+        root = (wide(largest) / (1 - beta2_pow.reshape(())).to(rate.dtype)).sqrt() + epsilon
+        weight = wide(exact) * (1 - rate * decay) - rate / (1 - beta1_pow.reshape(())).to(rate.dtype) * first / root
         for old, new in zip(state, (weight, first, second, largest)):
             old.copy_(new if skips is None else torch.where(skips, old, new))
     if exact is not param:

@@ -1,0 +1,112 @@
+"""Has `torch.export` trace a model, and refuses what the trace would freeze."""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.traceback import preserve_node_meta
+
+from ...core.diagnostics import PirError, nearest
+from .autograd import autograd_kept, refuse_hooks
+from .decompositions import decomposition_table
+from .experts import experts_kept_whole
+from .precision import float32_marked
+from .python_state import changes, python_state
+
+
+@contextmanager
+def _assignments_kept(model: Any) -> Iterator[None]:
+    """Export sees a buffer change only in place, so `self.buffer = new` becomes a last `copy_`."""
+    before = [(layer, name, old) for layer in model.modules() for name, old in layer.named_buffers(recurse=False)]
+    yield
+    updates = []
+    for layer, name, old in before:
+        if (new := getattr(layer, name)) is not old:
+            setattr(layer, name, old)
+            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise PirError(f"{type(layer).__name__} gives its buffer '{name}' another shape or dtype")
+            updates.append((old, new.detach().clone()))
+    for old, new in updates:
+        old.copy_(new)
+
+
+def _refuse_nested_data(batch: Mapping[str, Any]) -> None:
+    for key, value in batch.items():
+        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
+        if not torch.is_tensor(value) and any(arrays):
+            hint = "wrap the model in one that takes each tensor as an argument"
+            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
+
+
+def _named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any]:
+    """Beside a loss come the `others`, or for None all that are one number."""
+    if hasattr(result, "loss") and not isinstance(result, Mapping):
+        result = {name: getattr(result, name) for name in getattr(result, "_fields", None) or vars(result)} | {
+            "loss": result.loss
+        }
+    if isinstance(result, Mapping):
+        found = {key: value for key, value in result.items() if torch.is_tensor(value)}
+    elif torch.is_tensor(result) and result.ndim == 0:
+        found = {"loss": result}
+    else:
+        leaves = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(result))
+        found = {f"out{index or ''}": leaf for index, leaf in enumerate(leaves)}
+    for name in (name for name in others or () if name not in found):
+        raise PirError(f"the model has no output '{name}'", hint=nearest(name, found))
+    if "loss" not in found or found["loss"].ndim:
+        return found
+    names = [name for name, x in found.items() if x.ndim == 0] if others is None else others
+    return {name: found[name] for name in ("loss", *names)}
+
+
+class _Wrapper(torch.nn.Module):
+    """It returns only tensors."""
+
+    def __init__(self, model: Any, batch: Mapping[str, Any], others: Collection[str] | None, noted: Any) -> None:
+        super().__init__()
+        self.model = model
+
+        def forward(**tensors: Any) -> Any:
+            before = python_state(model)
+            with _assignments_kept(model), float32_marked(), autograd_kept():
+                found = _named_outputs(model(**{**batch, **tensors}), others)
+            noted(list(found), changes(before, python_state(model)))
+            return tuple(found.values())
+
+        self.call = forward
+
+    def forward(self, **tensors: Any) -> Any:
+        return self.call(**tensors)
+
+
+def exported(model: Any, batch: Mapping[str, Any], others: Collection[str] | None) -> tuple[Any, list[str]]:
+    """The graph, and the names of its outputs."""
+    refuse_hooks(model)
+    _refuse_nested_data(batch)
+    # New ones, since export takes two arguments that are one tensor for one input.
+    tensors = {key: torch.empty(x.shape, dtype=x.dtype) for key, x in batch.items() if torch.is_tensor(x)}
+    notes: list[tuple[list[str], list[str]]] = []
+    wrapper = _Wrapper(model, batch, others, lambda *note: notes.append(note))
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
+            with torch.enable_grad(), preserve_node_meta():
+                program = torch.export.export(wrapper, (), tensors, strict=False)
+                # What the first call sets and the second leaves is only a cache.
+                if notes[-1][1]:
+                    torch.export.export(wrapper, (), tensors, strict=False)
+            if frozen := notes[-1][1]:
+                hint = "draw with torch.rand, and count in a buffer"
+                raise PirError(
+                    f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze", hint=hint
+                )
+            return program.run_decompositions(decomposition_table(torch)), notes[0][0]
+    except PirError:
+        raise
+    except Exception as error:
+        raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error
