@@ -66,6 +66,7 @@ from .files import export_paddle, export_torch, load, load_arrays, parse, save, 
 from .importing import from_torch, import_torch_op
 from .passes import ops, rewrite
 from .tensor import Tensor
+from .training import parallelize
 
 __all__ = [
     "CSE",
@@ -151,6 +152,7 @@ __all__ = [
     "op_class",
     "ops",
     "option",
+    "parallelize",
     "parse",
     "plan",
     "plan_from_transformers",

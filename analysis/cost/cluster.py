@@ -84,7 +84,7 @@ def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, L
 
 
 _TABLES = ("device", "node", "network")
-_SHARES = ("efficiency", "attention_efficiency", "float32_share", "contention", "reserve")
+_SHARES = ("efficiency", "attention_efficiency", "contention", "reserve")
 _MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve", "group_reserve", "host", "runs_ahead")
 
 
@@ -102,7 +102,10 @@ def _cluster(name: str, device: dict[str, Any], node: dict[str, Any], network: d
 def _number(key: str, value: Any) -> float:
     if isinstance(value, str) and key.endswith(("memory", "bandwidth", "group_reserve")):
         value = parse_rate(value) if key.endswith("bandwidth") else parse_bytes(value)
-    lowest, highest = 0 if key in _MAY_BE_ZERO else 0.001 if key in _SHARES else 1, 1 if key in _SHARES else 1e30
+    lowest, highest = (
+        0 if key in _MAY_BE_ZERO else 0.001 if key in (*_SHARES, "float32_share") else 1,
+        1 if key in _SHARES else 1e30,
+    )
     is_whole = key in ("devices", "alignment", "runs_ahead")
     if not isinstance(value, int | float) or not lowest <= value <= highest or (is_whole and value % 1):
         raise PirError(f"{key} should be a number from {lowest} {'to 1' if key in _SHARES else 'up'}, not {value!r}")

@@ -154,13 +154,14 @@ class Program(Model):
 
         tensors: dict[str, Any] = {}
         feeds, rows = _feeds(ops), {"dp": Shard(0), "ep": Shard(0)}
+        seq = next((layout_of(op).shape[1] for op in feeds if layout_of(op).ndim > 1), None)
         for op in (op for op in feeds if layout_of(op).shape[0] == layout_of(feeds[0]).shape[0]):
-            has_sequence = layout_of(op).shape[1:2] == (self.seq,)
+            has_sequence = layout_of(op).shape[1:2] == (seq,)
             tensors[name_of(op)] = placed(**rows, cp=Shard(1) if has_sequence else REPLICATE)
         names = {value: name for name, ((_, value), *_) in tensor_names(ops).items()}
         for op, style in self._styles(ops).items() if layout.tp > 1 else ():
             tensors[name_of(producer(op.operand_values[1]))] = placed(tp=style)
-            if layout.sp and style == "rowwise" and spec_of(op.results[0]).shape[1:-1] == (self.seq,):
+            if layout.sp and style == "rowwise" and spec_of(op.results[0]).shape[1:-1] == (seq,):
                 tensors[names[op.results[0]]] = placed(**rows, cp=Shard(1), tp=Shard(1))
         for op in (op for op in ops if isinstance(op, ExpertFfnOp)):
             for value, style in ((op.up, "colwise"), (op.down, "rowwise")):
@@ -187,15 +188,20 @@ class Program(Model):
         others = (REPLICATE,) * (layout.mesh.ndim - 1)
         return Plan(plan.stages, {name: (*others, known.get(name, REPLICATE)) for name in names} | plan.tensors)
 
-    def placed(self, module: ModuleOp, layout: Layout) -> ModuleOp:
-        """Takes a fused program, and uses it up."""
-        block = module.body.block
-        apply_plan(block, self._pinned(module, self._plan(body_ops(block), layout), layout))
-        ops = body_ops(block)
+    @staticmethod
+    def mark_segments(module: ModuleOp, layout: Layout) -> None:
+        ops = body_ops(module.body.block)
         spans = {} if layout.recompute == "none" else marked_spans(ops) or layer_spans(ops)
         segments = {op: number for number, (first, last) in spans.items() for op in ops[first : last + 1]}
         for op in ops:
             op.set_attr("fwd_recompute_id", None if op.definition.declares else segments.get(op))
+
+    def placed(self, module: ModuleOp, layout: Layout) -> ModuleOp:
+        """Takes a fused program, and uses it up."""
+        block = module.body.block
+        apply_plan(block, self._pinned(module, self._plan(body_ops(block), layout), layout))
+        self.mark_segments(module, layout)
+        ops = body_ops(block)
         passes: list[Pass] = (
             [SplitContext()] if layout.cp > 1 and any(is_balanceable(op, layout.cp) for op in ops) else []
         )

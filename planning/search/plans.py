@@ -74,7 +74,7 @@ class TrainingPlan:
         return {"layout": self.layout} | {name: getattr(self, name) for name in _FIGURES}
 
 
-def _plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
+def priced_plan(model: Model, layout: Layout, price: Price) -> TrainingPlan:
     cluster, (seconds, peak, flops, *_) = model.cluster, price
     tokens, mfu = (
         model.global_batch * (model.tokens or 1),
@@ -97,12 +97,12 @@ def _exact(model: Model, layout: Layout) -> tuple[TrainingPlan, Price]:
     step = model.step(layout)
     module = lowered(step, layout, layout.micro_batches(model.global_batch))
     price = model.price_of(module)
-    return replace(_plan(model, layout, price), _programs=(step, module)), price
+    return replace(priced_plan(model, layout, price), _programs=(step, module)), price
 
 
 def _given(model: Model, layout: Layout, is_final: bool, exact: bool) -> TrainingPlan:
     def priced(one: Layout) -> TrainingPlan:
-        return _exact(model, one)[0] if exact else _plan(model, one, model.price(one))
+        return _exact(model, one)[0] if exact else priced_plan(model, one, model.price(one))
 
     wide, narrow = priced(layout), not is_final and model.narrowed(layout)
     return found if narrow and not wide.fits and (found := priced(narrow)).fits else wide
@@ -142,7 +142,7 @@ def _best(model: Model, layouts: list[Layout], fixed: Mapping[str, Any], top: in
         one_more = next((one for one in fitting[:top] if one not in made), None)
         is_quick = model.stand_ins and (len(made) + 1) * model.layers <= model.quick_layers
         if one_more is None or not (is_quick or (exact and one_more is fitting[0])):
-            return [made.get(one) or _plan(model, one, priced[one]) for one in fitting[:top]]
+            return [made.get(one) or priced_plan(model, one, priced[one]) for one in fitting[:top]]
         made[one_more], priced[one_more] = _exact(model, one_more)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ...dialects.pir.module import body_ops, programs_of
+from ...dialects.pir.module import body_ops, meshes_in, programs_of
 from ...transforms.backward import Backward
 from ...transforms.framework.base import Pass
 from ...transforms.framework.driver import transform
@@ -22,12 +22,18 @@ OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
 TRAINING = (Backward(weighted=True), OPTIMIZER)
 
 
+def sharding(step: ModuleOp, layout: Layout) -> list[Pass]:
+    """A plan file names its own axes, and `--zero` then finds the one that splits the batch."""
+    axes = [axis for axis in layout.mesh.names if axis != "tp"]
+    is_ours = all(set(axes) <= set(mesh.names) for mesh in meshes_in(body_ops(step.body.block)))
+    return [Zero(stage=layout.zero, axis=",".join(axes) if is_ours else None)] if layout.zero else []
+
+
 def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
     passes: list[Pass] = []
     if any("fwd_recompute_id" in op.attributes for op in body_ops(step.body.block)):
         passes.append(Recompute(selective=layout.recompute == "selective"))
-    if layout.zero:
-        passes.append(Zero(stage=layout.zero, axis=",".join(axis for axis in layout.mesh.names if axis != "tp")))
+    passes += sharding(step, layout)
     if micro_batches > 1:
         passes.append(GradientMerge(steps=micro_batches, wide=layout.accumulate == "f32"))
     if layout.pp > 1:

@@ -9,7 +9,7 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.operation import Op, is_list, producer, retype, spec_of
 from ...dialects.pd_op import AddNOp, CastOp, CheckFiniteAndUnscaleInplaceOp, FullLikeOp
-from ...dialects.pir.module import inputs_of, name_of
+from ...dialects.pir.module import inputs_of, is_weight, name_of
 from ..editing.editor import Editor, master_of
 from ..framework.base import Pass, option
 from .loss_scaling import add_loss_scaling, give_operand
@@ -35,6 +35,16 @@ class _Converter:
             if is_sum and all(user.role == "optimize" or user in self.for_update_only for user in users_of_op(op)):
                 self.for_update_only.add(op)
 
+    def narrow(self, weight: Op) -> None:
+        editor, param, name = self.editor, weight.results[0], name_of(weight)
+        if spec_of(param).dtype != "float32" or param in self.pinned:
+            return
+        retype(param, spec_of(param).with_dtype(self.low))
+        weight.set_attr("dtype", self.low if "dtype" in weight.attributes else None)
+        setter = editor.setter_of(name)
+        if setter is not None and spec_of(setter.operand_values[0]).dtype != self.low:
+            editor.initialise(name, editor.startup.cast(setter.operand_values[0], dtype=self.low), is_weight=True)
+
     def narrow_weight(self, update: Op) -> None:
         editor, param = self.editor, update.operand("param")
         assert param is not None
@@ -46,14 +56,8 @@ class _Converter:
         if update.operand("master_param") is not None or param in self.pinned or spec_of(param).dtype == "float64":
             return
         if param in self.movable:
-            retype(param, spec_of(param).with_dtype(self.low))
+            self.narrow(weight)
             retype(update.results[0], spec_of(update.results[0]) and spec_of(update.results[0]).with_dtype(self.low))
-            weight.set_attr("dtype", self.low if "dtype" in weight.attributes else None)
-            setter = editor.setter_of(name_of(weight))
-            if setter is not None and spec_of(setter.operand_values[0]).dtype != self.low:
-                editor.initialise(
-                    name_of(weight), editor.startup.cast(setter.operand_values[0], dtype=self.low), is_weight=True
-                )
         self.masters[param] = master_of(editor, weight)
         give_operand(editor, update, "master_param", self.masters[param])
         update.set_attr("multi_precision", True)
@@ -120,7 +124,7 @@ class _Converter:
                 retype(result, spec_of(result).with_dtype(dtype))
 
 
-def to_mixed_precision(block: Block, low: str, initial_scale: float) -> None:
+def to_mixed_precision(block: Block, low: str, initial_scale: float, frozen: bool = False) -> None:
     editor = Editor(block)
     updates = [
         op for op in optimizer_ops(editor.ops, "master-weights") if "master_param" in op.definition.operand_index
@@ -132,6 +136,8 @@ def to_mixed_precision(block: Block, low: str, initial_scale: float) -> None:
     converter = _Converter(editor, low)
     for update in updates:
         converter.narrow_weight(update)
+    for weight in filter(is_weight, editor.ops) if frozen else ():
+        converter.narrow(weight)
     for op in converter.computing:
         converter.convert(op)
     editor.finish()
@@ -153,6 +159,7 @@ class MasterWeights(Pass):
 
     dtype: str = option("bf16", "bf16 or f16")
     loss_scale: float = option(1024.0, "the first loss scale, for f16")
+    frozen: bool = option(False, "store the weights that are not trained in 16 bits too")
 
     def __post_init__(self) -> None:
         self.check(self.dtype.lower() in _DTYPES, f"dtype is bf16 or f16, not '{self.dtype}'")
@@ -160,4 +167,4 @@ class MasterWeights(Pass):
         self.check_float32("loss_scale")
 
     def run(self, module: ModuleOp) -> None:
-        to_mixed_precision(module.body.block, _DTYPES[self.dtype.lower()], self.loss_scale)
+        to_mixed_precision(module.body.block, _DTYPES[self.dtype.lower()], self.loss_scale, self.frozen)

@@ -63,6 +63,7 @@ class Trainer:
         self.extra: Any = None
         self.unset = {variable.name for variable in self.plan.variables.values() if not variable.is_set_by_startup}
         self.meshes: dict[Any, Any] = {}
+        self.rates = [key for key, variable in self.plan.variables.items() if variable.kind == "rate"]
         self.stage.startup(self.rank, {})
         self._note_state()
         if like is not None:
@@ -76,9 +77,9 @@ class Trainer:
     def take_over(self, other: Trainer) -> None:
         """Goes on where a program that it is `like` has stopped. Only what they could not share is copied."""
         theirs = {(v.name, v.layout): other.rank.state.get(key) for key, v in other.plan.variables.items()}
-        names = {name for name, _ in theirs}
-        for key, (name, layout, kind, *_) in self.plan.variables.items():
-            if name not in names or kind in ("constant", "accumulator"):
+        names = {v.name for v in other.plan.variables.values() if v.kind not in ("constant", "accumulator")}
+        for key, (name, layout, *_) in self.plan.variables.items():
+            if name not in names:
                 continue
             if (name, layout) not in theirs:
                 raise ValueError(f"the two programs place '{name}' differently")
@@ -87,6 +88,7 @@ class Trainer:
             self.unset -= {name} - other.unset
         self.done, self.updates, self.rows = other.done, other.updates, other.rows
         self.rank.seed, self.rank.counts_steps = other.rank.seed, other.rank.counts_steps
+        self.checkpoints, self.meshes = other.checkpoints, other.meshes
 
     def _note_state(self) -> None:
         counted = self.rank.counts_steps
@@ -327,6 +329,10 @@ class Trainer:
         """
         about = {"updates": self.updates, "rows": self.rows, "trained": self._names("weight", "state")}
         self._checkpoints().save(Path(folder), self.state_dict(), about, extra, keep, wait)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is written."""
+        self._checkpoints().wait()
 
     def resume(self, folder: str | os.PathLike[str]) -> bool:
         """Loads a checkpoint, or the last one of a folder, whatever its layout. Returns whether there was one."""

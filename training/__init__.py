@@ -1,0 +1,1 @@
+"""`parallelize`: a model, an optimizer and a checkpoint in, steps out. It needs PyTorch."""

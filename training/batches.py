@@ -1,0 +1,186 @@
+"""Brings the ranks' batches to one shape, by padding that changes no number."""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.diagnostics import PirError, require
+from ..formats.torch.stored import pretrained_parts
+
+Shapes = dict[str, tuple[int, ...]]
+IGNORED = -100
+_SHORTEST = 16
+# What comes before one of these names tells the sequences of a batch apart, as in `decoder_input_ids`.
+_PER_TOKEN = re.compile(r"(.*?)(input_ids|inputs_embeds|attention_mask|labels|position_ids|token_type_ids)")
+
+
+@contextmanager
+def in_modes(modes: Mapping[Any, bool]) -> Iterator[None]:
+    """Whether each module trains."""
+    before = {module: module.training for module in modes}
+    try:
+        for module, trains in modes.items():
+            module.training = trains
+        yield
+    finally:
+        for module, trains in before.items():
+            module.training = trains
+
+
+def bucket_sizes() -> Iterator[int]:
+    """16, 24, 32, 48, ..."""
+    return (size for power in itertools.count() for size in (_SHORTEST << power, 3 * _SHORTEST << power >> 1))
+
+
+class Padding:
+    """Which dimensions of a model's batches may be padded, and with what."""
+
+    def __init__(self, model: Any, example: Mapping[str, Any]) -> None:
+        self.example = example
+        self.tensors = {key: x for key, x in example.items() if torch.is_tensor(x)}
+        parts = [part for _, part in pretrained_parts(model)]
+        configs = [part.config.get_text_config() for part in parts]
+        self.is_pair = any(getattr(part.config, "is_encoder_decoder", False) for part in parts)
+        self.longest = min(
+            filter(None, (getattr(c, "max_position_embeddings", None) for c in configs)), default=math.inf
+        )
+        self.token = next((c.pad_token_id for c in configs if getattr(c, "pad_token_id", None) is not None), 0)
+        self.sequences: dict[str, list[str]] = {}
+        for key, x in self.tensors.items():
+            if (found := _PER_TOKEN.fullmatch(key)) and x.ndim > 1 and (x.ndim == 2) != key.endswith("embeds"):
+                name = "decoder_" if self.is_pair and key == "labels" else found[1]
+                self.sequences.setdefault(name, []).append(key)
+        self.sequences = {name: keys for name, keys in self.sequences.items() if self._is_sequence(keys)}
+
+    def _is_sequence(self, keys: Collection[str]) -> bool:
+        """Its tensors agree in length, and no other tensor might belong to it."""
+        lengths = {self.tensors[key].shape[1] for key in keys}
+        others = (
+            x
+            for key, x in self.tensors.items()
+            if not _PER_TOKEN.fullmatch(key) or (x.ndim > 2) != key.endswith("embeds")
+        )
+        has_floats = any(self.tensors[key].is_floating_point() for key in keys if key.endswith("labels"))
+        return len(lengths) == 1 and not has_floats and not any(x.ndim > 1 and x.shape[-1] in lengths for x in others)
+
+    def padded(self, key: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if x.shape == shape:
+            return x
+        fill = IGNORED if key.endswith("labels") else self.token if key.endswith("input_ids") else 0
+        out = x.new_full(shape, fill)
+        if key.endswith("position_ids") and x.ndim == 2:
+            # As one more packed sequence.
+            out[:] = (torch.arange(shape[1], device=x.device) - x.shape[1]).clamp(min=0)
+        out[tuple(map(slice, x.shape))] = x
+        return out
+
+    def _is_harmless(self, model: Any, keys: Collection[str], dim: int) -> bool:
+        """Tries it on the example's first rows."""
+        device = next(model.parameters()).device
+        batch = {key: x[:2] if x.ndim else x for key, x in self.tensors.items()}
+        if dim and any(batch[key].shape[1] + 1 > self.longest for key in keys):
+            batch |= {key: batch[key][:, :-1] for key in keys}
+        longer = dict[str, Tensor]()
+        for key in keys:
+            shape = list(batch[key].shape)
+            shape[dim] = int(min(2 * shape[dim], self.longest if dim else math.inf))
+            longer[key] = self.padded(key, batch[key], tuple(shape))
+        with torch.no_grad(), in_modes(dict.fromkeys(model.modules(), False)):
+            results = [
+                model(**{**self.example, **{key: x.to(device) for key, x in one.items()}})
+                for one in (batch, batch | longer)
+            ]
+        first, second = (one["loss"] if isinstance(one, Mapping) else getattr(one, "loss", one) for one in results)
+        is_narrow = any(weight.itemsize == 2 for weight in model.parameters())
+        return bool(torch.isclose(first.float(), second.float(), rtol=1e-2 if is_narrow else 1e-5, atol=0))
+
+    def exact_kinds(self, model: Any) -> tuple[list[str], bool]:
+        """The sequences that may be padded, and whether rows with ignored labels may be added.
+
+        A model of `transformers` keeps to its conventions. Any other is tried, if it has its weights.
+        """
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        has_labels = any(key.endswith("labels") and not x.is_floating_point() for key, x in self.tensors.items())
+        if any(part is inner for _, part in pretrained_parts(model)):
+            marks = [module.is_causal for module in inner.modules() if hasattr(module, "is_causal")]
+            is_causal = type(inner).__name__.endswith(("CausalLM", "LMHeadModel")) and all(marks)
+            is_causal &= getattr(inner.config, "is_causal", True) and not getattr(
+                inner.config, "output_router_logits", False
+            )
+            names = [
+                n
+                for n in self.sequences
+                if f"{n}attention_mask" in self.tensors or is_causal or (self.is_pair and n == "decoder_")
+            ]
+            sees_all = getattr(inner.config, "output_router_logits", False) and "attention_mask" not in self.tensors
+            return names, has_labels and not sees_all
+        if any(x.is_meta for x in (*model.parameters(), *self.tensors.values())):
+            return [], False
+        names = [name for name, keys in self.sequences.items() if self._is_harmless(model, keys, 1)]
+        return names, has_labels and self._is_harmless(model, [key for key, x in self.tensors.items() if x.ndim], 0)
+
+    def bucket(self, name: str, length: int, multiple: int) -> int:
+        """The example's own length is one too, so batches of a fixed length are not padded."""
+        size = min(next(size for size in bucket_sizes() if size >= length), max(self.longest, length))
+        own = self.tensors[self.sequences[name][0]].shape[1]
+        size = own if length <= own < size else size
+        rounded = -(-size // multiple) * multiple
+        return int(rounded if rounded <= self.longest or size > self.longest else size)
+
+    def sizes_of(self, batch: Mapping[str, Any]) -> list[int]:
+        """Those of all its tensors, in a row. It must have the example's form."""
+        if batch.keys() != self.example.keys():
+            raise PirError(f"the batch has {', '.join(batch)}, but the example had {', '.join(self.example)}")
+        for key, like in self.example.items():
+            x = batch[key]
+            if key not in self.tensors:
+                require(not torch.is_tensor(x) and x == like, f"'{key}' is no tensor, so it must stay {like!r}")
+            elif not torch.is_tensor(x) or x.ndim != like.ndim:
+                raise PirError(f"'{key}' should be a tensor of {like.ndim} dimensions, as in the example")
+        require(
+            len({len(batch[key]) for key, x in self.tensors.items() if x.ndim}) == 1,
+            "the batch's tensors differ in their rows",
+        )
+        return [size for key in self.tensors for size in batch[key].shape]
+
+    def shapes_from(self, sizes: Collection[int]) -> Shapes:
+        remaining = iter(sizes)
+        return {key: tuple(itertools.islice(remaining, x.ndim)) for key, x in self.tensors.items()}
+
+    def common_shapes(self, least: Shapes, most: Shapes, exact: Collection[str], multiple: int) -> Shapes:
+        """Without their rows."""
+        shapes = {key: shape[1:] for key, shape in most.items()}
+        padded = {key: name for name in exact for key in self.sequences[name]}
+        for key, shape in shapes.items():
+            skipped = 2 if key in padded else 1
+            if least[key][skipped:] != most[key][skipped:]:
+                hint = "pad it to one shape yourself, or give an attention_mask and labels that ignore the padding"
+                raise PirError(
+                    f"'{key}' has other sizes on other ranks, and padding it might change the loss", hint=hint
+                )
+            if key in padded:
+                lengths = {most[other][1] for other in self.sequences[padded[key]]}
+                require(len(lengths) == 1, f"{' and '.join(self.sequences[padded[key]])} differ in their lengths")
+                shapes[key] = (self.bucket(padded[key], shape[0], multiple), *shape[1:])
+        return shapes
+
+
+class OwnRows:
+    """Stands for a global tensor, of which this rank has, and is asked for, only its rows."""
+
+    def __init__(self, rows: Tensor, data_rank: int, data_ranks: int) -> None:
+        self.rows, self.first, self.shape = rows, data_rank * len(rows), (data_ranks * len(rows), *rows.shape[1:])
+
+    def __getitem__(self, box: Any) -> Tensor:
+        start, stop = box[0].start - self.first, box[0].stop - self.first
+        require(0 <= start <= stop <= len(self.rows), "the plan gives a rank rows that are not its own")
+        return self.rows[start:stop, *box[1:]]
