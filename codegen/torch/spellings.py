@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from ...analysis.execution.buckets import is_linear_layer
 from ...analysis.execution.views import is_scaled_by_reader, is_widened_by_reader, short_name
 from ...core.diagnostics import require
-from ...dialects.dist.tensors import wide
+from ...dialects.dist.tensors import LOW, wide
 from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
@@ -135,7 +135,11 @@ def _broadcast_gradient(a: Arguments) -> Spelt:
 @spells("scale")
 def _scale(a: Arguments) -> str:
     is_tensor = a.c.arguments["scale"] is NotConstant and a.out.is_float and not is_list(a.op.operand_values[1])
-    factor = f"{a.context.name(a.op.operand_values[1])}.reshape(())" if is_tensor else a.element("scale")
+    if is_tensor:
+        factor = f"{a.context.name(a.op.operand_values[1])}.reshape(())"
+    else:
+        # It is not rounded to 16 bits.
+        factor = a["scale"] if a.out.dtype in LOW else a.element("scale")
     factor = f"int({factor})" if a.c.arguments["scale"] is NotConstant and not is_fractional(a.out) else factor
     if a.c.bias:
         x = f"wide({a['x']})"

@@ -7,7 +7,11 @@ from typing import Any
 # PyTorch decomposes all other ops into its core set.
 _KEPT_WHOLE = (
     *("linear", "matmul", "baddbmm", "scaled_dot_product_attention", "layer_norm", "cross_entropy_loss"),
-    *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d"),
+    *("rms_norm", "silu", "softplus", "hardswish", "tril", "triu", "all", "detach", "adaptive_avg_pool1d", "bilinear"),
+    # The decompositions of these have other gradients than their kernels, at a kink or in saturation.
+    *("hardsigmoid", "celu", "_prelu_kernel", "sinc", "std.correction", "std_mean.correction", "_safe_softmax"),
+    *("binary_cross_entropy", "nll_loss_forward", "nll_loss2d_forward", "max_unpool2d", "max_unpool3d"),
+    *("xlogy.Tensor", "special_xlog1py.default", "special_entr"),
 )
 # Core ops for which PyTorch has a decomposition that it does not use by itself.
 _ALSO_DECOMPOSED = ("grid_sampler_2d", "affine_grid_generator", "tril_indices", "triu_indices")
@@ -16,8 +20,9 @@ _ALSO_DECOMPOSED = ("grid_sampler_2d", "affine_grid_generator", "tril_indices", 
 def decomposition_table(torch: Any) -> Any:
     table = torch.export.default_decompositions()
     for name in _KEPT_WHOLE:
+        name, *overloads = name.split(".")
         packet = getattr(torch.ops.aten, name)
-        for overload in packet.overloads():
+        for overload in overloads or packet.overloads():
             table.pop(getattr(packet, overload), None)
     table.update(torch._decomp.get_decompositions([getattr(torch.ops.aten, name).default for name in _ALSO_DECOMPOSED]))
     return table

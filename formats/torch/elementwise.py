@@ -1,13 +1,14 @@
-"""Elementwise `aten` ops, and reductions."""
+"""Elementwise `aten` ops."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.terms import Term
-from .table import Out, converts
+from .table import Out, converts, widened, with_slopes
 
 
 def _unary(ours: str) -> Any:
@@ -49,20 +50,17 @@ def _compared(ours: str) -> Any:
 
 for _name in (
     *("abs", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"),
-    *("sigmoid", "relu", "silu", "floor", "ceil", "atan", "erfc"),
+    *("sigmoid", "silu", "floor", "ceil", "atan", "erfc"),
 ):
     converts(_name)(_unary(_name))
-for _name in (
-    *("sign", "trunc", "log2", "log10", "hardswish"),
-    *("sinh", "cosh", "tan", "asin", "acos", "asinh", "acosh", "atanh"),
-):
+for _name in ("sign", "trunc", "log2", "log10", "sinh", "cosh", "tan", "atanh"):
     converts(_name)(_decomposed(_name))
 for _name in ("and", "or", "xor", "not"):
     converts(f"logical_{_name}")(_nary(f"logical_{_name}"))
     converts(f"bitwise_{_name}")(_nary(f"bitwise_{_name}"))
 converts("bitwise_left_shift", "__lshift__")(_binary("bitwise_left_shift"))
 converts("bitwise_right_shift", "__rshift__")(_binary("bitwise_right_shift"))
-for _name in ("remainder", "atan2", "fmax", "fmin", "copysign"):
+for _name in ("fmax", "fmin"):
     converts(_name)(_decomposed_binary(_name))
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less_than", "le": "less_equal", "gt": "greater_than"}
 for _name, _ours in (_COMPARISONS | {"ge": "greater_equal"}).items():
@@ -71,7 +69,9 @@ converts("maximum")(_binary("maximum"))
 converts("minimum")(_binary("minimum"))
 converts("hypot")(_binary("hypot"))
 converts("leaky_relu")(_decomposed("leaky_relu", "negative_slope"))
-converts("hardtanh")(_decomposed("hardtanh", "t_min", "t_max"))
+converts("relu")(lambda o, x: x.rectify() if x.spec.is_float else x.maximum(x.like(0)))
+converts("_prelu_kernel")(lambda o, x, slope: x * (x > 0).choose(1, slope))
+converts("copysign")(lambda o, x, y: _decomposed_binary("copysign")(o, o.term(x).abs(), y))
 converts("softplus")(_decomposed("softplus", "beta", "threshold"))
 converts("isnan")(lambda o, x: x.isnan())
 converts("isinf")(lambda o, x: x.isinf())
@@ -94,25 +94,55 @@ def subtract(o: Out, x: Any, y: Any, alpha: float) -> Term:
     return o.term(x) - (o.term(y) if alpha == 1 else o.term(y) * alpha)
 
 
+def _is_finer(o: Out, y: Any) -> bool:
+    """PyTorch does not round a scalar factor or divisor to 16 bits."""
+    return o.spec.dtype in LOW and (not isinstance(y, Term) or (not y.ndim and y.dtype != o.spec.dtype))
+
+
 @converts("mul")
 def multiply(o: Out, x: Any, y: Any) -> Term:
     if o.spec.is_float and not isinstance(y, Term):
-        # PyTorch does not round the number to 16 bits.
         return o.term(x).scale(float(y))
+    if _is_finer(o, y):
+        return widened(multiply)(o, x, y)
     return o.term(x).logical_and(o.term(y)) if o.spec.dtype == "bool" else o.term(x) * o.term(y)
 
 
 @converts("div")
 def divide(o: Out, x: Any, y: Any, rounding: str | None = None) -> Term:
-    x, y = o.term(x), o.term(y)
-    if rounding == "floor":
-        return x.raw("floor_divide", [x, y], [o.spec])
-    return x / y if rounding is None or not o.spec.is_float else (x / y).to("int64")
+    if rounding and o.spec.is_float:
+        return _rounded_quotient(o, x, y, rounding)
+    if _is_finer(o, y):
+        return widened(divide)(o, x, y) if isinstance(y, Term) or not y else o.term(x).scale(1 / y)
+    return _decomposed_binary("floor_divide")(o, x, y) if rounding == "floor" else o.term(x) / o.term(y)
+
+
+def _crosses_zero(rest: Term, y: Term) -> Term:
+    return rest.not_equal(y.like(0)).logical_and((rest < 0).logical_xor(y < 0))
+
+
+@widened
+def _rounded_quotient(o: Out, x: Any, y: Any, rounding: str) -> Term:
+    x, y = o.term(x).detached(), o.term(y).detached()
+    if rounding == "trunc":
+        return _decomposed("trunc")(o, x / y)
+    # By the remainder, since `x / y` may be rounded up to a whole number.
+    rest = x.fmod(y)
+    quotient = _decomposed("round")(o, (x - rest) / y)
+    overflows = y.equal(y.like(0)).logical_or((x / y).isinf().logical_and(x.isfinite()))
+    return overflows.choose(x / y, quotient - _crosses_zero(rest, y).to(x.dtype))
 
 
 @converts("fmod")
 def truncated_remainder(o: Out, x: Any, y: Any) -> Term:
-    return o.term(x) - o.term(divide(o, x, y, "trunc")) * o.term(y)
+    x, y = o.term(x), o.term(y)
+    return x.fmod(y) if o.spec.is_float else x - x / y * y
+
+
+@converts("remainder")
+def remainder(o: Out, x: Any, y: Any) -> Term:
+    rest, y = truncated_remainder(o, x, y), o.term(y)
+    return _crosses_zero(rest, y).choose(rest + y, rest)
 
 
 @converts("pow")
@@ -124,96 +154,90 @@ def power(o: Out, x: Any, y: Any) -> Term:
 
 @converts("clamp")
 def clamp(o: Out, x: Term, low: Any, high: Any) -> Term:
-    """At a bound, the gradient goes to `x`."""
+    """At a bound, the gradient goes to `x`. Where the bounds meet, `low` gets none."""
     x = o.term(x)
-    x = x if low is None else (x < o.term(low)).choose(o.term(low), x)
-    return x if high is None else (x > o.term(high)).choose(o.term(high), x)
+    if isinstance(low, Term) and isinstance(high, Term):
+        low = o.term(low).equal(o.term(high)).choose(low.detached(), low)
+    for bound, is_beyond in ((low, Term.__lt__), (high, Term.__gt__)):
+        if bound is not None:
+            wins = is_beyond(x, o.term(bound))
+            may_be_nan = bound.spec.is_float if isinstance(bound, Term) else math.isnan(bound)
+            x = (wins.logical_or(o.term(bound).isnan()) if may_be_nan else wins).choose(o.term(bound), x)
+    return x
+
+
+@converts("hardtanh")
+def hardtanh(o: Out, x: Term, low: float, high: float) -> Term:
+    """At a bound, there is no gradient."""
+    return x.less_equal(o.term(low)).choose(o.term(low), x.greater_equal(o.term(high)).choose(o.term(high), x))
+
+
+@converts("hardsigmoid")
+@widened
+def hardsigmoid(o: Out, x: Term) -> Term:
+    return (hardtanh(o, x, -3, 3) + 3) / 6
 
 
 @converts("elu")
+@widened
 def elu(o: Out, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
     return (x > 0).choose(x, ((x > 0).choose(0, x) * input_scale).expm1() * alpha) * scale
 
 
-def axes_of(x: Term, dims: int | Sequence[int] | None) -> list[int]:
-    return (
-        [dims]
-        if isinstance(dims, int) and x.ndim
-        else list(range(x.ndim) if isinstance(dims, int) else dims or range(x.ndim))
-    )
+converts("hardswish")(widened(lambda o, x: x * hardsigmoid(o, x)))
+converts("celu")(lambda o, x, alpha: elu(o, x, alpha, 1, 1 / alpha))
 
 
-def _reduction(ours: str) -> Any:
-    def convert(o: Out, x: Term, dims: Any = None) -> Term:
-        axes = axes_of(x, dims if isinstance(dims, int | Sequence) else None)
-        reduced = o.term(x).call(ours, o.term(x), axis=axes)
-        return reduced.view(*o.spec.shape)
-
-    return convert
-
-
-for _name, _ours in {"sum": "sum", "mean": "mean", "prod": "prod", "amax": "max", "amin": "min"}.items():
-    converts(_name)(_reduction(_ours))
-for _name in ("any", "all", "max.default", "min.default"):
-    converts(_name)(_reduction(_name.partition(".")[0]))
+@converts("sinc")
+@widened
+def sinc(o: Out, x: Term) -> Term:
+    """Near 0 the quotient's gradient cancels, so the series takes over."""
+    angle = o.term(x) * math.pi
+    is_small = angle.abs() < 0.01
+    square, large = is_small.choose(angle, 0).square(), is_small.choose(1, angle)
+    return is_small.choose(1 - square / 6 * (1 - square / 20), large.sin() / large)
 
 
-@converts("var.correction")
-def variance(o: Out, x: Term, dims: Sequence[int] | None, correction: float | None) -> Term:
-    axes = axes_of(x, dims)
-    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return ((x - x.mean(axes, keepdim=True)).square().sum(axes) / count).view(*o.spec.shape)
+def _inverse(name: str, slope: Callable[[Term], Term]) -> None:
+    def convert(o: Out, x: Term) -> Term:
+        return with_slopes(_decomposed(name)(o, x), (o.term(x), slope(o.term(x))))
+
+    converts(name)(widened(convert))
 
 
-@converts("var_mean.correction")
-def variance_and_mean(o: Out, x: Term, dims: Sequence[int] | None, correction: float | None) -> list[Term]:
-    return [variance(o, x, dims, correction), x.mean(axes_of(x, dims)).view(*o.spec.shape)]
+_inverse("asin", lambda x: (1 - x * x).rsqrt())
+_inverse("acos", lambda x: -(1 - x * x).rsqrt())
+_inverse("asinh", lambda x: (x * x + 1).rsqrt())
+_inverse("acosh", lambda x: (x * x - 1).rsqrt())
 
 
-@converts("linalg_vector_norm")
-def vector_norm(o: Out, x: Term, order: float, dims: Sequence[int] | None) -> Term:
-    axes = [axis % x.ndim for axis in axes_of(x, dims)]
-    kept = [dim for dim in range(x.ndim) if dim not in axes]
-    rows = o.term(x).permuted(*kept, *axes).view(*(x.shape[dim] for dim in kept), -1)
-    return x.raw("p_norm", [rows], [o.spec], porder=float(order), axis=len(kept), asvector=False)
+@converts("atan2")
+@widened
+def atan2(o: Out, y: Term, x: Term) -> Term:
+    y, x = o.term(y), o.term(x)
+    length = x * x + y * y
+    length = length.equal(x.like(0)).choose(math.inf, length)
+    return with_slopes(_decomposed_binary("atan2")(o, y, x), (y, x / length), (x, -y / length))
 
 
-@converts("_cdist_forward")
-def distances(o: Out, x: Term, y: Term, order: float) -> Term:
-    differences = x.view(*x.shape[:-1], 1, -1) - y.view(*y.shape[:-2], 1, *y.shape[-2:])
-    return vector_norm(o, differences, order, [-1])
+def _times_logarithm(name: str, pole: float) -> Any:
+    """0 times the logarithm is 0, and so is the slope by `x` where the logarithm is not finite."""
+
+    def convert(o: Out, x: Any, y: Any) -> Term:
+        x, y = o.term(x), o.term(y)
+        is_void = x.equal(x.like(0)).logical_and(y.less_equal(y.like(pole)).logical_or(y.isinf()))
+        return x * y.call(name, is_void.choose(pole + 1, y))
+
+    return widened(convert)
 
 
-def _position(o: Out, x: Term, dim: int | None, name: str) -> Term:
-    return x.call(name, x, dim or 0, flatten=dim is None, dtype="int64").view(*o.spec.shape)
+converts("xlogy")(_times_logarithm("log", 0))
+converts("special_xlog1py")(_times_logarithm("log1p", -1))
 
 
-def _extreme(name: str) -> Any:
-    def convert(o: Out, x: Term, dim: int) -> list[Term]:
-        position = _position(o, x, dim, name)
-        kept = [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
-        return [x.take_along_axis(position.view(*kept), axis=dim).view(*o.spec.shape), position]
-
-    return convert
-
-
-converts("argmax")(lambda o, x, dim: _position(o, x, dim, "argmax"))
-converts("argmin")(lambda o, x, dim: _position(o, x, dim, "argmin"))
-converts("max.dim")(_extreme("argmax"))
-converts("min.dim")(_extreme("argmin"))
-converts("cumsum")(lambda o, x, dim: o.term(x).cumsum(dim))
-
-
-def _with_positions(o: Out, x: Term, ours: str, **attrs: object) -> list[Term]:
-    op = o.b.raw(f"pd_op.{ours}", [x.value], [o.spec, o.spec.with_dtype("int64")], attrs)
-    return [Term(o.b, result) for result in op.results]
-
-
-_FORWARDS = {"exclusive": False, "reverse": False}
-converts("cumprod")(lambda o, x, dim: x.raw("cumprod", [o.term(x)], [o.spec], dim=dim, **_FORWARDS))
-converts("logcumsumexp")(lambda o, x, dim: x.raw("logcumsumexp", [x], [o.spec], axis=dim, flatten=False, **_FORWARDS))
-converts("cummax")(lambda o, x, dim: _with_positions(o, x, "cummax", axis=dim))
-converts("cummin")(lambda o, x, dim: _with_positions(o, x, "cummin", axis=dim))
-converts("median.dim")(lambda o, x, dim: _with_positions(o, x, "median", axis=(dim,), mode="min"))
-converts("median.default")(lambda o, x: _with_positions(o, x, "median", axis=(), mode="min")[0])
-converts("kthvalue")(lambda o, x, k, dim: _with_positions(o, x, "kthvalue", k=k, axis=dim))
+@converts("special_entr")
+@widened
+def entropy(o: Out, x: Term) -> Term:
+    x = o.term(x)
+    value = (x < 0).choose(-math.inf, x.equal(x.like(0)).choose(0, -x * x.log()))
+    return with_slopes(value, (x, -1 - x.log()))

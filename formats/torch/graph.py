@@ -17,13 +17,13 @@ from ...dialects.opdef.operation import location
 from ...dialects.opdef.terms import Term
 from ...dialects.opdef.values import to_attribute
 from ..frames import last_frame
-from . import elementwise, images, layers, movement, random
+from . import elementwise, images, layers, losses, movement, random, reductions
 from .complex import Complex, with_complex_operands
 from .control_flow import CONTROL_FLOW
 from .selection import Selection, from_selection, selection
 from .table import CONVERTERS, Out
 
-__all__ = ["Graph", "elementwise", "images", "layers", "movement", "position", "random"]
+__all__ = ["Graph", "elementwise", "images", "layers", "losses", "movement", "position", "random", "reductions"]
 
 
 def _dtype(tensor: Any) -> str:
@@ -100,7 +100,9 @@ class Graph:
 
     def convert(self, node: Any) -> None:
         at, expected = position(node), node.meta.get("val")
-        self.b.common = as_attributes({"struct_name": _layer(node)})
+        self.b.common = as_attributes(
+            {"struct_name": _layer(node), "in_float32": node.meta.get("custom", {}).get("in_float32")}
+        )
         self.b.location = location(to_attribute(at.file), at.line, 1) if at else self.b.location
         label = str(node.target)
         try:
@@ -160,7 +162,10 @@ class Graph:
         elif not (result := selection(name, args)):
             if convert is None:
                 raise PirError("there is no such op here")
-            result = convert(Out(self.b, _spec(expected[0] if is_list else expected)), *args)
+            out = Out(self.b, _spec(expected[0] if is_list else expected))
+            # No converter has to mind an empty result.
+            is_empty = not out.spec.size and not (is_list and any(one.numel() for one in expected))
+            result = self.stand_in(expected) if is_empty else convert(out, *args)
         return result if is_list or isinstance(result, Selection) else self.fitted(result, expected)
 
     @staticmethod

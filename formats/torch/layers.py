@@ -1,4 +1,4 @@
-"""`aten`'s products, norms, losses and attention."""
+"""`aten`'s products, norms and attention."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
-from ...dialects.dist.tensors import wide
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import attention
 from ...dialects.pd_op.normalization import batch_normalized
 from .movement import searchsorted
 from .table import Out, converts
 
-_NONE, _MEAN = 0, 1
 _BAG_MEAN, _BAG_MAX = 1, 2
 
 converts("mm", "bmm", "matmul")(lambda o, x, y: x.matmul(y))
@@ -25,6 +23,20 @@ converts("_log_softmax")(lambda o, x, dim: o.term(x).log_softmax(axis=dim))
 def linear(o: Out, x: Term, weight: Term, bias: Term | None) -> Term:
     product = x.matmul(weight, transpose_y=True)
     return product + bias if bias else product
+
+
+@converts("bilinear")
+def bilinear(o: Out, x: Term, y: Term, weight: Term, bias: Term | None) -> Term:
+    outputs, left, right = weight.shape
+    halves = x.matmul(weight.permuted(1, 0, 2).view(left, outputs * right)).view(*o.spec.shape, right)
+    product = halves.matmul(y.view(*y.shape, 1)).view(*o.spec.shape)
+    return product + bias if bias else product
+
+
+@converts("_safe_softmax")
+def safe_softmax(o: Out, x: Term, dim: int) -> Term:
+    is_blind = x.equal(x.like(-math.inf)).all(axis=[dim], keepdim=True)
+    return is_blind.choose(0, o.term(is_blind.choose(0, x)).softmax(axis=dim))
 
 
 @converts("addmm", "baddbmm")
@@ -76,7 +88,7 @@ def embedding_bag(
         zeros = Out(o.b, o.spec.with_shape([o.spec.shape[0], x.shape[1]])).filled(0)
         return zeros.put_along_axis(bags.view(-1, 1).broadcast(x.shape), x, axis=0, reduce="add")
 
-    total = summed(rows * (ones * shares.view(-1, 1) if shares else ones))
+    total = summed(counts.view(-1, 1).choose(rows * shares.view(-1, 1) if shares else rows, 0))
     return [total / summed(ones).maximum(ones.like(1)) if mode == _BAG_MEAN else total]
 
 
@@ -164,38 +176,6 @@ def scaled_dot_product(
     offset = 0 if is_causal and q.shape[-2] != k.shape[-2] else None
     attrs = {"dropout": p, "causal": is_causal, "query_offset": offset}
     return attention(folded(q), folded(k), folded(v), mask and folded(mask, True), scale, **attrs).view(*o.spec.shape)
-
-
-@converts("cross_entropy_loss")
-def cross_entropy(
-    o: Out, x: Term, target: Term, weight: Term | None, reduction: int, ignored: int, smoothing: float
-) -> Term:
-    axis = min(x.ndim - 1, 1)
-    classes, rows = x.shape[axis], [size for dim, size in enumerate(x.shape) if dim != axis]
-
-    def weighed(logs: Term) -> Term:
-        return logs * weight.along(axis, x.ndim) if weight else logs
-
-    if target.spec.is_float:
-        soft = target * (1 - smoothing) + smoothing / classes
-        losses, total = -(weighed(x.log_softmax(axis=axis)) * soft).sum([axis]), x.like(math.prod(rows))
-    else:
-        column, counts = target.view(*x.shape[:axis], 1, *x.shape[axis + 1 :]), target.not_equal(target.like(ignored))
-        losses, shares = (
-            x.cross_entropy_with_softmax(column, ignore_index=ignored, axis=axis)[1].view(*rows),
-            counts.to(x.dtype),
-        )
-        if weight:
-            shares = shares * weight.gather(counts.choose(target, 0).view(-1), 0).view(*rows)
-            losses = losses * shares
-        if smoothing:
-            spread = counts.choose(-weighed(x.log_softmax(axis=axis)).sum([axis]), 0)
-            losses = losses * (1 - smoothing) + spread * (smoothing / classes)
-        total = shares.to(wide(x.dtype)).sum([])
-    if reduction == _NONE:
-        return losses
-    summed = losses.to(wide(x.dtype)).sum([])
-    return summed / total.to(summed.dtype) if reduction == _MEAN else summed
 
 
 @converts("rms_norm")

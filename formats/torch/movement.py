@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ...core.diagnostics import require
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.shapes import broadcast_shapes
-from .table import Out, converts
+from .table import Out, along_a_dimension, converts
 
 converts("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")(lambda o, x: x.view(*o.spec.shape))
-converts("clone", "alias", "_to_copy", "contiguous", "lift_fresh_copy")(lambda o, x: o.term(x))
+converts("clone", "alias", "_to_copy", "contiguous", "lift_fresh_copy", "convert_element_type")(lambda o, x: o.term(x))
 converts("detach")(lambda o, x: x.detached())
 converts("copy")(lambda o, _, x: o.term(x).broadcast(o.spec.shape))
 converts("expand")(lambda o, x: x.broadcast(o.spec.shape))
@@ -23,8 +24,8 @@ converts("triu")(lambda o, x, diagonal: x.triu(diagonal=diagonal))
 converts("full", "full_like")(lambda o, _, value: o.filled(value))
 converts("scalar_tensor")(lambda o, value: o.filled(value))
 converts("empty", "empty_strided", "empty_permuted")(lambda o: o.filled(0))
-converts("index_select")(lambda o, x, dim, index: x.gather(index.view(-1), dim % x.ndim))
-converts("gather")(lambda o, x, dim, index: x.take_along_axis(index, axis=dim))
+converts("index_select")(along_a_dimension(lambda o, x, dim, index: x.gather(index, dim % x.ndim)))
+converts("gather")(along_a_dimension(lambda o, x, dim, index: x.take_along_axis(index, axis=dim)))
 
 
 @converts("arange.start_step")
@@ -123,13 +124,21 @@ def masked_scatter(o: Out, x: Term, mask: Term, source: Term) -> Term:
 
 
 def _scatter(reduce: str, include_self: bool = True) -> Any:
+    @along_a_dimension
     def convert(o: Out, x: Term, dim: int, index: Term, source: Any) -> Term:
+        if not index.spec.size:
+            return x
         values = o.term(source)
         for axis in range(values.ndim):
             values = values.part(axis, 0, index.shape[axis])
-        return x.put_along_axis(
-            index, values.broadcast(index.shape), axis=dim, reduce=reduce, include_self=include_self
-        )
+        values = values.broadcast(index.shape)
+        out = x.put_along_axis(index, values, axis=dim, reduce=reduce, include_self=include_self)
+        if include_self or reduce not in ("amax", "amin") or not x.spec.is_float:
+            return out
+        # An element that takes no part still counts among the ties that share the gradient.
+        old, new = (side.detached().take_along_axis(index, axis=dim) for side in (x, out))
+        rivals = old.equal(new).choose(old, -math.inf if reduce == "amax" else math.inf)
+        return x.put_along_axis(index, rivals, axis=dim).put_along_axis(index, values, axis=dim, reduce=reduce)
 
     return convert
 
@@ -147,6 +156,7 @@ converts("sort.stable")(lambda o, x, _, dim, descending: x.argsort(axis=dim, des
 
 
 @converts("topk")
+@along_a_dimension
 def topk(o: Out, x: Term, k: int, dim: int, largest: bool) -> list[Term]:
     return [part.part(dim, 0, k) for part in x.argsort(axis=dim, descending=largest, stable=True)]
 

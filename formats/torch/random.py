@@ -44,3 +44,10 @@ converts("randint_like.default")(lambda o, _, high: _integers(o, 0, high))
 converts("randint_like.low_dtype")(lambda o, _, low, high: _integers(o, low, high))
 converts("exponential")(lambda o, _, rate: (-_uniform(o, "float64")).log1p() / -rate)
 converts("randperm")(lambda o: _uniform(o, "float64").argsort(axis=0)[1])
+
+
+@converts("rrelu_with_noise_functional")
+def random_leaky_relu(o: Out, x: Term, _: Term, low: float, high: float, trains: bool) -> list[Term]:
+    slope = _uniform(o, x.dtype) * (high - low) + low if trains else o.term((low + high) / 2)
+    noise = (x > 0).choose(1, slope)
+    return [x * noise, noise]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
-from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tensors import Spec, wide
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.terms import Term
 
@@ -46,3 +47,34 @@ def converts(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def widened(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """For a converter of several steps. As in PyTorch's kernel, only the result is rounded to 16 bits."""
+
+    @wraps(converter)
+    def convert(o: Out, *args: Any) -> Any:
+        operands = (x.to(wide(x.dtype)) if isinstance(x, Term) and x.spec.is_float else x for x in args)
+        return converter(Out(o.b, o.spec.with_dtype(wide(o.spec.dtype))) if o.spec.is_float else o, *operands)
+
+    return convert
+
+
+def along_a_dimension(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch lets a scalar stand for a vector of one element, so that it has a dimension to name."""
+
+    @wraps(converter)
+    def convert(o: Out, *args: Any) -> Any:
+        if all(x.ndim for x in args if isinstance(x, Term)):
+            return converter(o, *args)
+        vectors = (x.view(1) if isinstance(x, Term) and not x.ndim else x for x in args)
+        result = converter(Out(o.b, o.spec.with_shape(o.spec.shape or [1])), *vectors)
+        return [x.view(*o.spec.shape) for x in result] if isinstance(result, list) else result.view(*o.spec.shape)
+
+    return convert
+
+
+def with_slopes(value: Term, *pairs: tuple[Term, Term]) -> Term:
+    """`value` with these derivatives by these operands, where those of its steps would meet as 0 * inf."""
+    first, *rest = (x * slope.detached() for x, slope in pairs)
+    return value.detached().straight_through(sum(rest, first))

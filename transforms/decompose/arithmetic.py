@@ -35,6 +35,8 @@ def atan2(y: Term, x: Term) -> Term:
     y, x = (side if side.spec.is_float else side.to("float64") for side in (y, x))
     is_steep, half_turn = y.abs() > x.abs(), _is_negative(y).choose(y.like(-math.pi), math.pi)
     small, large = is_steep.choose(x, y), is_steep.choose(y, x)
+    # Two infinities lie on a diagonal.
+    small, large = [small.isinf().choose(side.clip(-1.0, 1.0), side) for side in (small, large)]
     angle = (small / large.equal(large.like(0)).choose(1, large)).atan()
     return is_steep.choose(half_turn / 2 - angle, _is_negative(x).choose(angle + half_turn, angle))
 
@@ -49,7 +51,7 @@ def _hypotenuse(x: Term) -> Term:
 def asinh(x: Term) -> Term:
     sign = (x < 0).choose(x.like(-1), 1)
     size = x * sign
-    return (size + size * (size / (_hypotenuse(size) + 1))).log1p() * sign
+    return x.isinf().choose(x, (size + size * (size / (_hypotenuse(size) + 1))).log1p() * sign)
 
 
 @decomposition("isclose")
