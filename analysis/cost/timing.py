@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op, producer
 from ...dialects.pir import WaitOp
@@ -16,10 +17,12 @@ from ..execution.matching import Meetings
 from ..execution.order import Execution
 from ..execution.rendezvous import Process, run_together
 from ..execution.timeline import Job, Span
+from ..sharding.reshard_plan import reshard_bytes
 from .cluster import Cluster
 from .computing import Computing
 
 _NOTHING = Spec((), "bool")
+_FEW_RANKS = 64
 
 
 class Action(NamedTuple):
@@ -56,10 +59,23 @@ class Timing(NamedTuple):
         return self.spans[-1].end if self.spans else 0.0
 
 
+def _exchanging_group(op: Op) -> Group | None:
+    """On a large mesh, an exchange counts as an all-to-all, since its messages grow with the square of the ranks."""
+    src, dst = op.attr("src"), op.attr("dst")
+    if src is None or src.placed.mesh is not dst.placed.mesh or len(src.placed.mesh.ranks) <= _FEW_RANKS:
+        return None
+    pairs = enumerate(zip(src.placed.placements, dst.placed.placements))
+    return Group(src.placed.mesh, tuple(axis for axis, (old, new) in pairs if old is not new))
+
+
 def communication_seconds(op: Op, program: Op, cluster: Cluster) -> float:
     kind, rank, rings = op.definition.communicates or "", ranks_of(program)[0], rings_of(program)
     if op.attr("group") is not None:
         return cluster.seconds(kind, received_bytes(op, rank, rings), op.attr("group"))
+    if group := _exchanging_group(op):
+        return cluster.seconds(
+            kind, reshard_bytes(op.attr("src").plain, op.attr("src").placed, op.attr("dst").placed), group
+        )
     events = events_of(op, rank, rings)
     if kind not in ("send", "recv", "exchange"):
         return cluster.seconds(kind, received_bytes(op, rank, rings), events[0].members)
@@ -72,7 +88,11 @@ def _communication(op: Op, program: Op, cluster: Cluster, meetings: Meetings) ->
     if kind != "send":
         kind = "call" if not op.flag("async_op") else "recv" if kind == "recv" else "start"
     rank, rings = ranks_of(program)[0], rings_of(program)
-    ranks = op.attr("group") or sorted({member for event in events_of(op, rank, rings) for member in event.members})
+    ranks = (
+        op.attr("group")
+        or _exchanging_group(op)
+        or sorted({member for event in events_of(op, rank, rings) for member in event.members})
+    )
     members = tuple(index for index in meetings.among(op, program) if index >= 0)
     return Action(0.0, kind, op, communication_seconds(op, program, cluster), cluster.nodes_of(ranks) > 1, members)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX
@@ -39,6 +40,14 @@ from .tiles import Offset
 
 class Ranks(tuple[int, ...]):
     """The ranks that share a program."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        # There may be a million.
+        return self._hash
 
 
 @irdl_attr_definition

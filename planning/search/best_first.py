@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...core.diagnostics import PirError
 from .layout import Layout
@@ -44,25 +44,23 @@ class _Search:
     def fitting_times(self) -> list[float]:
         return sorted(price.step_seconds for price in self.priced.values() if price.needed <= self.limit)
 
-    def known(self, layout: Layout) -> Price:
-        return self.priced.get(layout) or self.guesses.get(layout) or self.rough[layout]
-
-    def shortlist(self, layouts: Sequence[Layout]) -> None:
+    def shortlist(self, rough: Mapping[Layout, Price]) -> None:
         """Those that may fit, by time, and some of the smallest in case none of them does."""
-        rough = {layout: self.model.rough_price(layout) for layout in layouts}
         possible = sorted((one for one in rough if rough[one].needed < 1.3 * self.limit), key=rough.__getitem__)
         safe = [one for one in possible if rough[one].needed < 0.8 * self.limit]
         smallest = sorted(rough, key=lambda one: (rough[one].needed, rough[one].step_seconds))
         self.rough |= rough
         self.guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
         self.distances = dict.fromkeys(self.guesses, math.inf)
-        for anchor in self.priced:
-            self._correct_by(anchor)
 
     def most_promising(self, bound: float) -> Layout:
         """The fastest within a bound on the memory, or else the smallest."""
         guesses = self.guesses
-        return min(guesses, key=lambda one: (max(guesses[one].needed, bound), guesses[one].step_seconds))
+
+        def seconds(layout: Layout) -> float:
+            return guesses[layout].step_seconds * (1 + _NARROW_SAVING * (layout.accumulate != "f32"))
+
+        return min(guesses, key=lambda one: (max(guesses[one].needed, bound), seconds(one)))
 
     def price(self, layout: Layout) -> None:
         del self.guesses[layout]
@@ -97,30 +95,19 @@ def _explore(search: _Search, top: int) -> None:
         search.price(layout)
 
 
-def _explore_narrowed(search: _Search, layouts: Sequence[Layout]) -> None:
-    """Layouts that are fast but too large get a second chance, with 16-bit accumulators."""
-    limit, wide = search.limit, set(search.priced)
-    bar = min(search.fitting_times(), default=math.inf) * (1 - _NARROW_SAVING)
-    fast = (one for one in layouts if search.rough[one].step_seconds < bar)
-    too_large = (one for one in fast if limit < search.known(one).needed < 1.6 * limit)
-    search.shortlist(list(filter(None, map(search.model.narrowed, too_large))))
-    end = search.spent + search.model.budget / 4
-    while search.guesses and search.spent < end:
-        layout = search.most_promising(limit * _MEMORY_MARGIN)
-        guess = search.guesses[layout]
-        if guess.needed > limit * _MEMORY_MARGIN or guess.step_seconds > min([bar, *search.fitting_times()]):
-            break
-        search.price(layout)
-    search.priced = {one: price for one, price in search.priced.items() if one in wide or price.step_seconds < bar}
-
-
 def best_first(model: Model, layouts: Sequence[Layout], top: int, may_narrow: bool) -> dict[Layout, Price]:
     """The layouts that were priced. If none fits, they include the one that comes nearest."""
     search = _Search(model)
-    search.shortlist(layouts)
+    rough = {layout: model.rough_price(layout) for layout in layouts}
+    # Those that may be too large get a second chance, with 16-bit accumulators.
+    large = (one for one, price in rough.items() if may_narrow and 0.85 < price.needed / search.limit < 1.6)
+    narrowed = {one: model.rough_price(one) for one in filter(None, map(model.narrowed, large))}
+    search.shortlist(rough | narrowed)
     _explore(search, top)
     if not search.priced:
         raise search.failures[0]
-    if may_narrow:
-        _explore_narrowed(search, layouts)
-    return search.priced
+    wide = {one: price for one, price in search.priced.items() if one not in narrowed}
+    bar = min((price.step_seconds for price in wide.values() if price.needed <= search.limit), default=math.inf)
+    return wide | {
+        one: price for one, price in search.priced.items() if price.step_seconds < bar * (1 - _NARROW_SAVING)
+    }

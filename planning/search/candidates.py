@@ -15,6 +15,8 @@ from .model import Model
 
 # Beyond this, context parallelism is tried only while each rank keeps a long sequence.
 _USUAL_CP, _LONG = 8, 2048
+# A device is as busy as it gets with fewer tokens than this, and tensor parallelism is lost over more nodes.
+_MOST_TOKENS, _NODES_FOR_TP = 1 << 15, 4
 _MIXED = "the model mixes the rows of a batch, so micro-batches change its numbers; fix micro-batch to allow that"
 
 
@@ -50,14 +52,23 @@ def _shapes(model: Model, devices: int, fixed: Mapping[str, Any]) -> Iterator[La
     def options(key: str, values: Any) -> list[int]:
         return [fixed[key]] if key in fixed else list(values)
 
-    for tp, pp in itertools.product(*(options(key, _divisors(devices)) for key in ("tp", "pp"))):
+    def micro_batches(dp: int, ways: int) -> list[int]:
+        sizes = _divisors(max(model.global_batch // dp, 1))
+        return (
+            [n for n in sizes if n == 1 or model.mixes_rows or n * (model.tokens or 1) <= _MOST_TOKENS * ways]
+            if model.has_free_rows
+            else sizes
+        )
+
+    degrees = [n for n in _divisors(devices) if n <= _NODES_FOR_TP * model.cluster.devices_per_node or "dp" in fixed]
+    for tp, pp in itertools.product(options("tp", degrees), options("pp", _divisors(devices))):
         rest = max(devices // (tp * pp), 1)
         is_usual = ("dp" in fixed or n <= _USUAL_CP or n * _LONG <= (model.seq or 0) for n in _divisors(rest))
         for cp in options("cp", itertools.compress(_divisors(rest), is_usual)):
             dp = fixed.get("dp", max(rest // cp, 1))
             for ep, micro_batch, vpp in itertools.product(
                 options("ep", _divisors(dp)),
-                options("micro_batch", _divisors(max(model.global_batch // dp, 1))),
+                options("micro_batch", micro_batches(dp, tp * cp)),
                 options("vpp", _chunk_counts(model.layers, pp)),
             ):
                 yield Layout(

@@ -111,6 +111,7 @@ class Traced(Program):
         self.sampled, skipped = self._shallow(self.prime)
         super().__init__(self.sampled, None, cluster, global_batch, optimizer)
         self.batch, self.mixes_rows = DYNAMIC, _mixes_rows(self.sampled, self.prime)
+        self.has_free_rows = True
         stand_ins = list[tuple[Layer, Layer]]()
         for layer in layers_of(body_ops(self.sampled.body.block)):
             following = ((layer.family, number) for number in itertools.count(layer.number + 1))

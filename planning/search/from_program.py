@@ -92,6 +92,7 @@ class Program(Model):
             raise PirError("the program has no loss to train", hint="give it a scalar output named loss")
         # It is DYNAMIC where the search may choose it.
         self.batch = shapes[0][0]
+        self.has_free_rows = self.batch == DYNAMIC
         self.seq = seq or next((shape[1] for shape in shapes if len(shape) > 1 and shape[1] != DYNAMIC), None)
         if seq and not any(shape[1:2] in ((seq,), (DYNAMIC,)) for shape in shapes):
             raise UsageError(f"the program's inputs have no sequence of {seq}", hint="leave --seq out")

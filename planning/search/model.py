@@ -24,8 +24,8 @@ from .sketch import Sketch, sketch_of
 from .stages import STARVED, Costs, Price, pipeline_price
 from .training import lowered
 
-# To play so many jobs of a pipeline takes about as long as to lower a sample.
-_JOBS_IN_A_LOWERING = 8000
+# To play so many jobs of a pipeline, or to list so many ranks, takes about as long as to lower a sample.
+_JOBS_IN_A_LOWERING, _RANKS_IN_A_LOWERING = 8000, 2500
 
 
 class Model(ABC):
@@ -43,6 +43,8 @@ class Model(ABC):
     is_narrow = sends_parts = False
     # Whether micro-batches would change its numbers, as under batch norm.
     mixes_rows = False
+    # Whether the search may choose the rows of a micro-batch.
+    has_free_rows = True
 
     def __init__(self, cluster: Cluster, global_batch: int, optimizer: Pass) -> None:
         self.cluster, self.global_batch, self.optimizer = cluster, global_batch, optimizer
@@ -124,7 +126,9 @@ class Model(ABC):
     def cost_of_pricing(self, layout: Layout) -> float:
         """As a share of `budget`'s unit."""
         jobs = layout.micro_batches(self.global_batch) * layout.pp * layout.vpp
-        return (self._key(layout) not in self._costs) + jobs / _JOBS_IN_A_LOWERING
+        return (self._key(layout) not in self._costs) * (
+            1 + layout.stage_size / _RANKS_IN_A_LOWERING
+        ) + jobs / _JOBS_IN_A_LOWERING
 
     def verify_writable(self) -> None:  # noqa: B027
         """Raises an error if the model can be priced, but its program would have other numbers."""

@@ -4,6 +4,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError
 from ...dialects.dist.attributes import Ranks
+from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import Shard
 from ...dialects.dist.tensors import DYNAMIC, Kind, Spec, specs_of
 from ...dialects.opdef.operation import Op, kind_of, set_ops, walk
@@ -40,6 +41,7 @@ from .patterns import (
     RecordLayout,
 )
 from .placing import PlaceNewOp
+from .tiles import tile_sizes, uneven_splits
 
 __all__ = [
     "DistToDense",
@@ -73,7 +75,7 @@ def _distributed_specs(program: Op) -> dict[Spec, Op]:
 
 def _shape_classes(program: Op) -> list[list[int]]:
     """Ranks share a dense program only if all their local shapes agree, which uneven shards prevent."""
-    ranks, uneven = ranks_of(program), {}
+    ranks, uneven = ranks_of(program), dict[tuple[Mesh, tuple[int, ...], int], None]()
     for spec, op in _distributed_specs(program).items():
         dist = spec.placed
         if ranks[0] not in dist.mesh:
@@ -81,11 +83,11 @@ def _shape_classes(program: Op) -> list[list[int]]:
         for dim in {p.dim for ways, p in zip(dist.mesh.shape, dist.placements) if ways > 1 and isinstance(p, Shard)}:
             if spec.shape[dim] == DYNAMIC:
                 raise PirError(f"dimension {dim} of {spec} is both dynamic and sharded", op, "fix it with --set-shapes")
-            if spec.largest_tile.shape[dim] != spec.local(dist.mesh.ranks[-1]).shape[dim]:
-                uneven[dist.mesh, spec.shape[dim], tuple(p is Shard(dim) for p in dist.placements)] = spec, dim
+        uneven.update(dict.fromkeys(uneven_splits(spec)))
     classes: dict[tuple[int, ...], list[int]] = {}
-    for rank in ranks:
-        classes.setdefault(tuple(spec.local(rank).shape[dim] for spec, dim in uneven.values()), []).append(rank)
+    sizes = [map(tile_sizes(*split).__getitem__, ranks) for split in uneven]
+    for rank, *own in zip(ranks, *sizes):
+        classes.setdefault(tuple(own), []).append(rank)
     return list(classes.values())
 
 

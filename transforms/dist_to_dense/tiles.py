@@ -2,16 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from xdsl.ir import SSAValue
 
 from ...analysis.slots import members_of
+from ...core.caching import bounded_cache
+from ...core.tiles import piece
 from ...dialects.dist import DtensorFromLocalOp
-from ...dialects.dist.tensors import Kind, specs_of
+from ...dialects.dist.attributes import Ranks
+from ...dialects.dist.mesh import Mesh
+from ...dialects.dist.placement import splitting_axes
+from ...dialects.dist.tensors import Kind, Spec, specs_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, kind_of
 from ...dialects.pir.module import program_of, ranks_of, specs_in
+
+
+@lru_cache(32)
+def tile_sizes(mesh: Mesh, axes: tuple[int, ...], size: int) -> dict[int, int]:
+    """What each rank holds of a dimension that those axes split."""
+    bounds = {(): (0, size)}
+    for axis in axes:
+        ways = mesh.shape[axis]
+        bounds = {(*at, index): piece(*own, ways, index) for at, own in bounds.items() for index in range(ways)}
+    places = zip(*(map(operator.itemgetter(axis), mesh.coordinates.values()) for axis in axes))
+    return {rank: stop - start for rank, (start, stop) in zip(mesh.ranks, map(bounds.__getitem__, places))}
+
+
+def uneven_splits(spec: Spec) -> Iterator[tuple[Mesh, tuple[int, ...], int]]:
+    for dim, size in enumerate(() if spec.is_even else spec.shape):
+        axes = splitting_axes(spec.placed.placements, dim)
+        if axes and size % math.prod(spec.placed.mesh.shape[axis] for axis in axes):
+            yield spec.placed.mesh, tuple(axes), size
+
+
+@bounded_cache
+def _are_equal(ranks: Ranks, mesh: Mesh, axes: tuple[int, ...], size: int) -> bool:
+    return len(set(map(tile_sizes(mesh, axes, size).__getitem__, ranks))) == 1
 
 
 def rank_for(op: Op) -> int | None:
@@ -22,7 +53,7 @@ def rank_for(op: Op) -> int | None:
     ranks = ranks_of(program)
     for value in (*op.operand_values, *op.results):
         for spec in specs_of(kind_of(value)):
-            if not spec.is_even and any(spec.local(rank) is not spec.local(ranks[0]) for rank in ranks):
+            if not spec.is_even and not all(_are_equal(ranks, *split) for split in uneven_splits(spec)):
                 return None
     return ranks[0]
 
