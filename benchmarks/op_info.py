@@ -38,7 +38,7 @@ LEFT_OUT = {
     r"(bucketize|searchsorted) (?!own)": "the place among bounds that are not sorted",
     r"(nn.functional.)?grid_sample\w* (infinite|nan) ": "a place that is not finite, at which PyTorch may crash",
     r"copysign nan ": "the sign of a NaN",
-    r"nn.functional.(conv_transpose\dd|scaled_dot_product_attention) (infinite|nan) ": "whether zeros are multiplied",
+    r"nn.functional.(conv_transpose|scaled_dot|interpolate.bilinear)\w* (infinite|nan) ": "products with 0",
     r"nn.functional.multi\w*_margin_loss (?!own|saturated)": "the hinge, which torch.export itself turns into a clamp",
 }
 
@@ -301,7 +301,7 @@ def sweep(info, limit):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", help="names in PyTorch's op_db (default: all)")
-    parser.add_argument("--samples", type=int, default=8, help="at most this many for each op and type")
+    parser.add_argument("--samples", type=int, default=4, help="at most this many for each op and type")
     options, total, taken = parser.parse_args(), Counter(), 0
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)

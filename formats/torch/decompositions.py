@@ -12,6 +12,8 @@ _KEPT_WHOLE = (
     *("hardsigmoid", "celu", "_prelu_kernel", "sinc", "std.correction", "std_mean.correction", "_safe_softmax"),
     *("binary_cross_entropy", "nll_loss_forward", "nll_loss2d_forward", "max_unpool2d", "max_unpool3d"),
     *("xlogy.Tensor", "special_xlog1py.default", "special_entr"),
+    # These have no converter. Whole, they are refused by their own name, and bring no check of their result along.
+    *(f"linalg_{name}" for name in ("cholesky", "inv", "ldl_factor", "lu_factor", "solve")),
 )
 # Core ops for which PyTorch has a decomposition that it does not use by itself.
 _ALSO_DECOMPOSED = ("grid_sampler_2d", "affine_grid_generator", "tril_indices", "triu_indices")

@@ -31,9 +31,13 @@ def _dtype(tensor: Any) -> str:
     return dtype_named(str(tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype).removeprefix("torch."))
 
 
+def _is_static(tensor: Any) -> bool:
+    return hasattr(tensor, "shape") and all(isinstance(size, int) for size in tensor.shape)
+
+
 def _spec(tensor: Any) -> Spec:
     require(hasattr(tensor, "shape"), "it turns data into a Python number")
-    require(all(isinstance(size, int) for size in tensor.shape), "its size depends on the data")
+    require(_is_static(tensor), "its size depends on the data")
     return Spec(tuple(tensor.shape), _dtype(tensor))
 
 
@@ -119,8 +123,7 @@ class Graph:
         """Lets the ops after a missing one be tried too."""
         if isinstance(expected, tuple | list):
             return list(map(self.stand_in, expected))
-        is_static = hasattr(expected, "shape") and all(isinstance(size, int) for size in expected.shape)
-        zeros = Out(self.b, _spec(expected)).filled(0) if is_static else None
+        zeros = Out(self.b, _spec(expected)).filled(0) if _is_static(expected) else None
         return Complex(zeros, zeros) if zeros and expected.is_complex() else zeros
 
     def value_of(self, node: Any) -> Any:
@@ -137,6 +140,7 @@ class Graph:
         if node.target is operator.getitem:
             results, index = self.resolved(node.args)
             result = results[index] if index < len(results) else None
+            require(_is_static(expected), f"a result of {node.args[0].target} has a size that depends on the data")
             require(result, f"result {index} of {node.args[0].target} is not supported")
             return self.fitted(result, expected)
         if any(x.op == "get_attr" for x in node.all_input_nodes):

@@ -143,8 +143,18 @@ _convert_pooling(3)
 
 
 def _resized(o: Out, x: Term, method: str, is_aligned: bool, factors: Sequence[float] | None) -> Term:
+    scales = list(map(float, factors or (0, 0)))
+    for axis in (2, 3):
+        length, count = x.shape[axis], o.spec.shape[axis]
+        if count == 1 and method == "bilinear" and not is_aligned:
+            # A single element comes from the middle, where Paddle takes the first.
+            place = min(max((1 / scales[axis - 2] if factors else length) - 1, 0) / 2, length - 1)
+            x = x.part(axis, int(place), 1) * (1 - place % 1) + x.part(axis, math.ceil(place), 1) * (place % 1)
+        elif count == length or (count == 2 * length and method == "nearest"):
+            # For these sizes, PyTorch ignores the factor.
+            scales[axis - 2] = count / length
     attrs = {"interp_method": method, "align_corners": is_aligned, "align_mode": 0, "data_format": "NCHW"}
-    return x.raw(f"{method}_interp", [x], [o.spec], scale=tuple(map(float, factors or ())), **attrs)
+    return x.raw(f"{method}_interp", [x], [o.spec], scale=tuple(scales), **attrs)
 
 
 converts("upsample_bilinear2d.vec")(lambda o, x, _, aligned, factors: _resized(o, x, "bilinear", aligned, factors))

@@ -34,7 +34,11 @@ class Applied(torch.nn.Module):
         return results | {"total": sum(y.float().sum() for y in results.values())}
 
 
+IMAGE = [[[[1.0, 2.0, 4.0, 8.0], [3.0, 9.0, 5.0, 7.0], [6.0, 0.5, 2.5, 1.5]]]]
 EDGES = [
+    (lambda x: F.interpolate(x, size=1, mode="bilinear"), IMAGE, torch.float32),
+    (lambda x: F.interpolate(x, scale_factor=(1.2, 0.3), mode="bilinear"), IMAGE, torch.float32),
+    (lambda x: F.interpolate(x, scale_factor=(2.2, 1.2)), IMAGE, torch.float32),
     (lambda x: x / 2e5, [3e4, -7.0], torch.half),
     (lambda x: x * 2e5, [1e-3, 0.0], torch.half),
     (lambda x: x * torch.tensor(1e-9) + x / torch.tensor(1e6), [6e4, 500.0], torch.half),

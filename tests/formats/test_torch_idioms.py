@@ -209,6 +209,8 @@ def written_without_gradients(x):
         (function(torch.clone, lambda g, x: g + 0.1 * x), "not linear"),
         (function(torch.clone, lambda g, x: torch.ones_like(x)), "not linear"),
         (lambda x: x[x > 0].exp().sum(), "only the whole sum and mean"),
+        (lambda x: x.split((x[0, 0, :2] > 0).long().tolist())[1], "size that depends on the data"),
+        (lambda x: torch.linalg.inv(x[..., :6]), "linalg_inv"),
         (lambda x: torch.complex(x, x).exp().real, "complex"),
     ],
 )
