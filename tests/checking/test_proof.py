@@ -255,3 +255,20 @@ def test_writing_and_reading_at_indices_of_a_split_weight_that_is_updated(ways):
     b.output("loss", b.tanh(written).sum() + b.take_along_axis(w, ids, axis=0).sum())
     step = api.transform(b.build(), api.Backward(), api.Optimizer())
     assert api.check(step, api.lower(step), prove=True).proved
+
+
+def test_close_constants_differ_and_the_verdict_names_what_it_trusts():
+    forward = api.load(ROOT / "examples" / "mlp.mlir")
+    step, other = (api.transform(forward, api.Backward(), api.Optimizer(beta2=b)) for b in (0.999999, 0.9999994))
+    assert "not proved" in refusal(step, api.lower(other)).message
+    assert "trusts" not in api.check(step, api.lower(step), prove=True).proved
+    narrow = api.lower(api.transform(step, "master-weights{dtype=f16}"))
+    assert "trusts that no gradient overflows" in api.check(step, narrow, prove=True).proved
+
+
+def test_a_program_whose_startup_is_gone_is_not_proved():
+    step = api.transform(api.load(ROOT / "examples" / "mlp.mlir"), "backward,optimizer")
+    ranks = api.lower(step)
+    for op in [op for op in ranks.walk() if op.name == "pir.startup"]:
+        op.detach()
+    assert "startup" in str(refusal(step, ranks))

@@ -84,3 +84,29 @@ def test_draws_follow_paddles_distributions(tmp_path):
     for ours, theirs in zip(result.outputs.values(), Draws()(paddle.to_tensor(x)), strict=True):
         (values, counts), expected = (np.unique(side, return_counts=True) for side in (ours, theirs.numpy()))
         assert values.tolist() == expected[0].tolist() and counts == pytest.approx(expected[1], rel=0.1)
+
+
+def hooked(y):
+    y.register_hook(lambda gradient: 2 * gradient)
+    return y.sum()
+
+
+def stopped_late(y):
+    total = y.sum()
+    y.stop_gradient = True
+    return total + y.mean()
+
+
+class Ending(paddle.nn.Layer):
+    def __init__(self, ending):
+        super().__init__()
+        self.linear, self.ending = paddle.nn.Linear(2, 2), ending
+
+    def forward(self, x):
+        return self.ending(self.linear(x))
+
+
+@pytest.mark.parametrize(("ending", "message"), [(hooked, "hook"), (stopped_late, "stop_gradient")])
+def test_what_a_trace_gets_wrong_of_autograd_is_refused(ending, message):
+    with pytest.raises(api.PirError, match=message):
+        api.from_paddle(Ending(ending), {"x": [2, 2]})

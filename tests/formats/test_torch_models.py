@@ -159,7 +159,7 @@ def test_idioms_match_pytorch(tmp_path):
     assert "frozen.weight@GRAD" not in api.to_text(lowered)
 
 
-def test_a_tied_bfloat16_model_on_the_meta_device_has_one_weight_and_no_values(shared):
+def test_a_tied_bfloat16_model_on_the_meta_device_has_one_weight_and_only_computed_values(shared):
     with torch.device("meta"):
         model, _ = models.build("qwen3")
     ids = torch.zeros(4, 8, dtype=torch.long, device="meta")
@@ -167,7 +167,7 @@ def test_a_tied_bfloat16_model_on_the_meta_device_has_one_weight_and_no_values(s
     declared = {
         op.attr("parameter_name"): api.spec_of(op.results[0]) for op in api.ops(module) if op.name == "pir.parameter"
     }
-    assert weights == {} and {name: spec.shape for name, spec in declared.items()} == {
+    assert list(weights) == ["model.rotary_emb.inv_freq"] and {name: spec.shape for name, spec in declared.items()} == {
         name: tuple(p.shape) for name, p in model.named_parameters()
     }
     assert {spec.dtype for spec in declared.values()} == {"bfloat16"}

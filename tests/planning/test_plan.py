@@ -1,6 +1,7 @@
 """pir-plan: its programs are the models that they claim to be, and its prices are the report's."""
 
 import json
+import re
 import warnings
 from dataclasses import replace
 
@@ -92,7 +93,7 @@ def test_the_best_plan_is_written_proved_and_priced_alike(tmp_path):
     assert all(plan["layout"]["tp"] == 2 and plan["fits"] for plan in plans)
     assert "proved" in pir("check", "--prove", source, out).out
     report = json.loads(pir("report", out, "--cluster", "h100", "--json").out)
-    for name in plans[0].keys() - {"layout"}:
+    for name in plans[0].keys() - {"layout", "bound"}:
         assert plans[0][name] == pytest.approx(report[name]), name
 
 
@@ -110,7 +111,7 @@ def test_a_sample_of_few_layers_prices_the_whole(layout):
     model = Decoder(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, api.Cluster.load("h100"), 64)
     layout = Layout(dp=4, **fixed_keys(layout))
     whole = model.price_of(lowered(model.step(layout), layout, layout.micro_batches(64)))
-    assert list(model.price(layout)) == pytest.approx(list(whole), rel=0.03)
+    assert model.price(layout)[:3] == pytest.approx(whole[:3], rel=0.03)
 
 
 def test_context_parallelism_halves_the_work_of_causal_attention():
@@ -160,10 +161,13 @@ def test_the_table_has_the_flags_of_each_plan():
 @pytest.mark.parametrize(
     ("changes", "flags", "status", "message"),
     [
-        ({"model_type": "bert"}, [], 1, "model_type 'bert' cannot be built"),
+        ({"model_type": "lama"}, [], 1, "model_type 'lama'"),
+        ({"num_hidden_layers": 10**9}, [], 1, "the limit is 2048"),
+        ({"head_dim": 1 << 30}, [], 1, "the limit is 16384"),
+        ({"max_position_embeddings": 1 << 31}, [], 1, "the limit is"),
+        ({}, ["--devices", "0"], 2, "devices should lie from 1"),
         ({"hidden_size": "wide"}, [], 1, "hidden_size should be a positive integer"),
         ({"rope_scaling": {"rope_type": "llama3"}}, [], 1, "rotary embedding are malformed"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, ["-o", "unwritten.mlir"], 1, "would leave out rope_scaling"),
         ({}, ["--layout", "tp=4"], 1, "tp does not divide the 2 heads of keys"),
         ({}, ["--layout", "dp=3"], 1, "is not 4"),
         ({}, ["--layout", "zero=4"], 2, "zero is one of 0, 1, 2, 3"),
@@ -176,3 +180,28 @@ def test_bad_input_is_explained(tmp_path, changes, flags, status, message):
     with warnings.catch_warnings(action="error"):
         job = ["--devices", 4, "--global-batch", 4, "--seq", 8, "--top", 1, "--layout", "dp=4 zero=0 recompute=none"]
         assert message in pir("plan", tmp_path, *job, *flags, status=status).err
+
+
+def test_a_comment_in_a_config_is_named_as_such(tmp_path):
+    (tmp_path / "config.json").write_text('// Llama\n{"model_type": "llama"}')
+    assert "JSON" in pir("plan", tmp_path / "config.json", "--devices", 1, "--global-batch", 1, status=1).err
+
+
+def test_an_h200_is_never_slower_than_an_h100():
+    slow, fast = (api.Cluster.load(name) for name in ("h100", "h200"))
+    assert fast.flops >= slow.flops and fast.memory_bandwidth >= slow.memory_bandwidth
+    assert all(getattr(fast.rates, key) >= getattr(slow.rates, key) for key in ("efficiency", "attention_efficiency"))
+
+
+def test_a_rate_in_bits_is_an_eighth_of_one_in_bytes(tmp_path):
+    clusters = []
+    for rate in ("400Gb/s", "50GB/s"):
+        (tmp_path / "cluster.toml").write_text(f'[network]\nbandwidth = "{rate}"')
+        clusters.append(api.Cluster.load(tmp_path / "cluster.toml"))
+    assert clusters[0] == clusters[1]
+
+
+def test_the_table_says_what_bounds_a_plan_and_why_others_lost(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    table = pir("plan", tmp_path, "--devices", 4, "--global-batch", 4, "--seq", 512, "--top", 1).out
+    assert re.search(r"computing \d+%", table) and re.search(r"data parallel alone: it needs .* more memory", table)

@@ -30,11 +30,11 @@ def exported(module, folder):
     return runpy.run_path(str(folder / "train.py"))["program_class"]()
 
 
-def on_ranks(count, folder, function):
+def on_ranks(count, folder, function, **options):
     """Calls `function(rank)` in each of `count` processes of one group."""
 
     def run(rank):
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count)
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count, **options)
         function(rank)
         torch.distributed.barrier()
 

@@ -110,10 +110,9 @@ def unpack_projection(editor: Editor, weight: SSAValue, placed: TensorDistAttr) 
 
     def moved(whole: Term, dim: int, start: int, size: int) -> Term:
         piece = whole.part(dim, start, size)
-        spec = piece.spec.with_dist(placed)
-        return (
-            Term(piece.b, piece.b.raw("dist.reshard", [piece.value], [spec]).results[0]) if whole.ndim == 2 else piece
-        )
+        if whole.ndim == 1:
+            return piece
+        return Term(piece.b, piece.b.raw("dist.reshard", [piece.value], [piece.spec.with_dist(placed)]).results[0])
 
     if found := _packed(weight):
         _unpack(editor, *found, moved)

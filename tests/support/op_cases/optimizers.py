@@ -105,3 +105,7 @@ CASES += [
     loss_scaling(False, 2, 0, scale=3e38),
     loss_scaling(True, 0, 1, stop_update=1),
 ]
+CASES += [
+    case("pir.momentum_direction_", paddle=None, param=normal(5, 7), grad=normal(5, 7), velocity=normal(5, 7)),
+    *(case("pir.orthogonalize", paddle=None, x=normal(3, *shape), steps=2) for shape in ((4, 6), (6, 4))),
+]

@@ -1,0 +1,268 @@
+"""`api.parallelize` on gloo ranks, against plain PyTorch on the whole batch."""
+
+import copy
+import os
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+from exporting import on_ranks, torch
+from tiny_models import causal_model
+
+from pir_opt import api
+
+transformers = pytest.importorskip("transformers")
+FIXED = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "vpp": 1, "micro-batch": 1, "sp": 0, "zero": 0, "recompute": "none"}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIR_OPT_CACHE", str(tmp_path / "cache"))
+
+
+def adamw(model):
+    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-2, eps=1e-3)
+
+
+def trainer_for(model, optimizer, batch, layout=None, **options):
+    options = {"clip": 1.0, "dtype": torch.float32} | options
+    return api.parallelize(model, optimizer, batch, 4, FIXED | (layout or {}), **options)
+
+
+def own_rows(trainer, batch):
+    return {key: x[trainer.data_rank :: trainer.data_ranks] for key, x in batch.items()}
+
+
+def plain_step(model, optimizers, batch):
+    model.zero_grad()
+    loss = model(**batch)["loss"]
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+        optimizer.step()
+    return {"loss": loss.detach(), "grad_norm": norm}
+
+
+def assert_steps_agree(trainer, model, optimizer, batches, tolerance=2e-4, schedules=()):
+    for batch in batches:
+        got, expected = trainer.step(own_rows(trainer, batch)), plain_step(model, optimizer, batch)
+        torch.testing.assert_close({key: got[key].float() for key in expected}, expected, rtol=tolerance, atol=0)
+        for schedule in schedules:
+            schedule.step()
+
+
+def assert_trains(model, batches, layout=None, optimizer=adamw, tolerance=2e-4, **options):
+    plain = copy.deepcopy(model)
+    trainer = trainer_for(model, optimizer(model), batches[0], layout, **options)
+    assert_steps_agree(trainer, plain, optimizer(plain), batches, tolerance)
+    return trainer, plain
+
+
+def llama(**options):
+    model, batch = causal_model("llama", rows=4, **options)
+    batch["labels"][0, :9] = -100
+    return model, batch
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2, "zero": 3}, {"tp": 2, "sp": 1}, {"pp": 2}, {"cp": 2}], ids=str)
+def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, tmp_path):
+    model, batch = llama(tie_word_embeddings=True)
+
+    def work(rank):
+        shorter, fewer = ({key: x[box] for key, x in batch.items()} for box in ((..., slice(13)), slice(3)))
+        trainer, plain = assert_trains(model, [batch, shorter, fewer], layout)
+        torch.testing.assert_close(trainer.evaluate(own_rows(trainer, batch))["loss"], plain(**batch).loss)
+        trainer.save_pretrained(tmp_path / "tuned", "20kB")
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+        torch.testing.assert_close(saved.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+
+    on_ranks(2, tmp_path, work)
+    assert len(list((tmp_path / "tuned").glob("*.safetensors"))) > 1
+
+
+def test_packed_rows_of_several_lengths():
+    model, batch = llama(packed=True, seq=24)
+    assert_trains(
+        model, [batch, {key: x[:, :19] for key, x in batch.items()}, {k: x[:, :11] for k, x in batch.items()}]
+    )
+
+
+def test_a_run_from_meta_resumes_under_another_layout(tmp_path):
+    plain, batch = llama()
+    plain.save_pretrained(tmp_path / "start")
+
+    def started(layout):
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(plain.config)
+        optimizer = adamw(empty)
+        return trainer_for(empty, optimizer, batch, layout, weights=tmp_path / "start"), optimizer
+
+    def work(rank):
+        (first, optimizer), reference = started({"dp": 2, "zero": 1}), adamw(plain)
+        assert first.resume(tmp_path / "run") is None
+        optimizer.param_groups[0]["lr"] = reference.param_groups[0]["lr"] = 3e-3
+        assert_steps_agree(first, plain, reference, [batch])
+        first.save(tmp_path / "run", {"row": 4}, wait=False)
+        first.step(own_rows(first, batch))
+        first.wait()
+        second, _ = started({"tp": 2})
+        assert second.resume(tmp_path / "run") == {"row": 4} and second.steps == 1
+        assert_steps_agree(second, plain, reference, [batch] * 2)
+
+    on_ranks(2, tmp_path, work)
+
+
+def test_a_model_on_meta_starts_as_its_initializers_would():
+    model, batch = llama()
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(model.config)
+    trainer_for(empty, adamw(empty), batch).copy_to(model)
+    for name, weight in model.named_parameters():
+        assert weight.eq(1).all() if "norm" in name else abs(weight.std() - 0.2) < 0.03, name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sixteen_bits_stay_near_float32(dtype):
+    model, batch = llama()
+    assert_trains(model, [batch] * 3, tolerance=0.05, dtype=dtype)
+
+
+def test_a_schedule_that_cycles_the_momentum_warns_of_nothing():
+    model, batch = llama()
+    plain = copy.deepcopy(model)
+    optimizers = adamw(model), adamw(plain)
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(one, 0.02, total_steps=6) for one in optimizers]
+    trainer = trainer_for(model, optimizers[0], batch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_steps_agree(trainer, plain, optimizers[1], [batch] * 4, schedules=schedules)
+
+
+def test_muon_beside_adamw_under_zero(tmp_path):
+    def optimizers(model):
+        matrices = [weight for name, weight in model.named_parameters() if "proj" in name]
+        others = [weight for name, weight in model.named_parameters() if "proj" not in name]
+        return [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(others, 0.01, eps=1e-3)]
+
+    model, batch = llama()
+    on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 3, {"dp": 2, "zero": 1}, optimizers, 0.02))
+
+
+def test_an_adapter_is_saved_for_peft(tmp_path):
+    peft = pytest.importorskip("peft")
+    base, batch = llama()
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+    trainer, plain = assert_trains(model, [batch] * 2)
+    trainer.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    torch.testing.assert_close(loaded(**batch).loss, plain(**batch).loss, rtol=1e-4, atol=0)
+
+
+class Distilled(torch.nn.Module):
+    def __init__(self, student, teacher):
+        super().__init__()
+        self.student, self.teacher = student, teacher.requires_grad_(False).eval()
+
+    def forward(self, input_ids):
+        with torch.no_grad():
+            target = (self.teacher(input_ids).logits / 2).softmax(-1)
+        logits = self.student(input_ids).logits
+        return {"loss": -(target * logits.log_softmax(-1)).sum(-1).mean(), "spread": logits.square().mean()}
+
+
+def test_a_second_frozen_model_and_another_output(tmp_path):
+    (student, batch), (teacher, _) = llama(), llama(layers=1)
+    model, batch = Distilled(student, teacher), {"input_ids": batch["input_ids"]}
+
+    def work(rank):
+        trainer, plain = assert_trains(model, [batch] * 2, {"dp": 2, "zero": 3})
+        torch.testing.assert_close(trainer.evaluate(own_rows(trainer, batch)), plain(**batch))
+
+    on_ranks(2, tmp_path, work)
+
+
+def vit():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=8, patch_size=4, **sizes))
+    return model, {"pixel_values": torch.randn(4, 3, 8, 8), "labels": torch.tensor([0, 1, 1, 0])}
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    config.dropout_rate, config.decoder_start_token_id = 0.0, 0
+    ids, labels = torch.randint(2, 40, (4, 12)), torch.randint(2, 40, (4, 6))
+    labels[1, 3:] = -100
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    return transformers.T5ForConditionalGeneration(config), batch
+
+
+@pytest.mark.parametrize("built", [vit, t5])
+@pytest.mark.parametrize("layout", [{"dp": 2, "zero": 2}, {"tp": 2}], ids=str)
+def test_other_kinds_of_model(built, layout, tmp_path):
+    torch.manual_seed(0)
+    model, batch = built()
+    on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 2, layout))
+
+
+def test_a_plan_file_replaces_the_search(tmp_path):
+    model, batch = llama()
+    (tmp_path / "plan.toml").write_text(api.plan_from_transformers(model, batch, {"dp": 1, "tp": 2}))
+    on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 2, plan=tmp_path / "plan.toml"))
+
+
+def test_a_second_start_is_cached_unless_the_model_has_changed(capsys):
+    model, batch = llama(layers=1)
+    for has_changed in (True, False, True):
+        assert_trains(copy.deepcopy(model), [batch])
+        assert ("compiling" in capsys.readouterr().err) == has_changed
+        model.model.norm.variance_epsilon = model.model.norm.variance_epsilon if has_changed else 0.5
+
+
+def test_what_is_refused():
+    model, batch = llama(layers=1)
+    with pytest.raises(api.PirError, match="RMSprop is not supported"):
+        trainer_for(model, torch.optim.RMSprop(model.parameters()), batch)
+    with pytest.raises(api.PirError, match="option maximize"):
+        trainer_for(model, torch.optim.SGD(model.parameters(), maximize=True), batch)
+    optimizer = adamw(model)
+    trainer = trainer_for(model, optimizer, batch)
+    with pytest.raises(api.PirError, match="a rank has 8 rows"):
+        trainer.step({key: x.repeat(2, 1) for key, x in batch.items()})
+    with pytest.raises(api.PirError, match="the example had input_ids, labels"):
+        trainer.step({"input_ids": batch["input_ids"]})
+    optimizer.param_groups[0]["weight_decay"] = 0.5
+    with pytest.raises(api.PirError, match="weight_decay has changed"):
+        trainer.step(batch)
+
+
+def test_one_rank_that_fails_stops_all_with_its_message(tmp_path):
+    model, batch = llama(layers=1)
+
+    def work(rank):
+        trainer = trainer_for(model, adamw(model), batch, {"dp": 2})
+        with pytest.raises(api.PirError, match="the batch has wrong"):
+            trainer.step({"wrong": batch["labels"]} if rank else own_rows(trainer, batch))
+
+    on_ranks(2, tmp_path, work)
+
+
+def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
+    model, batch = llama(layers=1)
+
+    def work(rank):
+        trainer = trainer_for(model, adamw(model), batch, {"tp": 2})
+        if rank:
+            # It agrees on the shapes, and then never comes.
+            trainer._agreed(batch, trains=True)
+            while not (tmp_path / "message").exists():
+                time.sleep(0.1)
+        else:
+            with pytest.raises(Exception) as caught:
+                trainer.step(batch)
+            (tmp_path / "message").write_text(str(caught.value))
+        os._exit(0)
+
+    on_ranks(2, tmp_path, work, timeout=timedelta(seconds=5))
+    message = (tmp_path / "message").read_text()
+    assert "all_reduce" in message and "model." in message and "tp" in message, message
