@@ -36,6 +36,7 @@ class Applied(torch.nn.Module):
 
 IMAGE = [[[[1.0, 2.0, 4.0, 8.0], [3.0, 9.0, 5.0, 7.0], [6.0, 0.5, 2.5, 1.5]]]]
 EDGES = [
+    (lambda x: F.grid_sample(torch.tensor(IMAGE), x, "bilinear", "border", True), [[[[1.0, 0.3]]]], torch.float32),
     (lambda x: F.interpolate(x, size=1, mode="bilinear"), IMAGE, torch.float32),
     (lambda x: F.interpolate(x, scale_factor=(1.2, 0.3), mode="bilinear"), IMAGE, torch.float32),
     (lambda x: F.interpolate(x, scale_factor=(2.2, 1.2)), IMAGE, torch.float32),
