@@ -32,6 +32,7 @@ from ..transforms.cse import CSE
 from ..transforms.dce import DCE
 from ..transforms.decompose import Decompose
 from ..transforms.dist_to_dense import DistToDense, lower
+from ..transforms.float8 import Float8
 from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
 from ..transforms.framework.patterns import apply_patterns
@@ -87,6 +88,7 @@ __all__ = [
     "Elementwise",
     "Emitter",
     "F",
+    "Float8",
     "Fuse",
     "FuseAttention",
     "GradientMerge",

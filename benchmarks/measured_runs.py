@@ -29,9 +29,9 @@ class Run:
 
 def published_rows():
     with open(SHARED / "published_runs.csv") as file:
-        return [
-            {key: int(text) if text.isdecimal() else text for key, text in row.items()} for row in csv.DictReader(file)
-        ]
+        rows = list(csv.DictReader(file))
+    rows = [row | {"tp_overlap": str(int("TP overlap on" in row["note"]))} for row in rows]
+    return [{key: int(text) if text.isdecimal() else text for key, text in row.items()} for row in rows]
 
 
 def config_of(row):

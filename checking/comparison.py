@@ -15,7 +15,7 @@ from ..analysis.sharding.meshes import stated_mesh
 from ..core.diagnostics import PirError
 from ..dialects.dist.mesh import Mesh, describe_ranks
 from ..dialects.dist.placement import REPLICATE, Partial, Placement, Shard, TensorDistAttr
-from ..dialects.dist.tensors import Spec
+from ..dialects.dist.tensors import FLOAT8, Spec
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.pir.module import dist_attr_of
 from ..kernels.dtypes import Array, is_float, typical_size, widened
@@ -24,7 +24,7 @@ from ..runtime.inputs import Inputs
 from ..runtime.results import Result
 from ..runtime.tiling import gather, scatter
 
-TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
+TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9} | dict.fromkeys(FLOAT8, 5e-2)
 _MOST_LAYOUTS = 512
 
 

@@ -12,17 +12,17 @@ from ..core.diagnostics import require
 from ..dialects.dist.tensors import DTYPES
 
 Array = np.ndarray[Any, Any]
-_HALF = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+_NARROW = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     require(name in DTYPES, f"values of type {name} cannot be run")
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype in _HALF
+    return dtype.kind == "f" or dtype in _NARROW
 
 
 def typical_size(magnitudes: Array) -> float:
@@ -32,8 +32,8 @@ def typical_size(magnitudes: Array) -> float:
 
 
 def widened(array: Array) -> Array:
-    """16-bit floats as float32, in which kernels and reductions compute."""
-    return array.astype(np.float32) if array.dtype in _HALF else array
+    """Narrow floats as float32, in which kernels and reductions compute."""
+    return array.astype(np.float32) if array.dtype in _NARROW else array
 
 
 def reduction_identity(reduce_type: str, dtype: np.dtype[Any]) -> Any:

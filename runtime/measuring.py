@@ -65,12 +65,9 @@ def _product_seconds(timer: _Timer, rows: int, depth: int, columns: int, dtype: 
 
 def _products(timer: _Timer) -> dict[str, float]:
     size, usual = (8192, torch.bfloat16) if timer.is_gpu else (1024, torch.float32)
-    deep, x, weight = (
-        _product_seconds(timer, size, size, size, usual),
-        *(timer.drawn(size, size // 16, dtype=usual),) * 2,
-    )
+    deep, x = _product_seconds(timer, size, size, size, usual), timer.drawn(size, size // 16, dtype=usual)
     # Each takes as long as its depth and the ramp together.
-    ratio = timer.seconds(lambda: linear(x, weight)) / deep
+    ratio = timer.seconds(lambda: linear(x, x.T)) / deep
     ramp = min(max((ratio * size - size // 16) / max(1 - ratio, 0.1), 0), size / 4)
     other, half = torch.float32 if timer.is_gpu else torch.bfloat16, size // 2
     rates = {

@@ -30,6 +30,7 @@ from ..planning.search.layout import Layout, fixed_keys
 from ..planning.search.plans import TrainingPlan, plans_for, priced_plan
 from ..planning.search.training import lowered, sharding
 from ..transforms.backward import Backward
+from ..transforms.float8 import Float8
 from ..transforms.framework.driver import transform
 from ..transforms.fuse import Fuse
 from ..transforms.master_weights import MasterWeights
@@ -99,7 +100,9 @@ class _Trained(Traced):
         narrowing = (
             [MasterWeights(str(dtype).removeprefix("torch."), frozen=frozen == {dtype})] if dtype.itemsize == 2 else []
         )
-        return transform(forward, Backward(weighted=True), self.optimizer, *narrowing)
+        return transform(
+            forward, *([Float8()] if layout.fp8 else []), Backward(weighted=True), self.optimizer, *narrowing
+        )
 
 
 def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
@@ -187,7 +190,7 @@ class Compiler:
         data_ranks = _data_ranks(step, self.settings.devices)
         if not trains:
             step = forward_of(transform(step, *sharding(step, layout)))
-            layout = layout._replace(zero=0, pp=1)
+            layout = layout._replace(zero=0, pp=1, schedule="")
         ranks = lowered(step, layout, shape.micro_batches or 1)
         proof = "not proved, as asked"
         if self.settings.prove:

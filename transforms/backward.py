@@ -177,7 +177,7 @@ class _Differentiator:
     def reshard_back(self, op: Op) -> None:
         source, gradient = op.operand_values[0], self.total(op.results[0], op)
         assert gradient is not None
-        spec, at = spec_of(source), op
+        spec, at = spec_of(source).with_dtype(spec_of(gradient).dtype), op
         if spec.dist is not None and not is_variable(producer(source)):
             # The gradient of a partial is whole on every rank.
             at = maker_of(source)

@@ -7,6 +7,7 @@ from xdsl.ir import Block, SSAValue
 from ..analysis.layers import repeated_layers
 from ..analysis.sharding.cuts import balanced_cuts, spine_of
 from ..analysis.sharding.meshes import tensor_inputs
+from ..analysis.sharding.stages import stage_at
 from ..analysis.slots import operand_places, result_slots, written_values
 from ..analysis.training import maker_of, users_of_op
 from ..core.diagnostics import PirError, counted
@@ -199,7 +200,9 @@ def _move(op: Op, mesh: Mesh, chunk: int | None) -> None:
     op.set_attr("chunk_id", None if op.definition.declares or op.role == "optimize" else chunk)
 
 
-def assign_stages(block: Block, stages: Sequence[Mesh], chunks: int, runs: Sequence[int] = ()) -> None:
+def assign_stages(
+    block: Block, stages: Sequence[Mesh], chunks: int, runs: Sequence[int] = (), v_shape: bool = False
+) -> None:
     """Deals runs of equal work, or of so many layers, out to the stages, round after round."""
     merge_tied_copies(block)
     editor = Editor(block)
@@ -211,7 +214,7 @@ def assign_stages(block: Block, stages: Sequence[Mesh], chunks: int, runs: Seque
     _backward_places(editor.ops, places)
     _update_places(editor.ops, places)
     meshes = {
-        op: Mesh.union(stages) if op.definition.spans_meshes else stages[place % len(stages)]
+        op: Mesh.union(stages) if op.definition.spans_meshes else stages[stage_at(place, len(stages), v_shape)]
         for op, place in places.items()
     }
     ops: list[Op] = []
@@ -247,6 +250,7 @@ class SplitStages(Pass):
     stages: int = option(2, "how many stages")
     chunks: int = option(1, "how many runs of layers each stage gets, for the interleaved schedule")
     layers: str | None = option(None, "the repeated layers of each run, as in 7,8,8,7, in place of equal FLOPs")
+    v_shape: bool = option(False, "deal every second round out backwards, for the schedule zero-bubble-v")
 
     def __post_init__(self) -> None:
         self.check(self.stages > 0 and self.chunks > 0, "stages and chunks start at 1")
@@ -270,4 +274,5 @@ class SplitStages(Pass):
         runs = list(map(int, self.layers.split(","))) if self.layers else ()
         for op in (op for op in editor.ops if runs and op.role != "forward"):
             raise PirError("layers= needs a forward program", op, "run --split-stages before --backward")
-        assign_stages(block, [meshes[0].shifted(stage * width) for stage in range(self.stages)], self.chunks, runs)
+        stages = [meshes[0].shifted(stage * width) for stage in range(self.stages)]
+        assign_stages(block, stages, self.chunks, runs, self.v_shape)

@@ -7,13 +7,14 @@ from xdsl.ir import Block, SSAValue
 from ..analysis.slots import written_values
 from ..analysis.training import content_inputs, gradient_chain, maker_of, optimizer_ops, readers_of
 from ..core.diagnostics import PirError
-from ..dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
+from ..dialects.dist.placement import REPLICATE, Partial, Shard, TensorDistAttr
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
 from ..dialects.pd_op import AddInplaceOp
-from ..dialects.pir.module import body_ops, is_variable, is_weight
+from ..dialects.pir import Float8ScaleOp, QuantizeOp
+from ..dialects.pir.module import body_ops, is_variable, is_weight, set_body
 from .editing.editor import Editor, redirect
-from .editing.meshes import forget
+from .editing.meshes import forget, split_axis
 from .framework.base import Pass, option
 from .propagate import propagate
 
@@ -50,6 +51,24 @@ def _split_further(spec: Spec, axis_names: Sequence[str]) -> TensorDistAttr:
     return split(min(range(spec.ndim), key=merit))
 
 
+def _within_groups(block: Block, axes: Sequence[str], group: int) -> tuple[list[str], list[str]]:
+    """The innermost of the axes, with `group` ranks together, and the others. One may have to be split for that."""
+    mesh = next(spec_of(op.results[0]).placed.mesh for op in body_ops(block) if is_weight(op))
+    sizes = {name: size for name, size in zip(mesh.names, mesh.shape) if name in axes}
+    inside, across, left = list[str](), list[str](), group
+    for name, size in reversed(sizes.items()):
+        if left > 1 and left % size and size % left == 0:
+            across.append(f"{name}_groups")
+            split_axis(block, name, left, across[-1])
+            size = left
+        is_inside = left > 1 and left % size == 0 and (not across or across[-1] == f"{name}_groups")
+        (inside if is_inside else across).append(name)
+        left //= size if is_inside else 1
+    if left > 1:
+        raise PirError(f"{mesh} has no groups of {group} along {' and '.join(sizes)}", body_ops(block)[0])
+    return inside, across
+
+
 def _accumulate_shards(editor: Editor, total: SSAValue, dist: TensorDistAttr) -> None:
     """Each micro-batch's gradient is reduced to shards before it is added."""
     retype(total, spec_of(total).with_dist(dist))
@@ -60,8 +79,13 @@ def _accumulate_shards(editor: Editor, total: SSAValue, dist: TensorDistAttr) ->
             forget(op, editor.meshes[op])
 
 
-def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: bool) -> None:
-    """Reduces the update's gradient straight to shards: `at_once` in backward, or else when the update needs it."""
+def scatter_gradient(
+    editor: Editor, update: Op, dist: TensorDistAttr, at_once: bool, across: Sequence[str] = ()
+) -> None:
+    """Reduces the update's gradient straight to shards: `at_once` in backward, or else when the update needs it.
+
+    Along the axes `across`, only the shards are reduced, and only for the update.
+    """
     chain = gradient_chain(update)
     raw, maker = chain[-1], maker_of(chain[-1])
     for value in chain[:-1]:
@@ -84,7 +108,13 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
         read = widening.results[0]
         value = b.cast(raw, dtype=spec_of(read).dtype, master_grad_cast=True)
         editor.remove(widening)
-    shards = b.raw("dist.reshard", [value], [spec_of(value).with_dist(dist)], {"anchored": True}).results[0]
+    pending = dist
+    for axis in (axis for axis in map(dist.mesh.names.index, across) if dist.placements[axis] is REPLICATE):
+        pending = pending.with_axis(axis, Partial())
+    shards = b.raw("dist.reshard", [value], [spec_of(value).with_dist(pending)], {"anchored": True}).results[0]
+    if pending is not dist:
+        late = editor.before(first, maker, op_role="optimize") if at_once else b
+        shards = late.raw("dist.reshard", [shards], [spec_of(value).with_dist(dist)]).results[0]
     redirect(
         read,
         shards,
@@ -94,11 +124,19 @@ def scatter_gradient(editor: Editor, update: Op, dist: TensorDistAttr, at_once: 
     )
 
 
-def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec) -> None:
-    """One gather serves one layer in one direction."""
+def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: TensorDistAttr) -> None:
+    """One gather serves one layer in one direction. A weight is quantized in its shards, and travels in 8 bits."""
     gathered: dict[object, SSAValue] = {}
     for user in sorted(set(readers_of(weight)), key=editor.position.__getitem__):
-        if user.role != "optimize" and weight in content_inputs(user) and not user.regions:
+        if isinstance(user, QuantizeOp):
+            _gather_at_use(editor, user.out, whole.with_dtype(spec_of(user.out).dtype), shards)
+            retype(user.out, spec_of(user.out).with_dist(shards))
+        elif (
+            not isinstance(user, Float8ScaleOp)
+            and user.role != "optimize"
+            and weight in content_inputs(user)
+            and not user.regions
+        ):
             key = user.role, user.attr("struct_name"), editor.meshes.get(user)
             if key not in gathered:
                 b = editor.before(user, bwd_recompute_id=None)
@@ -134,10 +172,24 @@ def _with_placed_inputs(block: Block) -> Editor:
     return Editor(block)
 
 
-def shard_training_state(block: Block, stage: int, axis_name: str | None) -> None:
+def _weights_first(block: Block) -> None:
+    """Their gathers can then run ahead, and their scales for 8 bits are reduced in one bucket."""
+    ops = body_ops(block)
+    copies = [op for op in ops if isinstance(op, QuantizeOp) and op.role == "forward" and is_weight(producer(op.x))]
+    early = dict.fromkeys([*(producer(op.scale) for op in copies), *copies])
+    for op in early:
+        op.set_attr("fwd_recompute_id", None)
+    set_body(block, list(dict.fromkeys([*filter(is_variable, ops), *early, *ops])))
+
+
+def shard_training_state(block: Block, stage: int, axis_name: str | None, group: int | None = None) -> None:
     optimizer_ops(body_ops(block), "zero")
     editor = _with_placed_inputs(block)
     axes = [_data_axis(editor.ops, name) for name in (axis_name.split(",") if axis_name else [None])]
+    across: list[str] = []
+    if group:
+        axes, across = _within_groups(block, axes, group)
+        editor = Editor(block)
     for op in (op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing):
         if op.definition.is_known and not op.definition.is_reshard:
             forget(op, editor.meshes[op])
@@ -148,16 +200,18 @@ def shard_training_state(block: Block, stage: int, axis_name: str | None) -> Non
         # The copies of a tied weight share one gradient.
         if (raw := gradient_chain(update)[-1]) not in scattered:
             scattered.add(raw)
-            scatter_gradient(editor, update, dist, at_once=stage > 1)
+            scatter_gradient(editor, update, dist, stage > 1, across)
     for weight in (op.results[0] for op in editor.ops if is_weight(op) and stage == 3):
         spec = spec_of(weight)
         dist = shards.get(weight) or _split_further(spec, axes)
         if dist is not spec.dist and not any(
             user.definition.inplace and user.role != "optimize" for user in readers_of(weight)
         ):
-            _gather_at_use(editor, weight, spec)
+            _gather_at_use(editor, weight, spec, dist)
             retype(weight, spec.with_dist(dist))
     editor.finish()
+    if stage == 3:
+        _weights_first(block)
 
 
 @dataclass(frozen=True)
@@ -175,8 +229,11 @@ class Zero(Pass):
         None, "the mesh axis, or several as in dp,cp (default: dp, or else the one that splits the batch)"
     )
 
+    group: int | None = option(None, "shard within groups of so many neighbouring ranks, and replicate across them")
+
     def __post_init__(self) -> None:
+        self.check(self.group is None or self.group > 1, "a group has at least 2 ranks")
         self.check(self.stage in (1, 2, 3), "stage is 1, 2 or 3")
 
     def run(self, module: ModuleOp) -> None:
-        shard_training_state(module.body.block, self.stage, self.axis)
+        shard_training_state(module.body.block, self.stage, self.axis, self.group)

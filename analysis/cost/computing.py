@@ -11,6 +11,7 @@ from ...dialects.opdef.operation import Op
 from ...dialects.opdef.schema import Call
 from ...dialects.opdef.work import Kernel
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
+from ...dialects.pir import Float8ScaleOp
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
 from ..execution.runs import is_models_own
@@ -33,10 +34,10 @@ def _runs(op: Op) -> bool:
 
 
 def _fuses(op: Op) -> bool:
-    """A compiler writes its own kernels for all but products."""
+    """A compiler writes its own kernels for all but products. A scale needs a pass of its own over its tensor."""
     definition = op.definition.forward or op.definition
     is_product = definition.is_product and not definition.looks_up
-    is_barrier = definition.communicates or definition.views
+    is_barrier = definition.communicates or definition.views or isinstance(op, Float8ScaleOp)
     return is_priced(op) and not is_product and not is_barrier
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...core.caching import bounded_cache
-from ...dialects.dist.tensors import LOW
+from ...dialects.dist.tensors import FLOAT8, LOW
 from ...dialects.opdef.definition import hook_of
 from ...dialects.opdef.schema import Call
 from ...dialects.opdef.work import Kernel, made_by, read_by, traffic_of
@@ -23,7 +23,12 @@ def kernel_seconds(kernel: Kernel, cluster: Cluster) -> float:
     if kernel.keys:
         # Softmax is the ramp of each block of scores, and the blocks at the mask's edge are worked in full.
         work *= (1 + 2 * rates.ramp / kernel.keys) / (1 + rates.ramp / _HEAD)
-    rate *= math.gcd(rates.alignment, *kernel.rows) / rates.alignment if kernel.dtype in LOW else rates.float32_share
+    if kernel.dtype in FLOAT8:
+        rate *= rates.float8_speedup
+    elif kernel.dtype in LOW:
+        rate *= math.gcd(rates.alignment, *kernel.rows) / rates.alignment
+    else:
+        rate *= rates.float32_share
     moving = max(kernel.traffic / rates.memory_bandwidth, kernel.indexed / rates.element_rate)
     return rates.launch + max(work / rate, moving)
 

@@ -15,6 +15,8 @@ class Rates:
     attention_efficiency: float = 1.0
     # The peak in float32, as a share of the 16-bit one.
     float32_share: float = 1.0
+    # How many times faster a large product is in 8 bits than in 16.
+    float8_speedup: float = 1.0
     # Bytes a second, and elements a second in a kernel that works out each element's address.
     memory_bandwidth: float = math.inf
     element_rate: float = math.inf

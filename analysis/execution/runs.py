@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from ...dialects.dist.tensors import specs_of
 from ...dialects.opdef.operation import Op, kind_of, producer, users_of
 from ...dialects.pd_op import CastOp, ConcatOp, DivideOp, PadOp
+from ...dialects.pir import Float8ScaleOp, QuantizeOp
 from ...dialects.pir.module import is_variable
 from ..layers import OUTSIDE, Layer, LayerNamed
 from .order import job_of
@@ -29,7 +30,7 @@ def is_models_own(op: Op) -> bool:
     """Whether it is arithmetic of the model or its gradient, which no pass moves far from its layer."""
     d = op.definition
     only_moves = d.is_plumbing or d.is_reshard or d.communicates or d.views or d.inplace or d.publishes
-    is_packing = isinstance(op, CastOp | ConcatOp | PadOp | DivideOp) or is_view(op)
+    is_packing = isinstance(op, CastOp | ConcatOp | PadOp | DivideOp | Float8ScaleOp | QuantizeOp) or is_view(op)
     return bool(op.operand_values) and op.role != "optimize" and not (only_moves or is_packing)
 
 

@@ -1,6 +1,7 @@
 """Tells the stages of a pipeline, and each op's place in it.
 
-With P stages, chunk c of stage s is the place c * P + s. A micro-batch goes up the places and back down.
+With P stages, chunk c has the places from c * P on. A micro-batch goes up the places and back down. Each chunk passes
+the stages in their order, but in the shape of a V every second one goes back.
 """
 
 from __future__ import annotations
@@ -13,6 +14,15 @@ from ...dialects.pir.module import dist_attr_of, is_variable, is_weight
 from ..training import maker_of, users_of_op
 from .cuts import spine_of
 from .meshes import tensor_inputs
+
+
+def stage_at(place: int, stages: int, v_shape: bool) -> int:
+    chunk, step = divmod(place, stages)
+    return stages - 1 - step if v_shape and chunk % 2 else step
+
+
+def place_of(chunk: int, stage: int, stages: int, v_shape: bool) -> int:
+    return chunk * stages + stage_at(chunk * stages + stage, stages, v_shape)
 
 
 def chunk_of(op: Op) -> int:
@@ -34,16 +44,21 @@ def stage_meshes(ops: Sequence[Op], meshes: Mapping[Op, Mesh]) -> list[Mesh]:
     return list(dict.fromkeys([*(meshes[op] for op in micro_batch_ops(ops) if meshes[op] not in reached), *reached]))
 
 
-def places_of(ops: Sequence[Op], meshes: Mapping[Op, Mesh], stages: Sequence[Mesh]) -> dict[Op, int]:
+def places_of(
+    ops: Sequence[Op], meshes: Mapping[Op, Mesh], stages: Sequence[Mesh], v_shape: bool = False
+) -> dict[Op, int]:
     """`chunk_id` decides. Without it, a new chunk begins where a value returns to an earlier stage."""
     index, count = {mesh: stage for stage, mesh in enumerate(stages)}, len(stages)
     running, spine, places = micro_batch_ops(ops), set(spine_of(ops)), {}
 
+    def in_chunk(chunk: int, op: Op) -> int:
+        return place_of(chunk, index[meshes[op]], count, v_shape)
+
     def at_least(place: int, op: Op) -> int:
-        return place + (index[meshes[op]] - place) % count
+        return in_chunk(place // count + (in_chunk(place // count, op) < place), op)
 
     def at_most(place: int, op: Op) -> int:
-        return max(place - (place - index[meshes[op]]) % count, index[meshes[op]])
+        return in_chunk(max(place // count - (in_chunk(place // count, op) > place), 0), op)
 
     # Ops that only weights, feeds and constants lead to could run in any chunk, so they follow their users.
     floating: list[Op] = []
@@ -54,7 +69,7 @@ def places_of(ops: Sequence[Op], meshes: Mapping[Op, Mesh], stages: Sequence[Mes
         gradients = [places[m] for m in makers if m.role == "backward" and "bwd_recompute_id" not in m.attributes]
         earliest[op] = at_least(max((places.get(maker, earliest.get(maker, 0)) for maker in inputs), default=0), op)
         if chunk_of(op) >= 0 and op.operand_values and not op.definition.is_reshard:
-            places[op] = chunk_of(op) * count + index[meshes[op]]
+            places[op] = in_chunk(chunk_of(op), op)
         elif gradients:
             places[op] = at_most(min(gradients), op)
         elif makers or (op in spine and (op.definition.is_product or any(map(is_weight, inputs)))):

@@ -46,7 +46,8 @@ def _factors(product: Op, reader: Op) -> tuple[SSAValue, Sequence[SSAValue]]:
 def _gradients(b: Emitter, product: Op, reader: Op, index: int) -> list[SSAValue]:
     (x, weights), grads = _factors(product, reader), _members(product.operand_values[2], -1, reader)
     ensure([spec_of(grad).shape[-1] for grad in grads] == [spec_of(weight).shape[0] for weight in weights])
-    return [b.matmul_grad(x, *pair, transpose_y=True)[index] for pair in zip(weights, grads)]
+    kinds = ([None, spec_of(weight)] if index else [spec_of(x), None] for weight in weights)
+    return [b.matmul_grad(x, *pair, transpose_y=True, results=own)[index] for *pair, own in zip(weights, grads, kinds)]
 
 
 def unjoined(b: Emitter, op: Op) -> SSAValue:

@@ -48,6 +48,12 @@ def _softmax(c: Call, x: Term) -> list[Term]:
     return [shifted.exp() / total if c.definition.short_name == "softmax" else shifted - total.log()]
 
 
+@lemma("matmul_grad")
+def _input_gradient(c: Call, x: Term, y: Term, grad: Term) -> list[Term]:
+    is_linear_layer = y.ndim == 2 <= x.ndim and not c.transpose_x
+    return [grad.matmul(y, transpose_y=not c.transpose_y)] if is_linear_layer else []
+
+
 @lemma("softmax_grad")
 def _softmax_grad(c: Call, out: Term, grad: Term) -> list[Term]:
     return [out * (grad - _total(out * grad, c.axis))] if out.ndim else []

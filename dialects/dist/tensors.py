@@ -23,6 +23,8 @@ DTYPES = {
     "int16": ("i16", "i16", 2),
     "int32": ("i32", "i32", 4),
     "int64": ("i64", "i64", 8),
+    "float8_e4m3fn": ("f8E4M3FN", "f8e4m3fn", 1),
+    "float8_e5m2": ("f8E5M2", "f8e5m2", 1),
     "float16": ("f16", "f16", 2),
     "bfloat16": ("bf16", "bf16", 2),
     "float32": ("f32", "f32", 4),
@@ -32,6 +34,8 @@ DTYPES = {
 }
 LOW = ("float16", "bfloat16")
 FLOATS = (*LOW, "float32", "float64")
+# These hold only what `pir.quantize` has scaled.
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _SPELLINGS = {spelling: name for name, (mlir, paddle, _) in DTYPES.items() for spelling in (name, mlir, paddle)}
 
 
@@ -73,7 +77,7 @@ class Spec(Interned):
 
     @cached_property
     def is_float(self) -> bool:
-        return self.dtype in FLOATS
+        return self.dtype in FLOATS or self.dtype in FLOAT8
 
     @cached_property
     def size(self) -> int:

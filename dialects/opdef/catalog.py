@@ -32,6 +32,7 @@ def load_definitions() -> None:
     for module in (
         "pir.ops",
         "pir.experts",
+        "pir.float8",
         "pir.gated",
         "pir.head_loss",
         "pir.muon",

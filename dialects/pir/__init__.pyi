@@ -105,6 +105,23 @@ class ExpertFfnGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class Float8ScaleOp(DefinedOp):
+    """The largest magnitude along `axes`, or 1e-12 if that is more, over `largest`. The dimensions stay, with size 1."""
+
+    axes: tuple[int, ...]
+    largest: float
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        *,
+        axes: Sequence[int],
+        largest: float = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class GegluOp(DefinedOp):
     """`gelu(x) * y`. Its gradient works the activation out again, so that is not kept."""
 
@@ -285,6 +302,42 @@ class ProgramOp(DefinedOp):
     """Holds the program that the listed `ranks` run. `jobs` is its schedule, and `rings` its concrete groups."""
     def __init__(
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class QuantizeOp(DefinedOp):
+    """`x / scale`, rounded to the nearest number of the 8-bit `format`. The gradient passes straight through."""
+
+    format: str
+    out: OpResult
+    x: SSAValue
+    scale: SSAValue
+    def __init__(
+        self, x: Operand, scale: Operand, *, format: str = ..., results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ScaledMatmulOp(DefinedOp):
+    """The product of two quantized tensors and their scales, in `dtype`. `y` is a matrix."""
+
+    transpose_x: bool
+    transpose_y: bool
+    dtype: str
+    out: OpResult
+    x: SSAValue
+    y: SSAValue
+    x_scale: SSAValue
+    y_scale: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        y: Operand,
+        x_scale: Operand,
+        y_scale: Operand,
+        *,
+        transpose_x: bool = ...,
+        transpose_y: bool = ...,
+        dtype: str = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
     ) -> None: ...
 
 class ScheduleOp(DefinedOp):

@@ -22,6 +22,8 @@ ELEMENT_TYPES: dict[str, Attribute] = {
     "int16": builtin.i16,
     "int32": builtin.i32,
     "int64": builtin.i64,
+    "float8_e4m3fn": builtin.f8E4M3FN,
+    "float8_e5m2": builtin.f8E5M2,
     "float16": builtin.f16,
     "bfloat16": builtin.bf16,
     "float32": builtin.f32,

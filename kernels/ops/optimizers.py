@@ -76,6 +76,8 @@ def adamw(
     param = _precise(param, master_param, multi_precision)
     if with_decay:
         param = param * (1 - rate * coeff)
+    # The betas are rounded as their powers are, or else the correction of a beta near 1 would not fit its moment.
+    beta1, beta2 = beta1_pow.dtype.type(beta1).item(), beta2_pow.dtype.type(beta2).item()
     moment1 = beta1 * moment1 + (1 - beta1) * grad
     second = moment2 = beta2 * moment2 + (1 - beta2) * grad * grad
     if amsgrad and moment2_max is not None:

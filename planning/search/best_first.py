@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...core.diagnostics import PirError
+from .candidates import refinements
 from .layout import Layout
 from .model import Model
 from .stages import Price
@@ -95,10 +97,12 @@ def _explore(search: _Search, top: int) -> None:
         search.price(layout)
 
 
-def best_first(model: Model, layouts: Sequence[Layout], top: int, may_narrow: bool) -> dict[Layout, Price]:
+def best_first(model: Model, layouts: Sequence[Layout], top: int, fixed: Mapping[str, Any]) -> dict[Layout, Price]:
     """The layouts that were priced. If none fits, they include the one that comes nearest."""
     search = _Search(model)
-    rough = {layout: model.rough_price(layout) for layout in layouts}
+    rough, may_narrow = {layout: model.rough_price(layout) for layout in layouts}, "accumulate" not in fixed
+    near = sorted((one for one in rough if rough[one].needed < 1.3 * search.limit), key=rough.__getitem__)[:_SHORTLIST]
+    rough |= {own: model.rough_price(own) for one in near for own in refinements(model, one, fixed) if own != one}
     # Those that may be too large get a second chance, with 16-bit accumulators.
     large = (one for one, price in rough.items() if may_narrow and 0.85 < price.needed / search.limit < 1.6)
     narrowed = {one: model.rough_price(one) for one in filter(None, map(model.narrowed, large))}

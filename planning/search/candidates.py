@@ -10,7 +10,7 @@ from typing import Any
 
 from ...core.diagnostics import PirError, counted
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
-from .layout import RECOMPUTE, Layout
+from .layout import DEFINING, RECOMPUTE, Layout
 from .model import Model
 
 # Beyond this, context parallelism is tried only while each rank keeps a long sequence.
@@ -45,7 +45,27 @@ def _objection(model: Model, layout: Layout, devices: int) -> str | None:
         return f"a step would have more than {MAX_MICRO_BATCHES} micro-batches"
     if layout.pp * layout.vpp > model.layers + 2 or layout.pp > model.layers:
         return f"there are too many stages and chunks for {counted(model.layers, 'layer')}"
-    return "vpp needs a pipeline" if layout.vpp > layout.pp == 1 else model.objection(layout)
+    if layout.pp == 1 and (layout.vpp > 1 or layout.schedule):
+        return f"{'vpp' if layout.vpp > 1 else 'schedule'} needs a pipeline"
+    if layout.schedule and {work.chunk for work in layout.works(0, 1)} != set(range(layout.vpp)):
+        return f"the schedule {layout.schedule} does not run {counted(layout.vpp, 'chunk')}"
+    if layout.zero_group and (layout.zero_group == 1 or layout.dp * layout.cp % layout.zero_group):
+        return "zero-group is not above 1, or does not divide dp times cp"
+    return model.objection(layout)
+
+
+def refinements(model: Model, layout: Layout, fixed: Mapping[str, Any]) -> list[Layout]:
+    """The layout under each value of the searched keys that might pay."""
+    in_node, replicas = model.cluster.devices_per_node // layout.tp, layout.dp * layout.cp
+    may_group = layout.zero > 1 and layout.ep == 1
+    schedules = {1: ["zero-bubble"], 2: ["zero-bubble-v"]}.get(layout.vpp, []) if layout.pp > 1 else []
+    choices = {
+        "tp_overlap": range(1 + (layout.tp > 1)),
+        "zero_group": [0, *(n for n in (in_node, 8 * in_node) if may_group and 1 < n < replicas and replicas % n == 0)],
+        "schedule": ["", *schedules],
+    }
+    free = {} if fixed.keys() >= set(DEFINING) else {key: own for key, own in choices.items() if key not in fixed}
+    return [layout._replace(**dict(zip(free, row))) for row in itertools.product(*free.values())]
 
 
 def _shapes(model: Model, devices: int, fixed: Mapping[str, Any]) -> Iterator[Layout]:
@@ -95,7 +115,7 @@ def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Lay
             continue
         choices = {
             "sp": range(1 + (shape.tp > 1)),
-            "zero": range(4 if shape.dp * shape.cp > 1 else 1),
+            "zero": range(bool(shape.zero_group), 4 if shape.dp * shape.cp > 1 else 1),
             "recompute": RECOMPUTE,
         }
         free = {key: values for key, values in choices.items() if key not in fixed}

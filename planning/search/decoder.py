@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from ...analysis.sharding.stages import stage_at
 from ...dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec, wide
 from ...dialects.opdef.emit import Emitter
@@ -223,8 +224,10 @@ class _Decoder:
 
     def handed_on(self, x: Term, stage: int) -> Term:
         """Each tensor-parallel rank sends a part, since the network is slower than gathering inside a node."""
-        x = self.spread(x, tp=1)
-        self.mesh = self.layout.mesh.shifted(stage * self.layout.stage_size)
+        mesh = self.layout.mesh.shifted(stage * self.layout.stage_size)
+        if mesh is self.mesh:
+            return x
+        x, self.mesh = self.spread(x, tp=1), mesh
         return self.spread(x, tp=1)
 
 
@@ -236,7 +239,7 @@ def decoder(config: DecoderConfig, layout: Layout, seq: int, runs: Sequence[int]
     for place, count in enumerate(runs):
         built.mark(struct_name=None)
         if place:
-            x = built.handed_on(x, place % layout.pp)
+            x = built.handed_on(x, stage_at(place, layout.pp, layout.v_shape))
             built.mark(chunk_id=place // layout.pp if layout.vpp > 1 else None)
             x = built.residual(x)
         if count:

@@ -208,7 +208,7 @@ class Program(Model):
         )
         if layout.pp > 1:
             runs = ",".join(map(str, self.runs(layout))) if self.stand_ins else None
-            passes.append(SplitStages(stages=layout.pp, chunks=layout.vpp, layers=runs))
+            passes.append(SplitStages(stages=layout.pp, chunks=layout.vpp, layers=runs, v_shape=layout.v_shape))
         return transform(module, *passes) if passes else module
 
     def forward(self, layout: Layout, is_sample: bool = False) -> ModuleOp:

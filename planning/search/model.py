@@ -14,6 +14,7 @@ from ...analysis.execution.matching import Meetings
 from ...core.diagnostics import without_warnings
 from ...dialects.pir.module import inside, programs_of
 from ...transforms.backward import Backward
+from ...transforms.float8 import Float8
 from ...transforms.framework.base import Pass
 from ...transforms.framework.driver import transform
 from ...transforms.master_weights import MasterWeights
@@ -61,7 +62,9 @@ class Model(ABC):
 
     def trained(self, forward: ModuleOp, layout: Layout) -> ModuleOp:
         narrowing = [MasterWeights()] if layout.dtype == "bf16" and not self.is_narrow else []
-        return transform(forward, Backward(weighted=True), self.optimizer, *narrowing)
+        return transform(
+            forward, *([Float8()] if layout.fp8 else []), Backward(weighted=True), self.optimizer, *narrowing
+        )
 
     def step(self, layout: Layout) -> ModuleOp:
         return self.trained(self.forward(layout), layout)
@@ -78,18 +81,18 @@ class Model(ABC):
         return self._sketches[key]
 
     def runs(self, layout: Layout) -> Sequence[int]:
-        return self.sketch(layout).runs(layout.pp, layout.vpp, layout.recompute) if layout.pp > 1 else (self.layers,)
+        return self.sketch(layout).runs(layout) if layout.pp > 1 else (self.layers,)
 
     def rough_price(self, layout: Layout) -> Price:
         return self.sketch(layout).price(layout, self.runs(layout), layout.micro_batches(self.global_batch))
 
     def _key(self, layout: Layout) -> object:
         """Layouts that differ only in their pipelines share a sample."""
-        return layout._replace(pp=1, vpp=1), layout.micro_batches(self.global_batch) > 1
+        return layout.on_one_stage(), layout.micro_batches(self.global_batch) > 1
 
     def sample(self, layout: Layout) -> Sample:
         with without_warnings():
-            step = self.trained(self.forward(layout._replace(pp=1, vpp=1), is_sample=True), layout)
+            step = self.trained(self.forward(layout.on_one_stage(), is_sample=True), layout)
             return Sample(step, self.stand_ins, layout, layout.micro_batches(self.global_batch), self.sends_parts)
 
     def price(self, layout: Layout) -> Price:

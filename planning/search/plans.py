@@ -22,10 +22,10 @@ from ...transforms.framework.base import Pass
 from ...transforms.optimizer import Optimizer
 from ..table import aligned
 from .best_first import best_first
-from .candidates import candidates
+from .candidates import candidates, refinements
 from .from_config import Decoder
 from .from_program import Program
-from .layout import ARITHMETIC, Layout, fixed_keys
+from .layout import ARITHMETIC, REFINEMENTS, Layout, fixed_keys
 from .model import Model
 from .stages import Price
 from .training import OPTIMIZER, lowered
@@ -133,7 +133,7 @@ def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fi
 
 
 def _best(model: Model, layouts: list[Layout], fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
-    priced, made = best_first(model, layouts, top, "accumulate" not in fixed), dict[Layout, TrainingPlan]()
+    priced, made = best_first(model, layouts, top, fixed), dict[Layout, TrainingPlan]()
     limit = model.cluster.usable_memory
     while True:
         fitting = sorted((one for one in priced if priced[one].needed <= limit), key=priced.__getitem__)
@@ -205,7 +205,7 @@ def _model(given: Any, seq: int | None, example: Mapping[str, Any] | None, *job:
 
 def plans_for(subject: Model, devices: int, fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
     layouts = candidates(subject, devices, fixed)
-    if len(layouts) == 1 and fixed:
+    if len(layouts) == 1 and fixed and not refinements(subject, layouts[0], fixed)[1:]:
         plans = [
             _given(subject, layouts[0], "accumulate" in fixed, exact or 2 * subject.layers <= subject.quick_layers)
         ]
@@ -253,7 +253,7 @@ def _fate(best: TrainingPlan, fixed: Mapping[str, Any]) -> str:
     limit = model.cluster.usable_memory
     try:
         layouts = candidates(model, own.stage_size * own.pp, {key: getattr(own, key) for key in ARITHMETIC} | fixed)
-        if own in layouts:
+        if own._replace(**{key: Layout._field_defaults[key] for key in REFINEMENTS}) in layouts:
             return "that is the first plan"
         guesses = {one: model.rough_price(one) for one in layouts}
         layout = min(guesses, key=lambda one: (max(guesses[one].needed, 0.9 * limit), guesses[one].step_seconds))

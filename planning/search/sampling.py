@@ -26,15 +26,22 @@ from .training import lowered
 
 # For each layer of a model, in the order of the forward pass: itself, and the layer of the sample that is like it.
 StandIns = Sequence[tuple[Layer, Layer]]
+_PHASES = ("forward", "backward", "backward_w")
+
+
+def _phase(op: Op) -> str:
+    return "backward_w" if op.attr("job") == "backward_w" else op.role
 
 
 def units_of(ops: Sequence[Op], layers: Sequence[Layer], named: LayerNamed) -> dict[Op, tuple[str, int]]:
     """The phase in which each op runs, and its unit then: 2i + 1 for layer i, and 2i for what lies before that."""
     numbers = {layer: 2 * index + 1 for index, layer in enumerate(layers)}
-    ends = {op.role: index for index, op in enumerate(ops) if is_models_own(op) or op.role == "backward"}
+    ends = {_phase(op): index for index, op in enumerate(ops) if is_models_own(op) or op.role == "backward"}
     found, unit = dict[Op, tuple[str, int]](), 0
     for index, op in enumerate(ops):
-        phase = next((role for role in ("forward", "backward") if index <= ends.get(role, -1)), "update")
+        phase = next((phase for phase in _PHASES if index <= ends.get(phase, -1)), "update")
+        if phase == "backward_w" and index == ends["backward"] + 1:
+            unit = 2 * len(layers)
         if is_models_own(op) and (own := numbers.get(named(op.attr("struct_name", "")))):
             unit = max(unit, own) if phase == "forward" else min(unit, own)
         elif is_models_own(op) and unit % 2 and _leaves(ops, index, layers[unit // 2], named, phase):
@@ -45,7 +52,7 @@ def units_of(ops: Sequence[Op], layers: Sequence[Layer], named: LayerNamed) -> d
 
 def _leaves(ops: Sequence[Op], index: int, layer: Layer, named: LayerNamed, phase: str) -> bool:
     """An op without a layer's name may lie amid that layer's."""
-    later = (op for op in itertools.islice(ops, index, None) if op.role == phase and is_models_own(op))
+    later = (op for op in itertools.islice(ops, index, None) if _phase(op) == phase and is_models_own(op))
     return next((own for op in later if (own := named(op.attr("struct_name", ""))) != OUTSIDE), None) != layer
 
 
@@ -90,7 +97,7 @@ class Sample:
         self.users = users_of_weights(ops, units)
         self.is_gathered = sends_parts and not layout.sp
         self.boundary = crossing_bytes(ops, units) / layout.stage_size * (1 if sends_parts or layout.sp else layout.tp)
-        module = lowered(step, layout._replace(pp=1, vpp=1), self.micro_batches)
+        module = lowered(step, layout.on_one_stage(), self.micro_batches)
         self.programs = {program: computing_of(program) for program in programs_of(module)}
 
     def _owner(self, name: str) -> str | None:
@@ -143,10 +150,10 @@ class Sample:
             update(trained[unit], state[unit])._replace(
                 forward=busy[f"forward {unit}"] / self.micro_batches,
                 backward=busy[f"backward {unit}"] / self.micro_batches,
-                exposed=sum(
-                    busy[name] / self.micro_batches - computed[name] for name in (f"forward {unit}", f"backward {unit}")
-                ),
-                starved=trace.starved * (computed[f"forward {unit}"] + computed[f"backward {unit}"]),
+                backward_w=busy[f"backward_w {unit}"] / self.micro_batches,
+                exposed=sum(busy[f"{p} {unit}"] / self.micro_batches - computed[f"{p} {unit}"] for p in _PHASES),
+                starved=trace.starved * sum(computed[f"{phase} {unit}"] for phase in _PHASES),
+                released=changes["backward_w", unit],
                 flops=flops[unit] * self.layout.stage_size / len(ranks_of(program)),
                 kept=changes["forward", unit],
                 gained=changes["backward", unit],

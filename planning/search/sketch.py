@@ -30,6 +30,10 @@ _UNSPLIT = 0.35
 _RECOMPUTED = 0.85
 # The share of a hidden collective's time that computing loses, at least.
 _LEAST_CONTENTION = 0.25
+# The weights' gradients, a third of the work, fill another third of a pipeline's bubble.
+_BUBBLE_LEFT = 1 / 3
+# The share of a tensor-parallel collective's time that chunks leave exposed, with their copies and contention.
+_LEFT_BY_CHUNKS = 0.75
 # Bytes for each weight: in bf16, in float32, and a float32 master with Adam's two moments.
 _LOW, _WIDE, _STATE = 2, 4, 12
 # Bytes of traffic for each weight. To accumulate is to read two float32 tensors and write one, and to widen is to read
@@ -135,11 +139,12 @@ class Sketch:
         keys = self._gather(tally["keys"] * plan.micro_batch / plan.tp, plan.cp, plan.tp)
         experts = range(0, plan.ep * plan.cp * plan.tp, plan.cp * plan.tp)
         routes = self.cluster.seconds("all_to_all", tally["routed"] * shares.rows * (1 - 1 / plan.ep), experts)
-        forward += 2 * activations + keys + 2 * routes
+        left = _LEFT_BY_CHUNKS if plan.tp_overlap else 1
+        forward += 2 * left * activations + keys + 2 * routes
         # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
         exposed, hidden = {"none": (1, 2), "selective": (2, 1), "full": (1, 1)}[recompute] if plan.sp else (0, 2)
         contention = max(self.cluster.rates.contention, _LEAST_CONTENTION)
-        backward += (exposed + contention * hidden) * activations + keys + 3 * routes
+        backward += (exposed * left + contention * hidden) * activations + keys + 3 * routes
         redone = {"none": 0, "selective": tally["cheap"] * shares.split + keys, "full": _RECOMPUTED * forward}
         return forward, backward + redone[recompute]
 
@@ -158,7 +163,7 @@ class Sketch:
         forward, backward = self._passes(tally, plan, shares, recompute)
 
         # How many weights a rank works with, and for how many it holds the state, the gradient and the weight itself.
-        replicas = plan.dp * plan.cp
+        replicas = plan.zero_group or plan.dp * plan.cp
         weights = (tally["weights"] - tally["experts"] * (1 - 1 / plan.ep)) / plan.tp
         shard = tally["weights"] / plan.tp / replicas
         state, gradients, held = (shard if plan.zero >= stage else weights for stage in (1, 2, 3))
@@ -168,6 +173,8 @@ class Sketch:
         in_forward, in_backward, reducing, after_update = (
             count * gather for count in {0: (0, 0, 4, 0), 1: (0, 0, 2, 1), 2: (0, 2, 0, 1), 3: (1, 3, 0, 0)}[plan.zero]
         )
+        if plan.zero_group:
+            reducing += 2 * self._gather(_WIDE * shard, plan.dp * plan.cp // replicas, plan.tp * replicas)
         passes = (forward, in_forward), (backward, in_backward)
         seconds = sum(max(own + rates.contention * beside, beside) for own, beside in passes)
         is_wide = plan.accumulate == "f32"
@@ -191,38 +198,42 @@ class Sketch:
 
     def parts(self, layout: Layout, is_merged: bool) -> list[_Part]:
         """A layer, the embedding and the head."""
-        key = layout._replace(vpp=1), is_merged
+        key = layout._replace(vpp=1, schedule=""), is_merged
         if key not in self._parts:
             self._parts[key] = [self._part(tally, layout, is_merged) for tally in (self.layer, *self.ends)]
         return self._parts[key]
 
-    def runs(self, stages: int, chunks: int, recompute: str) -> tuple[int, ...]:
-        if (stages, chunks, recompute) not in self._runs:
-            layer, *ends = self.parts(Layout(recompute=recompute), False)
-            costs = (end.seconds / layer.seconds for end in ends)
-            self._runs[stages, chunks, recompute] = cut_by_cost(self.relative, stages, chunks, *costs)
-        return self._runs[stages, chunks, recompute]
+    def runs(self, layout: Layout) -> tuple[int, ...]:
+        key = layout.pp, layout.vpp, layout.recompute, layout.v_shape
+        if key not in self._runs:
+            layer, *ends = self.parts(Layout(recompute=layout.recompute), False)
+            self._runs[key] = cut_by_cost(self.relative, layout, *(end.seconds / layer.seconds for end in ends))
+        return self._runs[key]
 
     def price(self, layout: Layout, runs: Sequence[float], micro_batches: int) -> Price:
         layer, embedding, head = self.parts(layout, micro_batches > 1)
         stages, chunks = layout.pp, layout.vpp
-        counts = [sum(runs[stage::stages]) for stage in range(stages)]
+        v_shape, is_split = layout.v_shape, layout.splits_backward
+        counts = [runs[s] + runs[-1 - s] if v_shape else sum(runs[s::stages]) for s in range(stages)]
+        last = 0 if v_shape else stages - 1
         busy = [count * layer.seconds + chunks * layer.edges for count in counts]
         busy[0] += embedding.seconds
-        busy[-1] += head.seconds
+        busy[last] += head.seconds
         size = self.boundary * layout.micro_batch / layout.cp / layout.tp
         hop = self.cluster.seconds("send", size, (0, layout.stage_size * stages // 2)) if stages > 1 else 0
         if chunks == 1:
             # With one chunk, a stage has nothing else to do while a tensor travels.
             busy = [seconds + 2 * hop for seconds in busy]
-        filled = micro_batches * max(busy) + (sum(busy) - max(busy)) / chunks + 2 * stages * hop
+        bubble = (sum(busy) - max(busy)) / chunks * (_BUBBLE_LEFT if is_split else 1)
+        filled = micro_batches * max(busy) + bubble + 2 * stages * hop
         seconds = (
             max(filled, sum(busy)) + max(counts) * layer.update + (embedding.update + head.update) / min(stages, 2)
         )
         peak = 0.0
         for stage in {0, counts.index(max(counts)), stages - 1}:
             ahead = stages - stage if chunks == 1 else (2 * (stages - stage - 1) + (chunks - 1) * stages + 1) / chunks
-            ends = [part for part, home in ((embedding, 0), (head, stages - 1)) if home == stage]
+            ahead = stages if is_split else ahead
+            ends = [part for part, home in ((embedding, 0), (head, last)) if home == stage]
             layers = counts[stage] * (layer.state + min(ahead, micro_batches) * layer.kept)
             peak = max(peak, layers + sum(end.state for end in ends) + max(part.working for part in (layer, *ends)))
         return Price(seconds, int(peak))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.timing import Action, Trace, play_traces
 from ...analysis.execution.timeline import Job, Part, play
+from ...analysis.sharding.stages import place_of
 from ...core.caching import bounded_cache, without_collection
-from ...transforms.pipeline.schedules import SCHEDULES
 from ...transforms.prune_ranks.transfers import with_transfers
 from .layout import Layout
 
@@ -58,22 +58,28 @@ class Cost(NamedTuple):
     # Seconds for one micro-batch, and for the update before and after the stages share the gradients' norm.
     forward: float = 0.0
     backward: float = 0.0
+    backward_w: float = 0.0
     reducing: float = 0.0
     updating: float = 0.0
-    # Of the first two, what it waits for collectives, and what the device waits for the host.
+    # Of a micro-batch's, what it waits for collectives, and what the device waits for the host.
     exposed: float = 0.0
     starved: float = 0.0
     # The FLOPs of one micro-batch, on all ranks of the stage.
     flops: float = 0.0
-    # Bytes: the variables, and what is held more after forward, after backward, and at the first weight's update.
+    # Bytes: the variables, and what is held more after each of the three jobs, and at the first weight's update.
     state: float = 0.0
     kept: float = 0.0
     gained: float = 0.0
+    released: float = 0.0
     reduced: float = 0.0
     # The most that each phase holds above what it starts with. For the update, that is above `reduced`.
     forward_peak: float = 0.0
     backward_peak: float = 0.0
     update_peak: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.forward + self.backward + self.backward_w
 
     def then(self, later: Cost) -> Cost:
         return Cost(
@@ -97,19 +103,19 @@ class Costs(NamedTuple):
     gathering: float
     groups: int
 
-    def chunks(self, runs: Sequence[int]) -> list[Cost]:
+    def chunks(self, runs: Sequence[int], has_copy: bool) -> list[Cost]:
         bounds = itertools.pairwise(itertools.accumulate(runs, initial=0))
         found = [reduce(Cost.then, self.layers[start:stop], Cost()) for start, stop in bounds]
         found[0] = self.embedding.then(found[0])
-        found[-1] = found[-1].then(self.head).then(self.tied if runs[1:] else Cost())
+        found[-1] = found[-1].then(self.head).then(self.tied if has_copy else Cost())
         return found
 
 
-def cut_by_cost(layers: Sequence[float], stages: int, chunks: int, embedding: float, head: float) -> tuple[int, ...]:
+def cut_by_cost(layers: Sequence[float], layout: Layout, embedding: float, head: float) -> tuple[int, ...]:
     """The layers of each chunk, from what each layer and the two ends cost."""
-    mean = sum(layers) / len(layers)
+    mean, stages, chunks = sum(layers) / len(layers), layout.pp, layout.vpp
     if max(layers) < _ALIKE * min(layers):
-        return balanced(len(layers), stages, chunks, round(embedding / mean, 2), round(head / mean, 2))
+        return balanced(len(layers), stages, chunks, round(embedding / mean, 2), round(head / mean, 2), layout.v_shape)
     count, work = stages * chunks, list(itertools.accumulate(layers, initial=embedding))
     cuts = [0]
     for place in range(1, count):
@@ -121,20 +127,23 @@ def cut_by_cost(layers: Sequence[float], stages: int, chunks: int, embedding: fl
 
 
 @bounded_cache
-def balanced(layers: int, stages: int, chunks: int, embedding: float, head: float) -> tuple[int, ...]:
-    """The layers of each chunk. The last two are what those parts cost, in layers.
+def balanced(
+    layers: int, stages: int, chunks: int, embedding: float, head: float, v_shape: bool = False
+) -> tuple[int, ...]:
+    """The layers of each chunk. `embedding` and `head` are what those parts cost, in layers.
 
     Each layer goes to the lightest stage. Among equals that is the latest, which holds the fewest micro-batches.
     """
     count = stages * chunks
     runs = [int(0 < place < count - 1) for place in range(count)]
     loads = [run + embedding * (place == 0) + head * (place == count - 1) for place, run in enumerate(runs)]
-    lightest = [(round(sum(loads[stage::stages]), 6), -stage) for stage in range(stages)]
+    places = [[place_of(chunk, stage, stages, v_shape) for chunk in range(chunks)] for stage in range(stages)]
+    lightest = [(round(sum(loads[place] for place in own), 6), -stage) for stage, own in enumerate(places)]
     heapq.heapify(lightest)
     for _ in range(layers - sum(runs)):
         load, stage = lightest[0]
         heapq.heapreplace(lightest, (round(load + 1, 6), stage))
-        place = min(range(-stage, count, stages), key=lambda place: (loads[place], -place))
+        place = min(places[-stage], key=lambda place: (loads[place], -place))
         runs[place], loads[place] = runs[place] + 1, loads[place] + 1
     return tuple(runs)
 
@@ -147,36 +156,48 @@ def _transfer(cluster: Cluster, layout: Layout, size: float, first: int, second:
 
 def _jobs(layout: Layout, micro_batches: int) -> tuple[list[list[Job]], dict[tuple[Part, Part], tuple[str, str]]]:
     """In the order that the lowering gives them. A job's name ends in its chunk's place."""
-    stages, count = layout.pp, layout.pp * layout.vpp
-    works = (SCHEDULES[layout.schedule](stage, stages, micro_batches, layout.vpp) for stage in range(stages))
-    orders = [[Job(f"{w.kind} {w.chunk * stages + s}", w.micro_batch) for w in own] for s, own in enumerate(works)]
-    path = [(place % stages, f"forward {place}") for place in range(count)]
-    path += [(place % stages, f"backward {place}") for place in reversed(range(count))]
+    places = [layout.places(stage) for stage in range(layout.pp)]
+    orders = [
+        [Job(f"{work.kind} {own[work.chunk]}", work.micro_batch) for work in layout.works(stage, micro_batches)]
+        for stage, own in enumerate(places)
+    ]
+    route = sorted((place, stage) for stage, own in enumerate(places) for place in own)
+    path = [(stage, f"forward {place}") for place, stage in route]
+    path += [(stage, f"backward {place}") for place, stage in reversed(route)]
     hops = list(itertools.pairwise(path))
     channels = {(a, b): (f"send {a[1]}", f"recv {b[1]}") for a, b in hops if a[0] != b[0]}
     return with_transfers(play(orders, {b: {a} for a, b in hops}, lambda *_: 1), channels, is_early=True), channels
 
 
-def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: bool) -> float:
+def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: bool, is_split: bool) -> float:
+    """A micro-batch's last job leaves nothing behind, unless it is the only one and has no accumulators."""
     held = peak = whole.state
     for kind, _, place in (job.name.partition(" ") for job in jobs):
-        if kind in ("forward", "backward"):
+        if kind == "forward":
             cost = chunks[int(place)]
-            if kind == "forward":
-                peak, held = max(peak, held + cost.forward_peak), held + cost.kept
-            else:
-                peak, held = max(peak, held + cost.backward_peak), held + (cost.gained if is_single else -cost.kept)
-    return max(peak, whole.state + whole.kept + whole.gained + whole.reduced + whole.update_peak)
+            peak, held = max(peak, held + cost.forward_peak), held + cost.kept
+        elif kind == "backward":
+            cost = chunks[int(place)]
+            peak, held = (
+                max(peak, held + cost.backward_peak),
+                held + (cost.gained if is_single or is_split else -cost.kept),
+            )
+        elif kind == "backward_w":
+            cost = chunks[int(place)]
+            held += cost.released if is_single else -cost.kept - cost.gained
+    return max(peak, whole.state + whole.kept + whole.gained + whole.released + whole.reduced + whole.update_peak)
 
 
 @without_collection()
 def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batches: int, cluster: Cluster) -> Price:
     """It plays the schedule as `pir-report` does, with each job as one stretch of work."""
-    chunks = costs.chunks(runs)
-    wholes = [reduce(Cost.then, chunks[stage :: layout.pp]) for stage in range(layout.pp)]
+    has_copy = layout.pp > 1 and not layout.v_shape
+    chunks = costs.chunks(runs, has_copy)
+    wholes = [reduce(Cost.then, (chunks[place] for place in layout.places(stage))) for stage in range(layout.pp)]
     orders, channels = _jobs(layout, micro_batches)
     parts = {f"forward {place}": [Action(cost.forward)] for place, cost in enumerate(chunks)}
     parts |= {f"backward {place}": [Action(cost.backward)] for place, cost in enumerate(chunks)}
+    parts |= {f"backward_w {place}": [Action(cost.backward_w)] for place, cost in enumerate(chunks)}
     for (sender, receiver), (sending, receiving) in channels.items():
         action = _transfer(cluster, layout, costs.boundary, sender[0], receiver[0])
         parts |= {sending: [action._replace(kind="send")], receiving: [action._replace(kind="recv", op=receiving)]}
@@ -185,15 +206,17 @@ def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batc
     # The two stages of a tied weight swap its gradient.
     swap = (
         2 * _transfer(cluster, layout, costs.tied_bytes, 0, layout.pp - 1).seconds
-        if costs.tied_bytes and runs[1:]
+        if costs.tied_bytes and has_copy
         else 0
     )
     updates = ([Action(cost.reducing, "call", None, swap, members=everyone), Action(cost.updating)] for cost in wholes)
     traces = [Trace([*jobs, Job("update", 0)], parts | {"update": own}) for jobs, own in zip(orders, updates)]
     seconds = max(timing.end for timing in play_traces(traces, cluster))
-    peak = max(_peak(jobs, chunks, whole, micro_batches == 1) for jobs, whole in zip(orders, wholes))
-    busiest = max(wholes, key=lambda cost: cost.forward + cost.backward)
-    computing = micro_batches * (busiest.forward + busiest.backward - busiest.exposed) + busiest.updating
+    peak = max(
+        _peak(jobs, chunks, whole, micro_batches == 1, layout.splits_backward) for jobs, whole in zip(orders, wholes)
+    )
+    busiest = max(wholes, key=lambda cost: cost.seconds)
+    computing = micro_batches * (busiest.seconds - busiest.exposed) + busiest.updating
     return Price(
         seconds,
         int(peak),

@@ -19,6 +19,8 @@ from ...transforms.zero import Zero
 from .layout import Layout
 
 OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
+# A smaller chunk loses more to the latency of its collective than it hides.
+_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB")
 TRAINING = (Backward(weighted=True), OPTIMIZER)
 
 
@@ -26,7 +28,7 @@ def sharding(step: ModuleOp, layout: Layout) -> list[Pass]:
     """A plan file names its own axes, and `--zero` then finds the one that splits the batch."""
     axes = [axis for axis in layout.mesh.names if axis != "tp"]
     is_ours = all(set(axes) <= set(mesh.names) for mesh in meshes_in(body_ops(step.body.block)))
-    return [Zero(stage=layout.zero, axis=",".join(axes) if is_ours else None)] if layout.zero else []
+    return [Zero(layout.zero, ",".join(axes) if is_ours else None, layout.zero_group or None)] if layout.zero else []
 
 
 def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
@@ -36,9 +38,9 @@ def lowering(step: ModuleOp, layout: Layout, micro_batches: int) -> list[Pass]:
     passes += sharding(step, layout)
     if micro_batches > 1:
         passes.append(GradientMerge(steps=micro_batches, wide=layout.accumulate == "f32"))
-    if layout.pp > 1:
-        passes.append(Pipeline(schedule=layout.schedule, micro_batches=micro_batches))
-    return [*passes, OptimizeCollectives(), Overlap(), TuneForTorch()]
+    if layout.pp > 1 or layout.splits_backward:
+        passes.append(Pipeline(schedule=layout.schedule_name, micro_batches=micro_batches))
+    return [*passes, OptimizeCollectives(), _IN_CHUNKS if layout.tp_overlap else Overlap(), TuneForTorch()]
 
 
 def lowered(step: ModuleOp, layout: Layout, micro_batches: int) -> ModuleOp:

@@ -61,7 +61,7 @@ def without_autocast(model, x):
 def test_float32_on_purpose_stays_so_under_master_weights(function, types):
     step = api.transform(api.from_torch(Model(function), X)[0], "backward,optimizer,master-weights")
     products = [op for op in api.ops(step) if op.definition.is_product and op.role == "forward"]
-    assert [api.spec_of(op.results[0]).dtype.name for op in products] == types
+    assert [api.spec_of(op.results[0]).dtype for op in products] == types
 
 
 def test_other_outputs_come_beside_the_loss():

@@ -198,7 +198,7 @@ def test_a_rate_in_bits_is_an_eighth_of_one_in_bytes(tmp_path):
     for rate in ("400Gb/s", "50GB/s"):
         (tmp_path / "cluster.toml").write_text(f'[network]\nbandwidth = "{rate}"')
         clusters.append(api.Cluster.load(tmp_path / "cluster.toml"))
-    assert clusters[0] == clusters[1]
+    assert clusters[0].between == clusters[1].between
 
 
 def test_the_table_says_what_bounds_a_plan_and_why_others_lost(tmp_path):

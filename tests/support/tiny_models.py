@@ -18,7 +18,9 @@ def planned(keys, layers=4, micro_batches=2, dtype="float32", seq=16, **config):
     layout = Layout(**fixed_keys(keys))
     config = decoder_config(SIZES | {"model_type": "llama", "num_hidden_layers": layers} | config)
     chunks = layout.pp * layout.vpp
-    step = api.transform(decoder(config, layout, seq, [layers // chunks] * chunks, dtype), TRAINING)
+    step = api.transform(
+        decoder(config, layout, seq, [layers // chunks] * chunks, dtype), *["float8"][: layout.fp8], TRAINING
+    )
     return step, lowered(step, layout, micro_batches)
 
 

@@ -248,10 +248,11 @@ def test_one_rank_that_fails_stops_all_with_its_message(tmp_path):
 
 
 def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
-    model, batch = llama(layers=1)
+    model, batch = llama()
+    (tmp_path / "plan.toml").write_text('[mesh]\ntp = 2\n[tensors]\n"*.1.mlp.down_proj.weight" = ["rowwise"]')
 
     def work(rank):
-        trainer = trainer_for(model, adamw(model), batch, {"tp": 2})
+        trainer = trainer_for(model, adamw(model), batch, plan=tmp_path / "plan.toml")
         if rank:
             # It agrees on the shapes, and then never comes.
             trainer._agreed(batch, trains=True)
@@ -265,4 +266,4 @@ def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
 
     on_ranks(2, tmp_path, work, timeout=timedelta(seconds=5))
     message = (tmp_path / "message").read_text()
-    assert "all_reduce" in message and "model." in message and "tp" in message, message
+    assert "all_reduce" in message and "model.layers.1" in message and "'tp'" in message, message

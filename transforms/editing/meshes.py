@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import cast
 
 from xdsl.ir import Block
@@ -11,11 +12,13 @@ from ...analysis.execution.storage import Accesses
 from ...analysis.sharding.meshes import assign_meshes
 from ...analysis.sharding.stages import chunk_of
 from ...analysis.sharding.strategies import choices_behind, space_of
+from ...core.diagnostics import PirError, require
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import OpDistAttr
-from ...dialects.opdef.operation import Op, plain_of, retype, spec_of, users_of
+from ...dialects.dist.placement import OpDistAttr, TensorDistAttr
+from ...dialects.dist.tensors import Kind
+from ...dialects.opdef.operation import Op, kind_of, plain_of, retype, spec_of, users_of
 from ...dialects.pir import CombineOp
-from ...dialects.pir.module import clone_op, dist_attr_of, set_body
+from ...dialects.pir.module import bodies_of, body_ops, clone_op, dist_attr_of, set_body, startup_of, walk
 from ..mix_to_dist import mix_to_dist
 from .normal_form import normalize
 
@@ -91,3 +94,36 @@ def settle_meshes(block: Block) -> tuple[list[Op], dict[Op, Mesh]]:
             if is_open and not op.definition.is_reshard and not op.definition.publishes:
                 op.set_attr("op_dist_attr", OpDistAttr(mesh, (), (), given.chunk_id if given else -1))
     return ops, meshes
+
+
+def split_axis(block: Block, name: str, inner: int, outer_name: str) -> None:
+    """Makes two of a mesh axis, each with its placement. The inner one has that size, and keeps the name."""
+
+    @cache
+    def of_mesh(mesh: Mesh) -> Mesh:
+        if name not in mesh.names:
+            return mesh
+        at = mesh.names.index(name)
+        require(mesh.shape[at] % inner == 0, f"{inner} does not divide the axis '{name}' of {mesh}")
+        shape = (*mesh.shape[:at], mesh.shape[at] // inner, inner, *mesh.shape[at + 1 :])
+        return Mesh((*mesh.names[:at], outer_name, *mesh.names[at:]), shape, mesh.ranks)
+
+    def of_dist(dist: TensorDistAttr | None) -> TensorDistAttr | None:
+        if dist is None or name not in dist.mesh.names:
+            return dist
+        at = dist.mesh.names.index(name)
+        return TensorDistAttr(of_mesh(dist.mesh), (*dist.placements[: at + 1], *dist.placements[at:]))
+
+    def of_kind(kind: Kind) -> Kind:
+        if isinstance(kind, tuple):
+            return tuple(spec.with_dist(of_dist(spec.dist)) for spec in kind)
+        return kind and kind.with_dist(of_dist(kind.dist))
+
+    for op in walk([*body_ops(startup_of(block)), *body_ops(block)]):
+        if op.definition.cuts_mesh or op.definition.is_step:
+            raise PirError(f"the axis '{name}' cannot be split under {op.name}, which is made for this mesh", op)
+        for value in (*op.results, *(argument for body in bodies_of(op) for argument in body.args)):
+            retype(value, of_kind(kind_of(value)))
+        if given := dist_attr_of(op):
+            sides = (tuple(map(of_dist, side)) for side in (given.operands, given.results))
+            op.set_attr("op_dist_attr", OpDistAttr(of_mesh(given.mesh), next(sides), next(sides), given.chunk_id))

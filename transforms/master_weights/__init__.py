@@ -9,6 +9,7 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.operation import Op, is_list, producer, retype, spec_of
 from ...dialects.pd_op import AddNOp, CastOp, CheckFiniteAndUnscaleInplaceOp, FullLikeOp
+from ...dialects.pir import Float8ScaleOp, QuantizeOp, ScaledMatmulOp
 from ...dialects.pir.module import inputs_of, is_weight, name_of
 from ..editing.editor import Editor, master_of
 from ..framework.base import Pass, option
@@ -102,6 +103,11 @@ class _Converter:
         definition = op.definition
         if isinstance(op, CastOp | FullLikeOp):
             op.set_attr("dtype", spec_of(op.results[0]).dtype)
+            return
+        if isinstance(op, ScaledMatmulOp) and spec_of(op.out).dtype == "float32":
+            op.set_attr("dtype", self.low)
+            retype(op.out, spec_of(op.out).with_dtype(self.low))
+        if isinstance(op, Float8ScaleOp | QuantizeOp | ScaledMatmulOp):
             return
         ports = [None] * len(op.operand_values) if definition.variadic else definition.operands
         operands = [(i, port, value) for i, (port, value) in enumerate(zip(ports, op.operand_values))]

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ...core.diagnostics import require
 from ...core.units import parse_bytes
 from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, schedule_of, set_body
 from ..dist_to_dense import dist_to_dense
 from ..framework.base import Pass, option
 from ..lower_reshard import lower_reshards
+from .chunks import cut_into_chunks
 from .starts import Hoister, bytes_of_a_layer
 from .waits import put_off_waits
 
@@ -30,13 +32,22 @@ class Overlap(Pass):
         None, "the most bytes that are gathered ahead or under way (default: one layer's)"
     )
 
+    chunks: int = option(1, "into how many a gather before a product, or a reduction after one, is cut with it")
+    chunk_size: int | str = option(0, "halve that count, down to 2, while a chunk has fewer bytes than this")
+
     def __post_init__(self) -> None:
+        self.check(0 < self.chunks <= 64, "chunks lies from 1 to 64")
+        parse_bytes(self.chunk_size)
         if self.memory is not None:
             parse_bytes(self.memory)
 
     def run(self, module: ModuleOp) -> None:
         block, is_whole = module.body.block, not programs_of(module)
         if is_whole:
+            lower_reshards(module)
+        if self.chunks > 1:
+            require(is_whole, "--overlap can cut chunks only before the ranks are pruned")
+            cut_into_chunks(block, self.chunks, parse_bytes(self.chunk_size))
             lower_reshards(module)
         if is_whole and (schedule := schedule_of(block)) and schedule.attr("stages"):
             schedule.set_attr("sends_early", True)

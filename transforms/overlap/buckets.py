@@ -8,7 +8,9 @@ from ...analysis.execution.order import job_of
 from ...analysis.layers import repeated_layers
 from ...dialects.dist import AllGatherOp, ReduceScatterOp
 from ...dialects.dist.placement import Partial
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
+from ...dialects.pd_op import AddInplaceOp
+from ...dialects.pir.module import is_variable
 
 # Beyond this, copying into a bucket and out of it costs about what the calls do.
 _LARGEST = 8 << 20
@@ -17,6 +19,11 @@ _LARGEST = 8 << 20
 def bytes_of(ops: Iterable[Op]) -> int:
     """What collectives hold while they run."""
     return sum(max(spec_of(value).largest_tile.nbytes for value in (op.operand_values[0], op.results[0])) for op in ops)
+
+
+def accumulates(op: Op) -> bool:
+    """Whether it adds a micro-batch's gradient to the others'."""
+    return isinstance(op, AddInplaceOp) and op.role == "backward" and is_variable(producer(op.x))
 
 
 class Buckets:

@@ -18,21 +18,27 @@ from ...dialects.pd_op import AddNOp, CastOp, MatmulGradOp, ReshapeGradOp, Trans
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import is_weight
 from ..editing.splitting import split_off
-from .buckets import Buckets, bytes_of
+from .buckets import Buckets, accumulates, bytes_of
+
+
+def _is_weight(value: SSAValue) -> bool:
+    """Or its copy in 8 bits."""
+    op = producer(value)
+    return bool(op) and is_weight(producer(op.x) if isinstance(op, pir.QuantizeOp) else op)
 
 
 def _is_weight_gather(op: Op) -> bool:
     is_move = (
         op.definition.moves_data and spec_of(op.operand_values[0]).placed.mesh is spec_of(op.results[0]).placed.mesh
     )
-    return is_move and op.role != "optimize" and is_weight(producer(op.operand_values[0]))
+    return is_move and op.role != "optimize" and _is_weight(op.operand_values[0])
 
 
 def bytes_of_a_layer(ops: Sequence[Op]) -> int:
     """The most that one repeated layer's weights take, or else one weight, as gathered and with float32 gradients."""
     layer_of, sizes = repeated_layers(ops), dict[object, dict[SSAValue, int]]()
     for op in (op for op in ops if op.role == "forward" and not op.definition.is_plumbing):
-        for weight in (value for value in op.operand_values if producer(value) and is_weight(producer(value))):
+        for weight in filter(_is_weight, op.operand_values):
             spec = spec_of(op.results[0] if op.definition.is_reshard else weight)
             sizes.setdefault(layer_of(op.attr("struct_name", "")) or weight, {})[weight] = 4 * spec.largest_tile.size
     repeated = [layer for key, layer in sizes.items() if isinstance(key, tuple)]
@@ -93,13 +99,18 @@ class Hoister:
         )
         for bucket in self.buckets.grouped(op for op in scatters if self._is_only_for_the_update(op)):
             last = self.position[bucket[-1]]
-            if len(bucket) > 1 and all(self.position[user] > last for op in bucket for user in users_of(op.results[0])):
+            users = [user for op in bucket for user in users_of(op.results[0])]
+            if len(bucket) > 1 and all(self.position[user] > last or accumulates(user) for user in users):
                 self.buckets.mark(bucket)
-                self.move(bucket, last)
+                self.move([*bucket, *filter(accumulates, users)], last)
 
     @staticmethod
     def _is_only_for_the_update(op: Op) -> bool:
-        return all(user.role == "optimize" for user in users_of(op.results[0]))
+        def is_late(user: Op) -> bool:
+            others = (other for other in users_of(user.operand_values[0]) if other is not user)
+            return user.role == "optimize" or (accumulates(user) and all(one.role == "optimize" for one in others))
+
+        return all(map(is_late, users_of(op.results[0])))
 
     def regather_ahead(self) -> None:
         """What backward gathers again, from a tensor that forward has kept, starts one product earlier."""

@@ -15,6 +15,7 @@ from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of, use
 from ...dialects.pd_op import AssignOutInplaceOp, CastOp, DivideOp, EmbeddingOp, FullOp
 from ...dialects.pd_op.reshaping import Movement
 from ...dialects.pir.module import body_ops, inputs_of, set_body
+from .buckets import accumulates
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class _Started:
 def _only_unpacks(op: Op) -> bool:
     definition = op.definition
     is_average = isinstance(op, DivideOp) and isinstance(producer(op.y), FullOp)
-    is_copy = isinstance(definition, Movement) or isinstance(op, CastOp | AssignOutInplaceOp)
+    is_copy = isinstance(definition, Movement) or isinstance(op, CastOp | AssignOutInplaceOp) or accumulates(op)
     return bool(definition.is_plumbing or definition.publishes or is_copy or is_average) and not isinstance(
         op, EmbeddingOp
     )

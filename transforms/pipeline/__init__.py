@@ -30,7 +30,7 @@ from ..framework.base import Pass, option
 from ..gradient_merge import GradientMerge, merge_gradients
 from ..prune_ranks.transfers import dependencies
 from ..split_stages import assign_stages
-from .schedules import SCHEDULES, Work
+from .schedules import SCHEDULES, Work, schedule_named, zero_bubble_v
 
 _KINDS = ("forward", "backward", "backward_w")
 _WEIGHTS = "backward_w"
@@ -84,7 +84,7 @@ def _writes_seen(ops: Sequence[Op]) -> dict[tuple[Op, SSAValue], frozenset[Op]]:
 
 
 def _verify_order(ops: Sequence[Op], ordered: Sequence[Op]) -> None:
-    hint, made = "check any chunk_id, and split into stages or chunks before --recompute", set[Op]()
+    hint, made = "check chunk_id and v-shape, and split into stages or chunks before --recompute", set[Op]()
     for op in ordered:
         if any(producer(value) not in made for value in op.operand_values):
             raise PirError(f"{op.name} reads a value from later in the pipeline", op, hint)
@@ -96,10 +96,10 @@ def _verify_order(ops: Sequence[Op], ordered: Sequence[Op]) -> None:
             raise PirError(message, op, "put both in one chunk, or read a copy that is made with assign")
 
 
-def _mark_jobs(editor: Editor, stages: Sequence[Mesh], chunks: int) -> None:
+def _mark_jobs(editor: Editor, stages: Sequence[Mesh], chunks: int, v_shape: bool) -> None:
     """Also puts the ops in the order of their jobs, so that a copy is made by the first job that needs it."""
     keys: dict[Op, tuple[int, int]] = {}
-    for op, place in places_of(editor.ops, editor.meshes, stages).items():
+    for op, place in places_of(editor.ops, editor.meshes, stages, v_shape).items():
         kind = _WEIGHTS if op.attr("job") == _WEIGHTS else op.role
         op.set_attr("job", _job_name(kind, place // len(stages), chunks))
         keys[op] = _KINDS.index(kind), place if kind == "forward" else -place
@@ -135,13 +135,15 @@ class Pipeline(Pass):
 
     name = "pipeline"
 
-    schedule: str = option("1f1b", "gpipe, 1f1b, interleaved, zero-bubble, or one that you have registered")
+    schedule: str = option(
+        "1f1b", "gpipe, 1f1b, interleaved, zero-bubble, zero-bubble-v, or one that you have registered"
+    )
     micro_batches: int | None = option(None, "micro-batches for each update")
     chunks: int | None = option(None, "chunks for each stage (default: what the ops' chunk_id says)")
     weight: str | None = option(None, "weigh each micro-batch by this scalar output, such as its count of tokens")
 
     def __post_init__(self) -> None:
-        if self.schedule.lower().replace("_", "-") not in {name.replace("_", "-") for name in SCHEDULES}:
+        if schedule_named(self.schedule) is None:
             raise UsageError(
                 f"--pipeline: there is no schedule '{self.schedule}'", hint=nearest(self.schedule, SCHEDULES)
             )
@@ -150,6 +152,7 @@ class Pipeline(Pass):
             f"micro-batches lies from 1 to {MAX_MICRO_BATCHES}",
         )
         self.check(self.chunks is None or self.chunks > 0, "chunks starts at 1")
+        self.check(not self._v_shape or self.chunks in (None, 2), "zero-bubble-v takes 2 chunks")
 
     def _count(self, block: Block) -> int:
         merged = schedule_of(block)
@@ -170,20 +173,23 @@ class Pipeline(Pass):
             )
         if sum(len(mesh.ranks) for mesh in stages) != len({rank for mesh in stages for rank in mesh.ranks}):
             raise PirError("the stages' meshes share ranks", editor.ops[0], "give each stage ranks of its own")
-        chunks = 1 + max(places_of(editor.ops, editor.meshes, stages).values()) // len(stages)
-        if self.chunks not in (None, chunks):
+        chunks = 1 + max(places_of(editor.ops, editor.meshes, stages, self._v_shape).values()) // len(stages)
+        wanted = 2 if self._v_shape else self.chunks or chunks
+        if wanted != chunks:
             if chunks > 1 or len({mesh.shape for mesh in stages}) > 1 or schedule_of(block) is not None:
-                hint = f'run --split-stages="stages={len(stages)} chunks={self.chunks}" on the program with one mesh'
-                raise PirError(
-                    f"the program has {chunks} chunks for each stage, not {self.chunks}", editor.ops[0], hint
-                )
-            assign_stages(block, stages, self.chunks or 1)
-        return stages, self.chunks or chunks
+                options = f"stages={len(stages)} chunks={wanted}" + (" v-shape=true" if self._v_shape else "")
+                hint = f'run --split-stages="{options}" on the program with one mesh'
+                raise PirError(f"the program has {chunks} chunks for each stage, not {wanted}", editor.ops[0], hint)
+            assign_stages(block, stages, wanted, v_shape=self._v_shape)
+        return stages, wanted
+
+    @property
+    def _v_shape(self) -> bool:
+        return schedule_named(self.schedule) is zero_bubble_v
 
     def _orders(self, stages: int, count: int, chunks: int) -> list[list[Work]]:
-        function = next(
-            f for name, f in SCHEDULES.items() if name.replace("_", "-") == self.schedule.lower().replace("_", "-")
-        )
+        function = schedule_named(self.schedule)
+        assert function is not None
         orders = [list(function(stage, stages, count, chunks)) for stage in range(stages)]
         if not all(isinstance(work, Work) and 0 <= work.chunk < chunks for order in orders for work in order):
             raise PirError(f"the schedule '{self.schedule}' should list F, B and W jobs of {chunks} chunks")
@@ -208,7 +214,7 @@ class Pipeline(Pass):
         if self.weight not in (None, weight):
             problem = "are merged already" if merged else "are not merged, since the program has no optimizer"
             raise PirError(f"cannot weigh by '{self.weight}': the gradients {problem}", editor.ops[0])
-        _mark_jobs(editor, stages, chunks)
+        _mark_jobs(editor, stages, chunks, self._v_shape)
         if count > 1:
             _refuse_shared_variables(editor)
         found = dependencies(body_ops(block), stages, editor.meshes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 
@@ -42,6 +44,11 @@ def schedule(*names: str) -> Callable[[S], S]:
     return register
 
 
+def schedule_named(name: str) -> Schedule | None:
+    plain = name.lower().replace("_", "-")
+    return next((function for own, function in SCHEDULES.items() if own.replace("_", "-") == plain), None)
+
+
 def _alternating(forwards: Sequence[Work], backwards: Sequence[Work], warm_up: int) -> list[Work]:
     steady = [job for pair in zip(forwards[warm_up:], backwards) for job in pair]
     return [*forwards[:warm_up], *steady, *backwards[len(steady) // 2 :]]
@@ -75,3 +82,25 @@ def zero_bubble(stage: int, stages: int, micro_batches: int, chunks: int) -> lis
     for job in one_forward_one_backward(stage, stages, micro_batches, chunks):
         jobs += [job, W(job.micro_batch - stage)] if job.kind == "backward" and job.micro_batch >= stage else [job]
     return jobs + [W(i) for i in range(max(micro_batches - stage, 0), micro_batches)]
+
+
+@schedule("zero-bubble-v", "zb-v", "zbv")
+def zero_bubble_v(stage: int, stages: int, micro_batches: int, chunks: int) -> list[Work]:
+    """Of Qi and others, "Pipeline Parallelism with Controllable Memory". Chunk 1 goes back through the stages."""
+    later, planned = stages - stage, max(micro_batches, 2 * stages - 1)
+    rounds = [
+        # It works on chunk 0 until the first micro-batch returns, and on both until that one's gradient does.
+        (2 * later - 1, [(F, 0)]),
+        (stage, [(F, 1), (F, 0)]),
+        (later, [(F, 1), (B, 1), (W, 1)]),
+        (planned - stages, [(F, 0), (B, 0), (W, 0), (F, 1), (B, 1), (W, 1)]),
+        # At the end, the gradients that other stages wait for come first.
+        (stage, [(B, 0), (B, 1)]),
+        (later, [(B, 0), (W, 0)]),
+        (stage, [(W, 1)]),
+        (stage, [(W, 0)]),
+    ]
+    numbers = defaultdict[object, Iterator[int]](itertools.count)
+    steps = (step for count, own in rounds for step in own * count)
+    jobs = (kind(next(numbers[kind, chunk]), chunk) for kind, chunk in steps)
+    return [job for job in jobs if job.micro_batch < micro_batches]

@@ -19,13 +19,13 @@ from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
-from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
+from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
 from ...dialects.pir.module import is_weight, name_of
 from ...formats.stored_forms import as_attribute, strides_of, whole_piece
 from ..editing.editor import Editor
 from ..framework.hazards import drops_stop_gradient
 
-_LINEAR = MatmulOp | LinearCrossEntropyOp
+_LINEAR = MatmulOp | LinearCrossEntropyOp | ScaledMatmulOp
 
 
 def styled(weight: SSAValue, style: str) -> Placement:
@@ -35,6 +35,8 @@ def styled(weight: SSAValue, style: str) -> Placement:
         return Shard(0) if is_colwise else REPLICATE
     # Of a tied weight's two layers, take the one whose vocabulary the style splits.
     for user in sorted(readers_of(weight), key=lambda user: isinstance(user, _LINEAR) != is_colwise):
+        if isinstance(user, QuantizeOp):
+            return styled(user.out, style)
         if isinstance(user, _LINEAR | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
             return Shard(int(is_colwise != user.flag("transpose_y")))
         if ndim == 3 and _reaches_experts(user):
