@@ -106,7 +106,7 @@ class ExpertFfnGradOp(DefinedOp):
     ) -> None: ...
 
 class Float8ScaleOp(DefinedOp):
-    """The largest magnitude along `axes`, or 1e-12 if that is more, over `largest`. The dimensions stay, with size 1."""
+    """The largest magnitude along `axes`, or 1e-12 if that is more, over `largest`. Those dimensions get size 1."""
 
     axes: tuple[int, ...]
     largest: float

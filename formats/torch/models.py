@@ -141,6 +141,9 @@ class _Reader:
         graph, signature, keys, names = self.graph, self.program.graph_signature, iter(inputs), iter(outputs)
         for entry in signature.input_specs:
             node, kind = self.nodes[entry.arg.name], entry.kind.name
+            require(
+                kind != "TOKEN", "the model calls an op with a side effect, such as a print or a check of its result"
+            )
             is_fed = kind == "USER_INPUT"
             graph.values[node] = (
                 graph.declare(next(keys), node.meta["val"], kind) if is_fed else self.variable(entry.target, kind)

@@ -10,7 +10,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -53,10 +53,10 @@ class _Marking(TorchFunctionMode):
                 isinstance(x, torch.dtype | Tensor) for x in (*args[1:], *kwargs.values())
             )
             is_wide = id(args[0]) in self.wide if only_moves else func is Tensor.float or _names_float32()
-            # Another name for the same memory, so that the operand keeps its own mark.
-            result = (
-                torch.ops.aten.alias(result) if result is args[0] and is_wide != (id(result) in self.wide) else result
-            )
+            if result is args[0] and is_wide != (id(result) in self.wide):
+                # Another name, so that the operand keeps its own mark. It is the same tensor, even under `no_grad`.
+                with torch.enable_grad() if result.requires_grad else nullcontext():
+                    result = torch.ops.aten.alias(result)
         else:
             floats = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
             is_wide = bool(floats) and (self.autocast_is_off[-1] or all(id(x) in self.wide for x in floats))

@@ -74,7 +74,7 @@ class _Wrapper(torch.nn.Module):
 
         def forward(**tensors: Any) -> Any:
             before = python_state(model)
-            with _assignments_kept(model), float32_marked(), autograd_kept():
+            with _assignments_kept(model), autograd_kept(), float32_marked():
                 found = _named_outputs(model(**{**batch, **tensors}), others)
             noted(list(found), changes(before, python_state(model)))
             return tuple(found.values())

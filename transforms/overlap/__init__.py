@@ -6,6 +6,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import require
 from ...core.units import parse_bytes
+from ...dialects.dist import AllReduceOp, ReduceScatterOp
+from ...dialects.opdef.operation import producer
 from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, schedule_of, set_body
 from ..dist_to_dense import dist_to_dense
 from ..framework.base import Pass, option
@@ -22,7 +24,8 @@ class Overlap(Pass):
     A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
     backward, an input's gradient while its weight's is computed. Weights are gathered ahead of their use, and a
     pipeline's tensors travel as soon as they are ready. Under ZeRO, a layer's small weights share one collective, and
-    so do their gradients. In a program that is dense already, only the waits move.
+    so do their gradients. With `chunks`, a tensor-parallel collective that nothing else hides overlaps its own product.
+    In a program that is dense already, only the waits move.
     """
 
     name = "overlap"
@@ -60,7 +63,13 @@ class Overlap(Pass):
             hoister.reduce_in_backward()
             hoister.regather_ahead()
             hoister.reduce_beside_weight_gradients()
-            set_body(block, hoister.ordered())
+            ops = hoister.ordered()
+            if any(isinstance(op, AllReduceOp) and isinstance(producer(op.x), ReduceScatterOp) for op in ops):
+                # The reductions across ZeRO's groups follow those within, which have only just got their places.
+                hoister = Hoister(ops, limit)
+                hoister.reduce_in_backward()
+                ops = hoister.ordered()
+            set_body(block, ops)
         dist_to_dense(module)
         for main in main_blocks(module):
             put_off_waits(main, limit)

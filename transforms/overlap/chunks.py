@@ -73,7 +73,10 @@ def _interleaved(b: Emitter, parts: Sequence[SSAValue], whole: Spec, dim: int, w
 def _chunk_gather(editor: Editor, gather: AllGatherOp, chunks: int) -> None:
     """Each chunk has some rows of every rank."""
     tile, whole = spec_of(gather.x), spec_of(gather.out)
-    dims = {old.dim for old, new in zip(tile.placed.placements, whole.placed.placements) if old is not new}  # pyright: ignore[reportAttributeAccessIssue]
+    changes = zip(tile.placed.placements, whole.placed.placements, tile.placed.mesh.shape)
+    dims = {old.dim for old, new, ways in changes if isinstance(old, Shard) and old is not new and ways > 1}
+    if len(dims) != 1:
+        return
     dim, readers = min(dims), sorted(set(readers_of(gather.out)), key=editor.position.__getitem__)
     ways = math.prod(tile.placed.mesh.shape[axis] for axis in splitting_axes(tile.placed.placements, dim))
     products = [
@@ -84,7 +87,7 @@ def _chunk_gather(editor: Editor, gather: AllGatherOp, chunks: int) -> None:
         and (op.role, job_of(op)) == (gather.role, job_of(gather))
         and spec_of(op.results[0])
     ]
-    if not products or len(dims) > 1 or dim == whole.ndim - 1 or whole.shape[dim] % (ways * chunks):
+    if not products or dim == whole.ndim - 1 or whole.shape[dim] % (ways * chunks):
         return
     size, b = whole.shape[dim] // chunks, editor.before(gather)
     blocks, gathered = _viewed(b, gather.x, _by_ranks(tile, dim, ways)), list[SSAValue]()

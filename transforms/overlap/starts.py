@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 
@@ -168,6 +169,13 @@ class Hoister:
             else []
         )
 
+    def _done_with(self, op: Op) -> Op:
+        """A collective gets the time of the next product, so that the one that follows it need not wait."""
+        later = itertools.islice(self.ops, self.position[op], None) if isinstance(op, ReduceScatterOp) else ()
+        own = itertools.takewhile(lambda other: other.role != "optimize", later)
+        alike = (other for other in own if other.definition.is_product and job_of(other) == job_of(op))
+        return next((other for other in alike if stated_mesh(other) is stated_mesh(op)), op)
+
     def reduce_in_backward(self) -> None:
         """Each reduction of the update, or bucket of them, goes right after the last gradient that it needs."""
         units: dict[object, list[Op]] = {}
@@ -182,7 +190,7 @@ class Hoister:
             is_written = any(map(self.accesses.is_written, (*sources, *(op.results[0] for op in ops[: -len(members)]))))
             if is_written or not self.moved.isdisjoint(makers) or any(maker.role == "optimize" for maker in makers):
                 continue
-            last = max(makers, key=self.position.__getitem__)
+            last = self._done_with(max(makers, key=self.position.__getitem__))
             is_in_reach = all(job_of(maker) == job_of(last) or maker.role == "forward" for maker in makers)
             if last.role == "backward" and is_in_reach and self.position[last] < self.position[ops[0]]:
                 if any(self.position[user] <= self.position[last] for op in ops for user in users_of(op.results[0])):
