@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from ..core.diagnostics import PirError, Position, require
+from ..core.diagnostics import PirError, Position, require, warn
 from ..core.reading import read_text
 
 MOST_POSITIONS = 1 << 24
@@ -125,6 +125,8 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
         raise PirError(f"a decoder of model_type {kind!r} cannot be built from its config", hint=hint)
     values: dict[str, Any] = dict(zip(_SIZES, _DEFAULTS[kind][0])) | _DEFAULTS[kind][1]
     ignored = _NOT_GPT2S if kind == "gpt2" else ("embd_pdrop", "resid_pdrop")
+    # Written by hand, a GPT-2 may share its keys among heads, which is how to plan such a model without gates.
+    ignored = [key for key in ignored if key != "num_key_value_heads" or "transformers_version" in given]
     values |= {_OTHER_NAMES.get(kind, {}).get(key, key): value for key, value in given.items() if key not in ignored}
 
     def count(key: str, default: int | None = None) -> int:
@@ -140,6 +142,8 @@ def _config(given: Mapping[str, Any]) -> DecoderConfig:
     layers, width, heads = map(count, _SIZES[:3])
     kv_heads, head_width = count("num_key_value_heads", heads), count("head_dim", width // heads)
     require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} heads of keys")
+    if kind == "gpt2" and kv_heads < heads:
+        warn(f"this GPT-2 gets {kv_heads} heads of keys, but that of transformers would ignore num_key_value_heads")
     require(kind == "gpt2" or head_width % 2 == 0, f"a head's width of {head_width} is odd, so it cannot be rotated")
     activation = str(values.get("hidden_act", "silu"))
     require(activation in _ACTIVATIONS, f"the activation '{activation}' is not one of {', '.join(_ACTIVATIONS)}")

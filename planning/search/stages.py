@@ -19,6 +19,8 @@ from .layout import Layout
 
 # Layers whose costs lie within this factor count as equal.
 _ALIKE = 1.15
+# Uneven chunks stall a pipeline and take more memory, so a layer moves only if that saves this share of one.
+_WORTH_A_MOVE = 0.25
 # The host bounds a step if the device waits for it for this share of the computing.
 STARVED = 0.1
 
@@ -115,7 +117,8 @@ def cut_by_cost(layers: Sequence[float], layout: Layout, embedding: float, head:
     """The layers of each chunk, from what each layer and the two ends cost."""
     mean, stages, chunks = sum(layers) / len(layers), layout.pp, layout.vpp
     if max(layers) < _ALIKE * min(layers):
-        return balanced(len(layers), stages, chunks, round(embedding / mean, 2), round(head / mean, 2), layout.v_shape)
+        embedding, head = (max(round(end / mean - _WORTH_A_MOVE, 2), 0) for end in (embedding, head))
+        return balanced(len(layers), stages, chunks, embedding, head, layout.v_shape)
     count, work = stages * chunks, list(itertools.accumulate(layers, initial=embedding))
     cuts = [0]
     for place in range(1, count):

@@ -58,7 +58,7 @@ class Overlap(Pass):
         limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
         if is_whole and meshes_in(body_ops(block)):
             hoister = Hoister(body_ops(block), limit)
-            hoister.gather_ahead()
+            hoister.gather_ahead(by_one_layer=self.memory is None)
             hoister.scatter_together()
             hoister.reduce_in_backward()
             hoister.regather_ahead()

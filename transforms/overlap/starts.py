@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
@@ -62,17 +62,23 @@ class Hoister:
             self.due.setdefault(position, []).extend(ops)
             self.moved.update(ops)
 
-    def gather_ahead(self) -> None:
+    def _bytes_in_a_layer(self, gathers: Sequence[Op]) -> int:
+        sizes = Counter[tuple[str, object]]()
+        for op in gathers:
+            sizes[op.role, self.buckets.layer_of(op.attr("struct_name", ""))] += bytes_of([op])
+        return max((size for (_, layer), size in sizes.items() if layer), default=self.limit)
+
+    def gather_ahead(self, by_one_layer: bool) -> None:
         """Weights are gathered as soon as no more than `limit` bytes of gathered ones wait for their use."""
         parts: dict[object, list[Op]] = {}
         for op in filter(_is_weight_gather, self.ops):
             if not self.accesses.written_between(op.operand_values[0], -1, self.position[op]):
                 parts.setdefault((job_of(op), spec_of(op.results[0]).placed.mesh), []).append(op)
         for gathers in parts.values():
-            waiting: deque[list[Op]] = deque()
+            waiting, limit = deque[list[Op]](), self._bytes_in_a_layer(gathers) if by_one_layer else self.limit
             for bucket in self._declared_in_time(self.buckets.grouped(gathers)):
                 waiting.append(bucket)
-                while len(waiting) > 1 and sum(map(bytes_of, list(waiting)[1:])) > self.limit:
+                while len(waiting) > 1 and sum(map(bytes_of, list(waiting)[1:])) > limit:
                     waiting.popleft()
                 # It follows the gather whose result is used next, which stays where it is needed or has moved already.
                 after = max(self.position[waiting[0][0]], *map(self._declared_at, bucket))
