@@ -110,7 +110,9 @@ class Costs(NamedTuple):
         found = [reduce(Cost.then, self.layers[start:stop], Cost()) for start, stop in bounds]
         found[0] = self.embedding.then(found[0])
         found[-1] = found[-1].then(self.head).then(self.tied if has_copy else Cost())
-        return found
+        # Each layer's backward leaves collectives under way, as the head's does. The embedding's sees the last end.
+        under_way = max(-self.embedding.gained - self.embedding.kept, 0)
+        return [*(cost._replace(backward_peak=cost.backward_peak + under_way) for cost in found[:-1]), found[-1]]
 
 
 def cut_by_cost(layers: Sequence[float], layout: Layout, embedding: float, head: float) -> tuple[int, ...]:
