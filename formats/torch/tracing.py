@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.traceback import preserve_node_meta
 
 from ...core.diagnostics import PirError, nearest
@@ -95,7 +96,8 @@ def exported(model: Any, batch: Mapping[str, Any], others: Collection[str] | Non
     wrapper = _Wrapper(model, batch, others, lambda *note: notes.append(note))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
-            with torch.enable_grad(), preserve_node_meta():
+            # Export would otherwise write the whole graph's code anew for each `no_grad` in it.
+            with torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
                 program = torch.export.export(wrapper, (), tensors, strict=False)
                 # What the first call sets and the second leaves is only a cache.
                 if notes[-1][1]:

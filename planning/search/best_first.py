@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from .stages import Price
 
 # How far a rough price may be off, once corrected, in time and in memory.
 _TIME_MARGIN, _MEMORY_MARGIN = 1.04, 1.03
-_SHORTLIST = 3000
+_SHORTLIST, _MOST_RANKED = 3000, 15_000
 # 16-bit accumulators cost precision, so they must save at least this share of the time.
 _NARROW_SAVING = 0.01
 
@@ -92,16 +94,43 @@ def _explore(search: _Search, top: int) -> None:
         guess = search.guesses[layout]
         is_hopeless = guess.needed > limit * _MEMORY_MARGIN and (times or len(search.priced) > 1)
         is_enough = len(times) >= top and (search.spent >= budget or guess.step_seconds > times[0] * _TIME_MARGIN)
-        if is_hopeless or is_enough:
+        if is_hopeless or is_enough or (times and search.spent >= 1.25 * max(budget, top)):
             return
         search.price(layout)
+
+
+def _promising(model: Model, layouts: Sequence[Layout], limit: int) -> Sequence[Layout]:
+    """Of very many, those whose degrees do best with a few choices of the other keys."""
+    if len(layouts) <= _MOST_RANKED:
+        return layouts
+    by_degrees = defaultdict[object, list[Layout]](list)
+    for one in layouts:
+        by_degrees[one.dp, one.tp, one.pp, one.cp, one.ep].append(one)
+
+    def merit(alike: Sequence[Layout]) -> tuple[float, float]:
+        sizes, sp = sorted({one.micro_batch for one in alike}), max(one.sp for one in alike)
+        chunks = sorted({one.vpp for one in alike})
+        tried = [
+            one
+            for one in alike
+            if (one.sp, one.vpp) == (sp, chunks[len(chunks) // 2])
+            and one.micro_batch in sizes[:: max(len(sizes) // 2, 2)]
+            and (one.zero, one.recompute) in ((1, "none"), (1, "full"), (3, "none"), (3, "full"))
+        ]
+        prices = map(model.rough_price, tried or alike[:8])
+        return min((max(price.needed, limit), price.step_seconds) for price in prices)
+
+    ranked = sorted(by_degrees.values(), key=merit)
+    return list(itertools.islice(itertools.chain(*ranked), _MOST_RANKED))
 
 
 def best_first(model: Model, layouts: Sequence[Layout], top: int, fixed: Mapping[str, Any]) -> dict[Layout, Price]:
     """The layouts that were priced. If none fits, they include the one that comes nearest."""
     search = _Search(model)
+    layouts = _promising(model, layouts, search.limit)
     rough, may_narrow = {layout: model.rough_price(layout) for layout in layouts}, "accumulate" not in fixed
-    near = sorted((one for one in rough if rough[one].needed < 1.3 * search.limit), key=rough.__getitem__)[:_SHORTLIST]
+    near = sorted((one for one in rough if rough[one].needed < 1.3 * search.limit), key=rough.__getitem__)
+    near = near[: _SHORTLIST // 3]
     rough |= {own: model.rough_price(own) for one in near for own in refinements(model, one, fixed) if own != one}
     # Those that may be too large get a second chance, with 16-bit accumulators.
     large = (one for one, price in rough.items() if may_narrow and 0.85 < price.needed / search.limit < 1.6)

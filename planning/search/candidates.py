@@ -58,7 +58,9 @@ def refinements(model: Model, layout: Layout, fixed: Mapping[str, Any]) -> list[
     """The layout under each value of the searched keys that might pay."""
     in_node, replicas = model.cluster.devices_per_node // layout.tp, layout.dp * layout.cp
     may_group = layout.zero > 1 and layout.ep == 1
-    schedules = {1: ["zero-bubble"], 2: ["zero-bubble-v"]}.get(layout.vpp, []) if layout.pp > 1 else []
+    # The weights' gradients would keep all that backward has recomputed or gathered.
+    may_split = layout.pp > 1 and layout.recompute == "none" and layout.zero < 3
+    schedules = {1: ["zero-bubble"], 2: ["zero-bubble-v"]}.get(layout.vpp, []) if may_split else []
     choices = {
         "tp_overlap": range(1 + (layout.tp > 1)),
         "zero_group": [0, *(n for n in (in_node, 8 * in_node) if may_group and 1 < n < replicas and replicas % n == 0)],

@@ -121,7 +121,7 @@ class Traced(Program):
                 for key in itertools.takewhile(skipped.__contains__, following)
             ]
         self.stand_ins, self.layers = stand_ins, len(stand_ins) or self.layers
-        self.budget = max(self.budget, 12)
+        self.budget = max(self.budget // 2, 8)
 
     def read(self, batch: Mapping[str, Any], loads: bool = True) -> Imported:
         imported = read_model(self.model, batch, self.outputs, widens=True, loads=loads)
