@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.slots import written_values
-from ..analysis.training import content_inputs, gradient_chain, maker_of, optimizer_ops, readers_of
+from ..analysis.slots import members_of, written_values
+from ..analysis.training import content_inputs, gradient_chain, maker_of, optimizer_ops, readers_of, users_of_op
 from ..core.diagnostics import PirError
 from ..dialects.dist.placement import REPLICATE, Partial, Shard, TensorDistAttr
-from ..dialects.dist.tensors import Spec
+from ..dialects.dist.tensors import Spec, wide
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
-from ..dialects.pd_op import AddInplaceOp
+from ..dialects.pd_op import AddInplaceOp, AddNOp
 from ..dialects.pir import Float8ScaleOp, QuantizeOp
 from ..dialects.pir.module import body_ops, is_variable, is_weight, set_body
 from .editing.editor import Editor, redirect
@@ -79,6 +79,26 @@ def _accumulate_shards(editor: Editor, total: SSAValue, dist: TensorDistAttr) ->
             forget(op, editor.meshes[op])
 
 
+def _joins_stages(editor: Editor, op: Op, dist: TensorDistAttr) -> bool:
+    """Whether it sums the gradients of a tied weight's copies, on meshes of one shape."""
+    meshes = set(map(editor.mesh_of, members_of(op.inputs))) if isinstance(op, AddNOp) else set()
+    is_last = op.role == "backward" and all(user.role == "optimize" for user in users_of_op(op))
+    return is_last and len(meshes) > 1 and all(mesh and mesh.shape == dist.mesh.shape for mesh in meshes)
+
+
+def _scatter_addends(editor: Editor, total: Op, dist: TensorDistAttr) -> None:
+    """Each stage reduces its own to shards. Only those are sent, and under gradient merge only for the update."""
+    listed, result = producer(total.operand_values[0]), total.results[0]
+    widens = all(user.flag("master_grad_cast") for user in readers_of(result))
+    spec = spec_of(result).plain.with_dtype(wide(spec_of(result).dtype) if widens else spec_of(result).dtype)
+    for index, addend in enumerate(listed.operand_values):
+        b, own = editor.after(maker_of(addend)), TensorDistAttr(editor.meshes[maker_of(addend)], dist.placements)
+        addend = b.as_dtype(addend, spec.dtype, master_grad_cast=True)
+        listed.set_operand(index, b.raw("dist.reshard", [addend], [spec.with_dist(own)], {"anchored": True}).results[0])
+    forget(total, editor.meshes[total])
+    retype(result, spec.with_dist(TensorDistAttr(editor.meshes[total], dist.reduced.placements)))
+
+
 def scatter_gradient(
     editor: Editor, update: Op, dist: TensorDistAttr, at_once: bool, across: Sequence[str] = ()
 ) -> None:
@@ -91,6 +111,12 @@ def scatter_gradient(
     for value in chain[:-1]:
         if producer(value).definition.is_reshard and spec_of(value).placed.mesh is dist.mesh:
             retype(value, spec_of(value).with_dist(dist))
+    pending = dist
+    for axis in (axis for axis in map(dist.mesh.names.index, across) if dist.placements[axis] is REPLICATE):
+        pending = pending.with_axis(axis, Partial())
+    if at_once and _joins_stages(editor, maker, dist):
+        _scatter_addends(editor, maker, pending)
+        return
     if editor.meshes.get(maker) is not dist.mesh or (maker.flag("anchored") and spec_of(raw).dist is dist):
         return
     if is_variable(maker) and at_once:
@@ -108,9 +134,6 @@ def scatter_gradient(
         read = widening.results[0]
         value = b.cast(raw, dtype=spec_of(read).dtype, master_grad_cast=True)
         editor.remove(widening)
-    pending = dist
-    for axis in (axis for axis in map(dist.mesh.names.index, across) if dist.placements[axis] is REPLICATE):
-        pending = pending.with_axis(axis, Partial())
     shards = b.raw("dist.reshard", [value], [spec_of(value).with_dist(pending)], {"anchored": True}).results[0]
     if pending is not dist:
         late = editor.before(first, maker, op_role="optimize") if at_once else b

@@ -21,6 +21,12 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PIR_OPT_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def imported_before_forking():
+    model, batch = llama(layers=1)
+    api.from_torch(model, batch)
+
+
 def adamw(model):
     return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-2, eps=1e-3)
 

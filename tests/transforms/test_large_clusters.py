@@ -132,3 +132,16 @@ def test_the_search_takes_the_new_keys_unless_the_layout_is_given():
     assert "schedule" not in api.plan(config, 4, 8, layout=layout, **job)[0].layout
     del layout["vpp"]
     assert "zero-bubble" in api.plan(config, 4, 8, layout=layout, **job)[0].layout["schedule"]
+
+
+@pytest.mark.parametrize("keys", ["dp=2 pp=2 zero=2", "dp=4 pp=2 zero=3 zero-group=2"])
+def test_a_tied_weights_gradient_is_sent_only_for_the_update(keys):
+    step, ranks = planned(keys, 2, tie_word_embeddings=True, dtype="bfloat16")
+    sent = [op for op in named(ranks, "pd_op.send_v2") if op.role != "optimize"]
+    assert [api.spec_of(op.x).shape for op in sent] == [(1, 16, 32)] * 2
+    assert api.check(step, ranks, prove=True).proved and not api.check(step, ranks).not_made
+
+
+def test_merged_gradients_are_scattered_in_buckets_beside_backward():
+    scatters = named(planned("dp=2 zero=2", 4)[1], "pd_op.reduce_scatter")
+    assert len(scatters) <= 4 + 3 and sum(op.flag("async_op") for op in scatters) >= 4
