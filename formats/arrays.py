@@ -159,9 +159,9 @@ def read_arrays(path: str | PathLike[str], parameter_names: Sequence[str] = ()) 
 
 
 def storable(array: np.ndarray) -> np.ndarray:
-    """NumPy's files have no bfloat16."""
+    """NumPy's files have no bfloat16, and no floats of 8 bits."""
     array = np.asarray(array)
-    return array.astype(np.float32) if array.dtype == _BFLOAT16 else array
+    return array.astype(np.float32) if array.dtype.name.startswith(("bfloat16", "float8")) else array
 
 
 def write_npz(path: str | PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:

@@ -20,7 +20,7 @@ from ..analysis.cost.cluster import Cluster
 from ..checking.check import check
 from ..codegen.torch.export import program_text
 from ..core.diagnostics import PirError, counted, require
-from ..dialects.dist.placement import Shard
+from ..dialects.dist.placement import Shard, TensorDistAttr
 from ..dialects.dist.tiles import tile
 from ..dialects.pir.module import body_ops, is_variable, is_weight, layout_of, meshes_in, name_of
 from ..formats.mlir.writer import write_mlir
@@ -109,8 +109,9 @@ def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
     """Every stage splits the rows as the first feed's does."""
     ops = body_ops(step.body.block)
     feed = next(layout_of(op) for op in ops if op.definition.declares and not is_variable(op) and layout_of(op).ndim)
-    mesh, found = feed.placed.mesh, dict[int, int]()
-    starts = [tile(feed.shape, feed.placed, rank)[0][0] for rank in mesh.ranks]
+    dist, found = feed.dist or TensorDistAttr.replicated(next(iter(meshes_in(ops)))), dict[int, int]()
+    mesh = dist.mesh
+    starts = [tile(feed.shape, dist, rank)[0][0] for rank in mesh.ranks]
     order = {start: index for index, start in enumerate(sorted(set(starts)))}
     for stage in (other for other in meshes_in(ops) if other.shape == mesh.shape):
         found |= {rank: order[start] for rank, start in zip(stage.ranks, starts)}

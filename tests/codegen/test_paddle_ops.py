@@ -1,5 +1,7 @@
 """Every op case and its gradient, exported and run by Paddle's executor."""
 
+import re
+
 import numpy as np
 import pytest
 from op_case import all_cases, case_ids
@@ -75,7 +77,9 @@ def test_paddle_runs_the_export_to_the_same_numbers(case, tmp_path):
     for index, value in enumerate(values):
         b.raw("pir.shadow_output", [value], [], {"output_name": f"y{index}"})
     module = api.lower(new_module(b.ops))
-    if case.op == "pir.expert_ffn" or case.arguments.get("dropout"):
+    if re.search("expert_ffn|float8|quantize|scaled_matmul|momentum_direction", case.op) or case.arguments.get(
+        "dropout"
+    ):
         with pytest.raises(api.PirError, match="Paddle has no"):
             api.export_paddle(module, tmp_path)
         return

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from exporting import torch
 from op_case import all_cases, case_ids
 from op_evaluation import TOLERANCES, program_for
 
@@ -45,7 +44,7 @@ def test_pytorch_gives_the_same_numbers(case, runtime):
         assert (tuple(actual[name].shape), str(actual[name].dtype)) == (ours.shape, f"torch.{ours.dtype.name}")
         if not random_ids(module):
             tolerance = TOLERANCES.get(ours.dtype.name, 0)
-            theirs = actual[name].float() if actual[name].dtype == torch.bfloat16 else actual[name]
+            theirs = actual[name].float() if storable(ours).dtype != ours.dtype else actual[name]
             np.testing.assert_allclose(theirs.numpy(), storable(ours), tolerance, tolerance, err_msg=name)
 
 

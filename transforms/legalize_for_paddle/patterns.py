@@ -193,11 +193,15 @@ class MakeEmptyResults(DefinitionPattern):
             rewriter.replace(op, b.ops, made)
 
 
+_OURS_ALONE = ("pir.expert_ffn", "pir.all_to_all_v", "pir.momentum_direction_")
+_OURS_ALONE += ("pir.float8_scale", "pir.quantize", "pir.scaled_matmul")
+
+
 class RefuseExperts(DefinitionPattern):
-    """Paddle has no op for a whole routed layer."""
+    """Paddle has no op for a whole routed layer, and none for our products in 8 bits or for Muon."""
 
     def matches(self, definition: OpSchema) -> object:
-        return (definition.forward or definition).name in ("pir.expert_ffn", "pir.all_to_all_v")
+        return (definition.forward or definition).name in _OURS_ALONE
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         raise PirError(f"Paddle has no op like {op.name}", op, "use the back end torch, mpi or sim")
