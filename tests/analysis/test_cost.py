@@ -67,8 +67,12 @@ def test_views_are_free_until_a_reshape_has_to_copy():
     shape = (64, 512, 1024)
     viewed = priced(lambda b, x: x.transpose(1, 0, 2)[:8].reshape(8, 64, 32, 32), shape)
     copied = priced(lambda b, x: x.transpose(1, 0, 2).reshape(-1, 1024), shape)
-    assert viewed.step_seconds == pytest.approx(3 * H200.rates.host) and viewed.peak_bytes == pytest.approx(2 * 64 * 512 * 1024, rel=1e-5)
-    assert copied.step_seconds > 2 * viewed.step_seconds and copied.peak_bytes == pytest.approx(2 * viewed.peak_bytes, rel=1e-5)
+    assert viewed.step_seconds == pytest.approx(3 * H200.rates.host) and viewed.peak_bytes == pytest.approx(
+        2 * 64 * 512 * 1024, rel=1e-5
+    )
+    assert copied.step_seconds > 2 * viewed.step_seconds and copied.peak_bytes == pytest.approx(
+        2 * viewed.peak_bytes, rel=1e-5
+    )
 
 
 def test_a_compiled_chain_reads_and_writes_once():
