@@ -106,7 +106,8 @@ class _Dealer:
         parts = self.chunks(x, dim).split_with_num(dim + 1, num=2)
         return [part.view(*x.shape[:dim], -1, *x.shape[dim + 1 :]) for part in parts]
 
-    def joined(self, first: Term, second: Term, dim: int) -> Term:
+    def joined(self, halves: Sequence[Term], dim: int) -> Term:
+        first, second = halves
         return first.call("concat", [first, self.backwards(second, dim, second.shape[dim])], dim)
 
     def reordered(self, value: SSAValue, has: int | None, wants: int | None, b: Emitter) -> SSAValue:
@@ -114,7 +115,7 @@ class _Dealer:
         if has != wants and (value, wants) not in self.copies:
             x = Term(b, value)
             if has is not None:
-                x = self.joined(*self.halves(self.spread(x, value, has, REPLICATE), has), has)
+                x = self.joined(self.halves(self.spread(x, value, has, REPLICATE), has), has)
                 x = self.spread(x, value, has, Shard(has))
             if wants is not None:
                 x, half = self.spread(x, value, wants, REPLICATE), x.shape[wants] // 2
@@ -130,9 +131,9 @@ class _Dealer:
         early, late = self.halves(q, 1)
         keys = [self.halves(self.spread(x, like, 1, REPLICATE), 1) for x, like in zip((k, v), given[1:])]
         # A query that sees no key may take the mean of all, so behind a mask none can be left out.
-        seen = [self.joined(*halves, 1) if mask else halves[0] for halves in keys]
+        seen = [self.joined(halves, 1) if mask else halves[0] for halves in keys]
         first = early.flash_attn(*seen, None, mask, causal=True, window_size_left=reach, query_offset=0, **kept)
-        seen = [self.joined(*reversed(halves), 1) for halves in keys]
+        seen = [self.joined(halves[::-1], 1) for halves in keys]
         mask = mask and (self.backwards(mask, 3, mask.shape[3]) if mask.shape[3] > 1 else mask)
         second = late.flash_attn(*seen, None, mask, window_size_left=0, window_size_right=reach, query_offset=0, **kept)
         return self.paired(first[0], second[0], 1)

@@ -295,7 +295,9 @@ class Step:
         assume(region.leaving, layouts, op.results)
 
     def _layout(self, buffer: Buffer) -> Spec:
-        return layout_of(self.variables[buffer]) if buffer in self.variables else cast(Spec, buffer_spec(buffer))
+        return next((layout_of(op) for value, op in self.variables.items() if value is buffer), None) or cast(
+            Spec, buffer_spec(buffer)
+        )
 
     def _publish(self, relations: Relations, op: Op) -> None:
         name = name_of(op)

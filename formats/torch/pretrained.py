@@ -73,7 +73,9 @@ def example_batch(model: Any, seq: int | None) -> dict[str, Any]:
 
     def ids() -> Any:
         require(seq or longest, "the config has no longest sequence, so give --seq")
-        require((seq or longest) <= MOST_POSITIONS, f"a sequence has at most {MOST_POSITIONS} positions, so give --seq")
+        require(
+            (seq or longest or 0) <= MOST_POSITIONS, f"a sequence has at most {MOST_POSITIONS} positions, so give --seq"
+        )
         return torch.zeros(1, seq or longest or 0, dtype=torch.long, device="meta")
 
     def images(own: Any) -> Any:

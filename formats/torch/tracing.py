@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.traceback import preserve_node_meta
+from torch.utils._pytree import tree_leaves
 
 from ...core.diagnostics import PirError, nearest
 from .autograd import autograd_kept, refuse_hooks
@@ -39,7 +40,7 @@ def _assignments_kept(model: Any) -> Iterator[None]:
 
 def _refuse_nested_data(batch: Mapping[str, Any]) -> None:
     for key, value in batch.items():
-        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in torch.utils._pytree.tree_leaves(value))
+        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in tree_leaves(value))
         if not torch.is_tensor(value) and any(arrays):
             hint = "wrap the model in one that takes each tensor as an argument"
             raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
@@ -56,7 +57,7 @@ def _named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any
     elif torch.is_tensor(result) and result.ndim == 0:
         found = {"loss": result}
     else:
-        leaves = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(result))
+        leaves = filter(torch.is_tensor, tree_leaves(result))
         found = {f"out{index or ''}": leaf for index, leaf in enumerate(leaves)}
     for name in (name for name in others or () if name not in found):
         raise PirError(f"the model has no output '{name}'", hint=nearest(name, found))

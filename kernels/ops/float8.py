@@ -20,4 +20,5 @@ def quantize(x: Array, scale: Array, format: str) -> Array:
 @kernel("pir.scaled_matmul")
 def scaled_matmul(x: Array, y: Array, x_scale: Array, y_scale: Array, transpose_x: bool, transpose_y: bool) -> Array:
     x, y = x.astype(x_scale.dtype) * x_scale, y.astype(y_scale.dtype) * y_scale
-    return np.tensordot(x, y, (range(x.ndim - 1),) * 2) if transpose_x else x @ (y.T if transpose_y else y)
+    rows = list(range(x.ndim - 1))
+    return np.tensordot(x, y, (rows, rows)) if transpose_x else x @ (y.T if transpose_y else y)

@@ -252,7 +252,9 @@ def _fate(best: TrainingPlan, fixed: Mapping[str, Any]) -> str:
     model, own = best._model, Layout(**fixed_keys(best.layout))
     limit = model.cluster.usable_memory
     try:
-        layouts = candidates(model, own.stage_size * own.pp, {key: getattr(own, key) for key in ARITHMETIC} | fixed)
+        layouts = candidates(
+            model, own.stage_size * own.pp, {key: getattr(own, key) for key in ARITHMETIC} | dict(fixed)
+        )
         if own._replace(**{key: Layout._field_defaults[key] for key in REFINEMENTS}) in layouts:
             return "that is the first plan"
         guesses = {one: model.rough_price(one) for one in layouts}

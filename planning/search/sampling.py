@@ -126,7 +126,8 @@ class Sample:
         """Of each unit, and last of a tied weight's copy. The update is shared out by the sizes of the weights."""
         computing = self.programs[program]
         (held, jobs), (state, trained, tied) = memory_changes(computing), self._state(computing)
-        changes, peaks, reduced, flops = Counter[tuple[str, int]](), Counter[tuple[str, int]](), None, Counter[int]()
+        changes, peaks, reduced = Counter[tuple[str, int]](), Counter[tuple[str, int]](), None
+        flops = defaultdict[int, float](float)
         for op, made, freed in (c for job, own in jobs if job.micro_batch == jobs[-1][0].micro_batch for c in own):
             key = ("update", 0) if units[op][0] == "update" else units[op]
             reduced = changes[key] if reduced is None and op.definition.is_optimizer else reduced

@@ -84,11 +84,10 @@ class Cost(NamedTuple):
         return self.forward + self.backward + self.backward_w
 
     def then(self, later: Cost) -> Cost:
-        return Cost(
-            *map(operator.add, self[:-3], later[:-3]),
-            max(self.forward_peak, self.kept + later.forward_peak),
-            max(later.backward_peak, later.gained + self.backward_peak),
-            max(self.update_peak, later.update_peak),
+        return Cost(*map(operator.add, self, later))._replace(
+            forward_peak=max(self.forward_peak, self.kept + later.forward_peak),
+            backward_peak=max(later.backward_peak, later.gained + self.backward_peak),
+            update_peak=max(self.update_peak, later.update_peak),
         )
 
 

@@ -70,8 +70,9 @@ def _interleaved(b: Emitter, parts: Sequence[SSAValue], whole: Spec, dim: int, w
     return _viewed(b, _typed(b.concat(blocks, dim + 1), _by_ranks(whole, dim, ways)), whole)
 
 
-def _chunk_gather(editor: Editor, gather: AllGatherOp, chunks: int) -> None:
+def _chunk_gather(editor: Editor, gather: Op, chunks: int) -> None:
     """Each chunk has some rows of every rank."""
+    assert isinstance(gather, AllGatherOp)
     tile, whole = spec_of(gather.x), spec_of(gather.out)
     changes = zip(tile.placed.placements, whole.placed.placements, tile.placed.mesh.shape)
     dims = {old.dim for old, new, ways in changes if isinstance(old, Shard) and old is not new and ways > 1}
@@ -144,7 +145,11 @@ def cut_into_chunks(block: Block, most: int, least_bytes: int) -> None:
         editor = Editor(block)
         for op in editor.ops:
             is_free = isinstance(op, kinds) and op.role != "optimize" and "bucket" not in op.attributes
-            if is_free and spec_of(op.results[0]).is_static and not any(map(is_overwritten, (op.x, op.out))):
+            if (
+                is_free
+                and spec_of(op.results[0]).is_static
+                and not any(map(is_overwritten, (*op.operand_values, *op.results)))
+            ):
                 chunks = most
                 while chunks > 3 and bytes_of([op]) < chunks * least_bytes:
                     chunks //= 2

@@ -14,7 +14,7 @@ from .common import rows_of, wide, wide_dtype
 def float8_scale(x: Tensor, axes: Sequence[int], largest: float) -> Tensor:
     if not x.numel():
         return x.new_zeros([1 if dim in axes else size for dim, size in enumerate(x.shape)], dtype=wide_dtype(x))
-    return wide(x.abs().amax(axes, keepdim=True) if axes else x.abs()).clamp(min=1e-12) / largest
+    return wide(x.abs().amax(list(axes), keepdim=True) if axes else x.abs()).clamp(min=1e-12) / largest
 
 
 def quantize(x: Tensor, scale: Tensor, format: str) -> Tensor:
