@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 import torch
@@ -27,6 +27,13 @@ from .devices import device_of, memory_of, preset_for
 
 _ROUNDS, _SECONDS_IN_A_ROUND = 7, 0.15
 _HEAD = 128
+
+
+class IdleStep(NamedTuple):
+    """A program whose tensors are too small to take time, and how many calls the cost model counts."""
+
+    text: str
+    calls: float
 
 
 class _Timer:
@@ -96,6 +103,8 @@ def _attention(timer: _Timer, products: dict[str, float]) -> float:
 def _memory(timer: _Timer) -> dict[str, float]:
     """A CPU's tensors lie partly in its caches, so there it takes the mean over several sizes."""
     moving, indexing = list[float](), list[float]()
+    # Once it has freed a large tensor, as in any step, the allocator stops handing memory back after each op.
+    timer.drawn(7 << 20)
     for rows in (65536,) if timer.is_gpu else (256, 1024, 4096):
         x, y, column = [timer.drawn(rows, 1024) for _ in range(4)], timer.drawn(rows, 1024), timer.drawn(rows, 1)
         moving.append(3 * y.nbytes * len(x) / timer.seconds(lambda x=x, y=y: [one * y for one in x]))
@@ -103,19 +112,15 @@ def _memory(timer: _Timer) -> dict[str, float]:
     return {"memory_bandwidth": statistics.harmonic_mean(moving), "element_rate": statistics.harmonic_mean(indexing)}
 
 
-def _host(timer: _Timer) -> dict[str, float]:
-    """From calls of several kinds on tensors that take no time."""
-    x, weight = timer.drawn(8, 8), timer.drawn(8, 8)
-    calls: Sequence[Callable[[], object]] = (
-        lambda: x * weight,
-        lambda: linear(x, weight),
-        lambda: x.sum((0,), False),
-        lambda: x.reshape(2, -1),
-        lambda: F.silu(x),
-        lambda: torch.cat([x, weight], 0),
-        lambda: x.softmax(-1),
-    )
-    host = timer.seconds(lambda: [call() for call in calls]) / len(calls)
+def _host(timer: _Timer, idle: IdleStep) -> dict[str, float]:
+    """An op is several calls of PyTorch, so only an emitted step tells what one costs."""
+    names: dict[str, Any] = {}
+    exec(idle.text, names)
+    program = names["Program"](timer.device)
+    feeds = {
+        feed.name: torch.zeros(1, *feed.layout.shape, dtype=feed.layout.dtype) for feed in program.plan.feeds.values()
+    }
+    host = timer.seconds(lambda: program.step(feeds)) / idle.calls
     return (
         {"host": host, "runs_ahead": 1}
         if timer.is_gpu
@@ -133,14 +138,20 @@ def _link(timer: _Timer, group: Group, leaves_node: bool) -> dict[str, float]:
     """The latency and the bandwidth for which the model gives the times of the three collectives of a step."""
     ways = group.size
 
-    def seconds(elements: int) -> float:
+    def seconds(elements: int, at_once: int = 1) -> float:
         x, part = timer.drawn(ways * elements), timer.drawn(elements)
-        return timer.seconds(
-            lambda: (group.all_reduce(x, "sum").wait(), group.all_gather(part).wait(), group.reduce_scatter(x).wait())
-        )
+        starts = lambda: group.all_reduce(x, "sum"), lambda: group.all_gather(part), lambda: group.reduce_scatter(x)
+
+        def work() -> None:
+            for start in starts:
+                for started in [start() for _ in range(at_once)]:
+                    started.wait()
+
+        return timer.seconds(work) / at_once
 
     elements, kinds = (1 << 26 if timer.is_gpu else 1 << 20) // ways, ("all_reduce", "all_gather", "reduce_scatter")
-    hop, small = 1e-6, seconds(8)
+    # A step waits for some collectives at once, and has others under way together.
+    hop, small = 1e-6, (seconds(8) + seconds(8, at_once=8)) / 2
     modelled = sum(collective_seconds(kind, 0, ways, ways if leaves_node else 1, hop, hop) for kind in kinds)
     received = 4 * (ways - 1) * 4 * elements
     return {"bandwidth": received / max(seconds(elements) - small, 1e-9), "latency": hop * small / modelled}
@@ -159,11 +170,11 @@ def _contention(timer: _Timer, group: Group) -> float:
     return min(max((timer.seconds(both) - max(alone, talking)) / min(alone, talking), 0), 1)
 
 
-def measured(device: torch.device, on_node: int) -> dict[str, Any]:
+def measured(device: torch.device, on_node: int, host: dict[str, float]) -> dict[str, Any]:
     """The tables of a cluster file. What the job cannot measure, as the network on one node, stays the preset's."""
     timer, ranks = _Timer(device), dist.get_world_size() if dist.is_initialized() else 1
     own = _products(timer)
-    own |= {"attention_efficiency": _attention(timer, own), **_memory(timer), **_host(timer)}
+    own |= {"attention_efficiency": _attention(timer, own), **_memory(timer), **host}
     tables: dict[str, Any] = {
         "preset": preset_for(device) or Cluster.load(None).name,
         "device": own,
@@ -186,7 +197,7 @@ def _write(tables: dict[str, Any], path: Path) -> None:
     write_file(path, f"# Written by pir-measure, with PyTorch {torch.__version__}.\n{tomlkit.dumps(tables)}")
 
 
-def _as_rank(rank: int, ranks: int, on_node: int, kind: str, path: Path, store: str | None) -> None:
+def _as_rank(rank: int, ranks: int, on_node: int, kind: str, path: Path, idle: IdleStep, store: str | None) -> None:
     if store:
         os.environ["LOCAL_RANK"] = str(rank)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
@@ -194,9 +205,11 @@ def _as_rank(rank: int, ranks: int, on_node: int, kind: str, path: Path, store: 
     device = device_of(kind)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # It is a program for one device, so it runs before there is a group.
+    host = _host(_Timer(device), idle)
     if ranks > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store, rank=rank, world_size=ranks)
-    tables = measured(device, on_node)
+    tables = measured(device, on_node, host)
     if rank == 0:
         _write(tables, path)
     if ranks > 1:
@@ -204,14 +217,14 @@ def _as_rank(rank: int, ranks: int, on_node: int, kind: str, path: Path, store: 
         dist.destroy_process_group()
 
 
-def measure(kind: str, ranks: int, path: Path) -> None:
+def measure(kind: str, ranks: int, path: Path, idle: IdleStep) -> None:
     """It joins the job of `torchrun`, or else starts so many ranks."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        _as_rank(rank, ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), kind, path, None)
+        _as_rank(rank, ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), kind, path, idle, None)
         return
     with tempfile.TemporaryDirectory() as folder:
-        arguments = ranks, ranks, kind, path, Path(folder, "store").as_uri()
+        arguments = ranks, ranks, kind, path, idle, Path(folder, "store").as_uri()
         torch.multiprocessing.start_processes(
             _as_rank, arguments, ranks, start_method="spawn" if kind == "cuda" else "fork"
         )

@@ -5,11 +5,25 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from ..analysis.cost.cluster import Cluster
+from ..analysis.cost.rates import Rates
+from ..codegen.torch.export import program_text
 from ..core.diagnostics import PirError, UsageError, counted
 from ..core.extras import require_extra
+from ..planning.search.plans import plan
 from .command import run_command
+
+_TINY = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 16, "intermediate_size": 16, "vocab_size": 16}
+
+
+def _idle_step(kind: str) -> tuple[str, float]:
+    host_alone = replace(Cluster.load(None), flops=1e30, rates=Rates(host=1.0, runs_ahead=0))
+    layout = {"recompute": "none", "dtype": "bf16" if kind == "cuda" else "f32"}
+    (step,) = plan(_TINY | {"num_attention_heads": 2}, 1, 1, seq=8, cluster=host_alone, layout=layout)
+    return program_text(step.lowered), step.step_seconds
 
 
 def _main(argv: Sequence[str] | None) -> None:
@@ -27,14 +41,14 @@ def _main(argv: Sequence[str] | None) -> None:
     require_extra("torch")
     import torch
 
-    from ..runtime.measuring import measure
+    from ..runtime.measuring import IdleStep, measure
 
     gpus = torch.cuda.device_count()
     kind = given.device or ("cuda" if gpus else "cpu")
     ranks = given.ranks or (max(gpus, 1) if kind == "cuda" else 2)
     if kind == "cuda" and ranks > gpus:
         raise PirError(f"this needs {counted(ranks, 'GPU')}, but PyTorch sees {gpus}")
-    measure(kind, ranks, given.output)
+    measure(kind, ranks, given.output, IdleStep(*_idle_step(kind)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

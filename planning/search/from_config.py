@@ -19,7 +19,7 @@ _SAMPLED = 3
 
 
 class Decoder(Model):
-    budget, quick_layers = 60, 72
+    budget, quick_layers = 36, 72
     is_narrow = sends_parts = True
 
     def __init__(

@@ -26,7 +26,7 @@ from .stages import STARVED, Costs, Price, pipeline_price
 from .training import lowered
 
 # To play so many jobs of a pipeline, or to list so many ranks, takes about as long as to lower a sample.
-_JOBS_IN_A_LOWERING, _RANKS_IN_A_LOWERING = 8000, 2500
+_JOBS_IN_A_LOWERING, _RANKS_IN_A_LOWERING = 4000, 2500
 
 
 class Model(ABC):
