@@ -3,7 +3,7 @@ BIN := .venv/bin
 QUICK := tests/dialects tests/kernels tests/api/test_builder.py tests/checking/test_proof.py \
 	tests/transforms/test_sharded_ops.py tests/transforms/test_hard_cases.py tests/transforms/test_training.py
 
-.PHONY: example test quick lint benchmark reference
+.PHONY: example test sweep quick lint benchmark reference
 
 example: .venv/.core
 	$(BIN)/pir-opt --dist-to-dense examples/mlp.mlir
@@ -11,6 +11,9 @@ example: .venv/.core
 test: .venv/.all
 	$(BIN)/lit -sv tests/filecheck
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+sweep: .venv/.all
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --sweep -m sweep
 
 quick: .venv/.all
 	$(BIN)/lit -sv tests/filecheck/patterns

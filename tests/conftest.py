@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 from corpus import SHARED, case_named, need_shared
@@ -13,6 +14,20 @@ def case(request):
 def shared():
     need_shared()
     return SHARED
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="run every case of the tests that are marked sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    counts, left_out = Counter(), set()
+    for item in () if config.getoption("--sweep") else items:
+        if mark := item.get_closest_marker("sweep"):
+            counts[item.function] += 1
+            left_out |= {item} if (counts[item.function] - 1) % mark.args[0] else set()
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

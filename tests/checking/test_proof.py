@@ -185,6 +185,7 @@ def test_every_lemma_holds_on_numbers():
         b.softmax(x, axis=0),
         b.log_softmax(x),
         x.max(1),
+        x @ table,
         x.min(0, keepdims=True),
         b.cross_entropy_with_softmax(x, ids[:, None], ignore_index=1)[1],
         b.cross_entropy_with_softmax(x, soft, soft_label=True)[1],

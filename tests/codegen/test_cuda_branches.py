@@ -187,7 +187,7 @@ def test_a_gpu_has_its_own_reduce_scatter(gpu, monkeypatch):
     calls = []
     monkeypatch.setattr(torch.distributed, "reduce_scatter_single", lambda *tensors, **_: calls.append(tensors))
     with FakeTensorMode():
-        group = collectives.Group("handle", [1, 0], 0, torch.device("cuda:0"))
+        group = collectives.Group("handle", [1, 0], 0, torch.device("cuda:0"), "dp")
         out = group.reduce_scatter(torch.empty(6, 2, device="cuda:0")).wait()
     assert [x.shape for x in calls[0]] == [(3, 2), (6, 2)] and out is calls[0][0]
 

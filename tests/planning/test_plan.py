@@ -192,8 +192,9 @@ def test_a_comment_in_a_config_is_named_as_such(tmp_path):
 
 def test_an_h200_is_never_slower_than_an_h100():
     slow, fast = (api.Cluster.load(name) for name in ("h100", "h200"))
-    assert fast.flops >= slow.flops and fast.memory_bandwidth >= slow.memory_bandwidth
-    assert all(getattr(fast.rates, key) >= getattr(slow.rates, key) for key in ("efficiency", "attention_efficiency"))
+    assert fast.flops >= slow.flops and fast.rates.contention <= slow.rates.contention
+    for key in ("efficiency", "attention_efficiency", "memory_bandwidth", "element_rate", "float8_speedup"):
+        assert getattr(fast.rates, key) >= getattr(slow.rates, key), key
 
 
 def test_a_rate_in_bits_is_an_eighth_of_one_in_bytes(tmp_path):
