@@ -14,6 +14,7 @@ from ...analysis.execution.communication import Event
 from ...analysis.execution.matching import Meetings
 from ...analysis.execution.order import Execution
 from ...analysis.execution.rendezvous import run_together
+from ...analysis.training import LABEL_COUNT
 from ...core.diagnostics import PirError, counted, require
 from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import inside, programs_of, schedule_of
@@ -70,5 +71,6 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
     for kind, name in sorted(wanted - findings.named):
         raise PirError(f"no rank has the {kind} '{name}'")
     require(len(findings.loss_scaling) < 2, "the program has loss scales that differ")
-    proved = f"{counted(len(numbered.outputs), 'output')} and {counted(len(changed), 'updated variable')}"
+    # The count of labels is proved too, but it is `--backward`'s own.
+    proved = f"{counted(len(numbered.outputs.keys() - {LABEL_COUNT}), 'output')} and {counted(len(changed), 'updated variable')}"
     return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}{trust}"

@@ -12,6 +12,11 @@ def _precise(param: Array, master_param: Array | None, multi_precision: bool) ->
     return master_param if multi_precision and master_param is not None else param
 
 
+def _like_power(beta: float, power: Array) -> float:
+    """A beta arrives in float32. Its power in float64 starts from the decimal number behind that."""
+    return float(str(np.float32(beta))) if power.dtype == np.float64 and float(np.float32(beta)) == beta else beta
+
+
 @kernel("sgd_")
 def sgd(param: Array, learning_rate: Array, grad: Array, master_param: Array | None, multi_precision: bool) -> Any:
     updated = _precise(param, master_param, multi_precision) - learning_rate.item() * grad
@@ -76,8 +81,7 @@ def adamw(
     param = _precise(param, master_param, multi_precision)
     if with_decay:
         param = param * (1 - rate * coeff)
-    # The betas are rounded as their powers are, or else the correction of a beta near 1 would not fit its moment.
-    beta1, beta2 = beta1_pow.dtype.type(beta1).item(), beta2_pow.dtype.type(beta2).item()
+    beta1, beta2 = _like_power(beta1, beta1_pow), _like_power(beta2, beta2_pow)
     moment1 = beta1 * moment1 + (1 - beta1) * grad
     second = moment2 = beta2 * moment2 + (1 - beta2) * grad * grad
     if amsgrad and moment2_max is not None:

@@ -70,7 +70,9 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
-            assert not anchor or f"#-{anchor}\n" in (page.parent / target).read_text().lower().replace(" ", "-")
+            assert not anchor or f"#-{anchor}\n" in (page.parent / target).read_text().lower().replace(
+                " ", "-"
+            ).replace("'", "")
 
 
 def test_the_reference_is_up_to_date():
