@@ -72,5 +72,6 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
         raise PirError(f"no rank has the {kind} '{name}'")
     require(len(findings.loss_scaling) < 2, "the program has loss scales that differ")
     # The count of labels is proved too, but it is `--backward`'s own.
-    proved = f"{counted(len(numbered.outputs.keys() - {LABEL_COUNT}), 'output')} and {counted(len(changed), 'updated variable')}"
+    outputs = numbered.outputs.keys() - {LABEL_COUNT}
+    proved = f"{counted(len(outputs), 'output')} and {counted(len(changed), 'updated variable')}"
     return f"{proved} equal the source's in exact arithmetic{numbered.merging or ''}{trust}"
