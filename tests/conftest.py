@@ -24,8 +24,9 @@ def pytest_collection_modifyitems(config, items):
     counts, left_out = Counter(), set()
     for item in () if config.getoption("--sweep") else items:
         if mark := item.get_closest_marker("sweep"):
+            if not mark.args or counts[item.function] % mark.args[0]:
+                left_out.add(item)
             counts[item.function] += 1
-            left_out |= {item} if (counts[item.function] - 1) % mark.args[0] else set()
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

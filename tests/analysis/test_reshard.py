@@ -3,6 +3,7 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 from drawing import for_random
 from reshard_peers import largest_buffer, lowered_reshard
 
@@ -13,6 +14,7 @@ from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
 
 
+@pytest.mark.sweep
 def test_every_row_is_right_and_moves_no_more_than_the_peers(shared):
     array, ours, bounds = np.random.default_rng(0).standard_normal((1, 64, 64, 64), np.float32), 0, 0
     for row in csv.DictReader((shared / "reshard_peers.csv").open()):

@@ -49,6 +49,7 @@ def feeds_for(program):
     return {"input_ids": ids, "labels": ids}
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("keys", LAYOUTS)
 def test_a_layout_is_outlined_proved_and_trained_alike(keys, forked):
     step, lowered = planned(keys, **LAYOUTS[keys])
@@ -58,6 +59,7 @@ def test_a_layout_is_outlined_proved_and_trained_alike(keys, forked):
     assert_same_numbers(api.transform(step, "gradient-merge{steps=2}"), outlined, 4, backend="torch")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("keys", ["dp=2 zero=3 recompute=full", "pp=2 vpp=2", "dp=2 ep=2"])
 def test_neither_form_grows_with_the_depth(keys):
     """`benchmarks/emitted_program.py` has more layouts."""
@@ -116,6 +118,7 @@ def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path)
     on_ranks(2, tmp_path, run)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("source", ["config", "model"])
 def test_a_compiled_step_has_pytorchs_losses(source, tmp_path):
     model, batch = causal_model("llama", layers=1, rows=4, padded=source == "model")

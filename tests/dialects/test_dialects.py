@@ -132,6 +132,7 @@ def test_xdsls_own_walker_lowers_with_the_patterns(case):
     case.assert_matches(module)
 
 
+@pytest.mark.sweep(6)
 @over_cases("train.pir", "expected.npz")
 def test_clean_ups_keep_the_corpus_numbers(case):
     clean_ups = "cse,canonicalize,dce"

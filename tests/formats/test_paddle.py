@@ -35,6 +35,7 @@ def loaded_by_paddle(path):
     return [(op.name(), op.attrs().get("job")) for op in program.global_block().ops]
 
 
+@pytest.mark.sweep(6)
 @over_cases("forward.pir")
 def test_paddle_loads_every_rank(case, tmp_path):
     source = case.load() if case.has("train.pir") else api.transform(case.load("forward.pir"), *case.training())

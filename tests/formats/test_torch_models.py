@@ -42,6 +42,7 @@ def calls_in(lowered):
     return [op for op in lowered.body.block.first_op.walk() if op.definition.communicates]
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", models.MODELS if models else [])
 def test_a_model_matches_pytorch_on_another_batch_than_it_was_traced_with(name, tmp_path):
     _, batch, module, weights, expected = imported(name)

@@ -41,6 +41,7 @@ def batch_for(kind, rows):
     }.get(kind, {"input_ids": ids, "labels": ids})
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_is_planned_and_proved_and_loads_its_own_checkpoint(kind, tmp_path):
     name, fields, keys = FAMILIES[kind]

@@ -97,6 +97,7 @@ def test_the_best_plan_is_written_proved_and_priced_alike(tmp_path):
         assert plans[0][name] == pytest.approx(report[name]), name
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "layout",
     [

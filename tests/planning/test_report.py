@@ -16,6 +16,7 @@ from pir_opt.api import Mesh, Replicate, Shard
 EXAMPLE = ROOT / "examples" / "mlp.mlir"
 
 
+@pytest.mark.sweep(7)
 @over_cases("train.pir", where=is_single_step)
 def test_bytes_and_memory_are_the_real_ones(case, tmp_path):
     lowered = api.lower(case.load())
@@ -44,6 +45,7 @@ def test_a_tensor_parallel_layer_has_megatrons_four_all_reduces():
     assert two == sorted(one + added)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("stage", "weights", "gradients", "state"),
     [(0, 2, 2, 12), (1, 2, 2, 12 / 8), (2, 2, 4 / 8, 12 / 8), (3, 2 / 8, 4 / 8, 12 / 8)],

@@ -14,6 +14,7 @@ if not os.environ.get("CI"):
     pytest.importorskip("mpi4py")
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", ["mlp_3d", "llama_sp", "llama_3d_clip", "mlp_loss_scaling_pp"])
 def test_corpus_case(name):
     case = case_named(name)

@@ -17,6 +17,7 @@ from pir_opt.api import Replicate, Shard
 paddle = pytest.importorskip("paddle") if not os.environ.get("CI") else __import__("paddle")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["llama_tp_only", "mlp_grad_merge", "mlp_zero3"])
 def test_a_corpus_program_trains_to_the_reference(name):
     """benchmarks/paddle_corpus.py runs them all."""

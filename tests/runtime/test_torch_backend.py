@@ -28,6 +28,7 @@ from pir_opt.planning.search.training import lowering
 __all__ = ["forked"]
 
 
+@pytest.mark.sweep(6)
 @over_cases("expected.npz")
 def test_a_corpus_program_trains_to_the_reference(case, forked):
     step = case.load() if case.has("train.pir") else api.transform(case.load("forward.pir"), *case.training())

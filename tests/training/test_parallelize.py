@@ -71,6 +71,7 @@ def llama(**options):
     return model, batch
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("layout", [{"dp": 2, "zero": 3}, {"tp": 2, "sp": 1}, {"pp": 2}, {"cp": 2}], ids=str)
 def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, tmp_path):
     model, batch = llama(tie_word_embeddings=True)
@@ -203,6 +204,7 @@ def t5():
     return transformers.T5ForConditionalGeneration(config), batch
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("built", [vit, t5])
 @pytest.mark.parametrize("layout", [{"dp": 2, "zero": 2}, {"tp": 2}], ids=str)
 def test_other_kinds_of_model(built, layout, tmp_path):

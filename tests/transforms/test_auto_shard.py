@@ -18,6 +18,7 @@ SLOW = api.Cluster("slow", 1e6, 10**9, 8, api.Link(1e7, 0), api.Link(1e6, 0))
 MEDIUM = replace(SIZES["1b"], layers=4)
 
 
+@pytest.mark.sweep(5)
 @over_cases(
     "forward.pir", "expected.npz", where=lambda case: case.about["grid"][0] == 1 and not case.about["recompute"]
 )

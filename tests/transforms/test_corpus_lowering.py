@@ -16,6 +16,7 @@ def weights_by_rank(folder):
     return [{name_of(op): api.spec_of(op.results[0]) for op in body_ops(p) if is_weight(op)} for p in programs]
 
 
+@pytest.mark.sweep(6)
 @over_cases("train.json")
 def test_json_lowers_to_text_that_reads_again(case):
     text = api.to_text(api.lower(case.load("train.json")))
@@ -23,6 +24,7 @@ def test_json_lowers_to_text_that_reads_again(case):
     assert "!dist.tensor" not in text
 
 
+@pytest.mark.sweep(7)
 @over_cases("train.pir", "paddle")
 def test_export_holds_paddles_parameters_and_moves_no_more(case, tmp_path):
     ours, _ = exported_traffic(api.lower(case.load()), tmp_path)
@@ -33,6 +35,7 @@ def test_export_holds_paddles_parameters_and_moves_no_more(case, tmp_path):
         assert initialised <= {name_of(op) for op in body_ops(program) if is_variable(op)}
 
 
+@pytest.mark.sweep(6)
 @over_cases("train.pir", "expected.npz", where=is_single_step)
 def test_numbers_before_and_after_lowering(case):
     source = case.load()
@@ -42,6 +45,7 @@ def test_numbers_before_and_after_lowering(case):
     assert not api.check(source, lowered).not_made
 
 
+@pytest.mark.sweep(6)
 @over_cases("train.pir", "expected.npz", where=is_single_step)
 def test_own_placements_match_and_move_no_more(case, tmp_path):
     lowered = api.transform(case.load(), OPTIMIZED)
@@ -50,12 +54,14 @@ def test_own_placements_match_and_move_no_more(case, tmp_path):
     assert exported_traffic(lowered, tmp_path)[0] <= limit * traffic().busiest(case.folder / "paddle")[0]
 
 
+@pytest.mark.sweep
 def test_fewer_communication_ops_than_paddle(shared, tmp_path):
     cases = [case for case in all_cases() if case.has("train.pir", "paddle") and is_single_step(case)]
     ours = sum(exported_traffic(api.transform(case.load(), OPTIMIZED), tmp_path)[1] for case in cases)
     assert ours <= 0.65 * sum(traffic().busiest(case.folder / "paddle")[1] for case in cases)
 
 
+@pytest.mark.sweep(7)
 @over_cases("paddle", where=lambda case: case.name != "gpt_dropout_recompute")
 def test_paddles_own_lowering_passes_the_check(case):
     result = api.check(case.load(), api.load(case.folder / "paddle"))
@@ -69,6 +75,7 @@ def test_paddles_recomputed_dropout_is_a_fault():
         api.check(case.load(), api.load(case.folder / "paddle"))
 
 
+@pytest.mark.sweep
 def test_every_paddle_file_survives_a_round_trip(shared):
     ranks = [path for path in shared.glob("corpus/*/paddle/*.pir") if re.fullmatch(r"rank\d+", path.stem)]
     for path in [*(shared / "zoo").iterdir(), *ranks]:

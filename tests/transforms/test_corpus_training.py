@@ -13,6 +13,7 @@ from pir_opt.analysis.execution.order import Execution
 from pir_opt.dialects.pir.module import inside, programs_of, ranks_of, without_dead_ops
 
 
+@pytest.mark.sweep(6)
 @over_cases("forward.pir", "expected.npz")
 def test_forward_program_trains_to_the_reference(case):
     passes = [*case.training(), *[api.Recompute()] * case.about["recompute"]]

@@ -37,6 +37,7 @@ def assert_right_everywhere(module, weights, batch, expected):
     assert api.check(api.transform(module, api.Backward()), outlined, prove=True).proved
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder_is_left_with_no_mask_of_queries_by_keys_and_no_logits(kind, tmp_path, forked):
     model, batch = causal_model(kind, seq=18, **DECODERS[kind])
@@ -71,6 +72,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_tied_head_with_a_bias_over_an_unevenly_split_vocabulary(name, tmp_path, forked):
     torch.manual_seed(0)

@@ -31,6 +31,7 @@ def scheduled(module, name, count, *passes):
     return api.transform(module, *passes, api.Pipeline(schedule=name, micro_batches=count))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["gpipe", "1f1b", "zero-bubble", "interleaved"])
 def test_paddles_llama_matches_its_reference(name, tmp_path):
     case, chunks = case_named("llama_1f1b"), 2 if name == "interleaved" else None
@@ -52,6 +53,7 @@ def test_skips_and_ties_match_one_device(name, count, split_first):
     assert_same_numbers(api.transform(model, *SGD, api.GradientMerge(steps=count)), api.lower(staged), 2 * count)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("name", ["1f1b", "zero-bubble", "interleaved"])
 def test_with_recompute_clipping_and_zero(name, count):

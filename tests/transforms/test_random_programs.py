@@ -121,6 +121,7 @@ def test_forward_program(stages, rng, tmp_path):
         assert_checks(source, api.load(tmp_path))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("stages", [1, 2, 4])
 @for_random(10)
 def test_training_step(stages, rng):
