@@ -28,7 +28,7 @@ JOBS = {
     "ViT-B": (decoder("vit"), 8, 1024, None, 120),
     "CLIP-B": (decoder("clip"), 8, 1024, None, 120),
     "Whisper-large": (WHISPER, 16, 256, None, 120),
-    "GPT-3": ({"model_type": "gpt2", "n_layer": 96, "n_embd": 12288, "n_head": 96}, 1920, 1920, 2048, 60),
+    "GPT-3": ({"model_type": "gpt2", "n_layer": 96, "n_embd": 12288, "n_head": 96}, 1920, 1920, 2048, 120),
     "Llama-65B": (LLAMA_65B | {"num_key_value_heads": 8}, 100_000, 100_000, 4096, 60),
 }
 

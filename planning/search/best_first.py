@@ -117,8 +117,8 @@ def _promising(model: Model, layouts: Sequence[Layout], limit: int) -> Sequence[
             and one.micro_batch in sizes[:: max(len(sizes) // 2, 2)]
             and (one.zero, one.recompute) in ((1, "none"), (1, "full"), (3, "none"), (3, "full"))
         ]
-        prices = map(model.rough_price, tried or alike[:8])
-        return min((max(price.needed, limit), price.step_seconds) for price in prices)
+        prices = (model.rough_price(model.narrowed(one) or one) for one in tried or alike[:8])
+        return min((max(price.needed, 1.1 * limit), price.step_seconds) for price in prices)
 
     ranked = sorted(by_degrees.values(), key=merit)
     return list(itertools.islice(itertools.chain(*ranked), _MOST_RANKED))
