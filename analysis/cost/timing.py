@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...dialects.dist.mesh import Group
@@ -37,6 +37,8 @@ class Action(NamedTuple):
     leaves_node: bool = False
     # The programs that take part.
     members: tuple[int, ...] = ()
+    # Whether only the last micro-batch does it.
+    is_early: bool = False
 
 
 class Trace(NamedTuple):
@@ -109,26 +111,31 @@ def trace_of(
     seconds = max((computing.seconds(cluster, rank) for rank in ends), key=lambda found: sum(found.values()))
     parts, on_device = dict[str, list[Action]](), sum(seconds.values())
     seconds = computing.with_host(seconds, cluster)
-    pieces = {
-        job: {f"{job}/{name}": list(own) for name, own in itertools.groupby(ops, segments.__getitem__)}
-        if segments
-        else {job: ops}
-        for job, ops in computing.execution.parts.items()
-    }
-    for name, ops in (pair for own in pieces.values() for pair in own.items()):
-        parts[name], pending = [], 0.0
+    execution = computing.execution
+    pieces, early = {job: {job: ops} for job, ops in execution.last_parts.items()}, execution.early
+    if segments:
+        # Each segment is priced by itself, so nothing runs early.
+        cut = {job: itertools.groupby(ops, segments.__getitem__) for job, ops in execution.parts.items()}
+        pieces, early = {job: {f"{job}/{name}": list(ops) for name, ops in own} for job, own in cut.items()}, set[Op]()
+
+    def actions(ops: Iterable[Op]) -> Iterator[Action]:
+        pending = 0.0
         for op in ops:
             pending += seconds.get(op, 0.0)
             if op.definition.communicates:
-                parts[name].append(_communication(op, program, cluster, meetings)._replace(computing=pending))
+                yield _communication(op, program, cluster, meetings)._replace(computing=pending)
             elif isinstance(op, WaitOp):
-                parts[name].append(Action(pending, "wait", producer(op.operand_values[0])))
+                yield Action(pending, "wait", producer(op.operand_values[0]))
             else:
                 continue
             pending = 0.0
-        parts[name].append(Action(pending))
+        yield Action(pending)
+
+    for name, ops in (pair for own in pieces.values() for pair in own.items()):
+        runs = itertools.groupby(ops, early.__contains__)
+        parts[name] = [action._replace(is_early=is_early) for is_early, run in runs for action in actions(run)]
     return Trace(
-        [Job(name, job.micro_batch) for job in computing.execution.jobs for name in pieces[job.name]],
+        [Job(name, job.micro_batch) for job in execution.jobs for name in pieces[job.name]],
         parts,
         1 - on_device / (sum(seconds.values()) or 1),
     )
@@ -139,9 +146,12 @@ def _play(trace: Trace, contention: float) -> Process:
     spans, busy, free = list[Span](), defaultdict[str, float](float), [0.0, 0.0]
     # When what is under way will be done, and when a peer sends what a receive is open for.
     ends, sent = dict[object, float](), dict[object, float]()
+    last = max((job.micro_batch for job in trace.jobs), default=0)
     for job in trace.jobs:
         start, before = None, compute + communication
-        for computing, kind, op, seconds, leaves_node, members in trace.parts[job.name]:
+        for computing, kind, op, seconds, leaves_node, members, is_early in trace.parts[job.name]:
+            if is_early and job.micro_batch != last:
+                continue
             start = clock if start is None and computing else start
             clock, compute = clock + computing, compute + computing
             if kind == "send":
@@ -155,13 +165,13 @@ def _play(trace: Trace, contention: float) -> Process:
             elif kind == "recv":
                 ends[op, job.micro_batch], sent[op, job.micro_batch] = met + seconds, met
             elif kind == "start":
-                ends[op, job.micro_batch] = free[leaves_node] = max(met, free[leaves_node]) + seconds
+                ends[op] = free[leaves_node] = max(met, free[leaves_node]) + seconds
                 clock, communication = clock + contention * seconds, communication + contention * seconds
             elif kind == "wait":
                 is_receive = (op, job.micro_batch) in sent
                 # Until the peer sends, the rank is idle.
                 clock = max(clock, sent.pop((op, job.micro_batch), 0.0))
-                exposed = max(ends.pop((op, job.micro_batch), 0.0) - clock, 0.0)
+                exposed = max(ends.pop((op, job.micro_batch) if is_receive else op, 0.0) - clock, 0.0)
                 clock, communication = clock + exposed, communication + exposed
                 before += exposed * is_receive
             elif kind == "call":

@@ -22,9 +22,14 @@ def _calls_of(program: Op) -> list[Op]:
     """The communication ops of startup and one step, in the order in which they run. Each region counts once."""
     block, execution = inside(program), Execution(inside(program))
     verify_conditions(program, [*body_ops(startup_of(block)), *execution.ops])
-    by_job = {name: [op for op in walk(ops) if op.definition.communicates] for name, ops in execution.parts.items()}
+    by_job = {
+        (name, is_last): [op for op in walk(ops) if op.definition.communicates]
+        for is_last, parts in enumerate((execution.parts, execution.last_parts))
+        for name, ops in parts.items()
+    }
     startup = [op for op in walk(body_ops(startup_of(block))) if op.definition.communicates]
-    return startup + [op for job, _ in execution.step() for op in by_job[job.name]]
+    last = execution.micro_batches - 1
+    return startup + [op for job, _ in execution.step() for op in by_job[job.name, job.micro_batch == last]]
 
 
 def _as_rank(program: Op, calls: Sequence[Op], rank: int) -> Process:

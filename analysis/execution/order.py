@@ -6,6 +6,7 @@ The interpreter, the memory analysis and the communication check all follow this
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.ir import Block, SSAValue
@@ -15,6 +16,7 @@ from ...dialects.dist.tensors import specs_of
 from ...dialects.opdef.operation import Op, kind_of, spec_of
 from ...dialects.pir import ProgramOp
 from ...dialects.pir.module import body_ops, inputs_of, is_variable, schedule_of
+from .early import with_early_ops
 from .storage import Buffer, Storage, buffer_spec
 from .timeline import UPDATE_JOBS, Job
 
@@ -80,7 +82,22 @@ class Execution:
                 if part(op) not in self.parts:
                     raise PirError(f"{op.name} belongs to the job '{part(op)}', which the schedule never runs", op)
                 self.parts[part(op)].append(op)
-        self._instructions: dict[tuple[str, ...], list[list[Instruction]]] = {}
+        self._instructions: dict[tuple[tuple[str, ...], bool], list[list[Instruction]]] = {}
+
+    @cached_property
+    def last_parts(self) -> dict[str, list[Op]]:
+        """As the last micro-batch runs them. They give the numbers of `parts`, but the update may begin early."""
+        *others, update = self.jobs or [Job(_WHOLE, 0)]
+        if not others or update.name not in UPDATE_JOBS or others[-1].micro_batch != self.micro_batches - 1:
+            return self.parts
+        return self.parts | with_early_ops(self.parts, others[-1].name, update.name, self.storage)
+
+    @cached_property
+    def early(self) -> set[Op]:
+        """The ops of the update that run in another job."""
+        return {
+            op for name in self.parts if name in UPDATE_JOBS for op in {*self.parts[name]} - {*self.last_parts[name]}
+        }
 
     def jobs_for(self, micro_batches: range | None = None) -> list[Job]:
         """The update reads the last micro-batch's values, so a part of a step that lacks that one has no update."""
@@ -93,14 +110,16 @@ class Execution:
         names: dict[int, list[str]] = {}
         for job in jobs:
             names.setdefault(job.micro_batch, []).append(job.name)
-        remaining = {index: iter(self._instructions_for(tuple(order))) for index, order in names.items()}
+        last = self.micro_batches - 1
+        remaining = {i: iter(self._instructions_for(tuple(order), i == last)) for i, order in names.items()}
         for job in jobs:
             yield job, next(remaining[job.micro_batch])
 
-    def _instructions_for(self, names: tuple[str, ...]) -> list[list[Instruction]]:
-        if names not in self._instructions:
-            self._instructions[names] = self._with_frees([self.parts[name] for name in names])
-        return self._instructions[names]
+    def _instructions_for(self, names: tuple[str, ...], is_last: bool) -> list[list[Instruction]]:
+        if (names, is_last) not in self._instructions:
+            parts = self.last_parts if is_last else self.parts
+            self._instructions[names, is_last] = self._with_frees([parts[name] for name in names])
+        return self._instructions[names, is_last]
 
     def _with_frees(self, parts: Sequence[Sequence[Op]]) -> list[list[Instruction]]:
         last: dict[Buffer, Instruction] = {}

@@ -89,6 +89,7 @@ class Layers:
         marks = [index for index, op in enumerate(ops) if op in self.known]
         for before, after in itertools.pairwise(marks):
             if keys[before] == keys[after]:
-                keys[before:after] = [keys[before]] * (after - before)
+                # But for the update's early ops, which only one micro-batch runs.
+                keys[before:after] = [key if key[1] == "optimize" else keys[before] for key in keys[before:after]]
         grouped = itertools.groupby(zip(keys, ops), key=lambda pair: pair[0])
         return [Run(key[0], [op for _, op in pairs]) for key, pairs in grouped]

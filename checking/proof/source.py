@@ -20,6 +20,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import ArangeOp, DataOp, TransposeOp, UpdateLossScalingInplaceOp
+from ...dialects.pir import RotateOp
 from ...dialects.pir.cuts import cut_of
 from ...dialects.pir.module import (
     bodies_of,
@@ -81,6 +82,14 @@ def _into_whole(
     start = tuple(s if high - low == size else (s or 0) + low for s, (low, high), size in starts)
     shares = [tile.share if other == index else nothing("sum") for other in range(count)]
     return Tile(start, scaled(side_by_side("sum", shares, way), weight))
+
+
+def _rotated(_mesh: None, axis: int, shift: int, size: int, shape: Shape, tile: Tile) -> Tile:
+    start = list(tile.start)
+    if start and (first := start[axis]) is not None:
+        start[axis] = moved = (first + shift) % size
+        ensure(moved + shape[axis] <= size)
+    return Tile(tuple(start), tile.share)
 
 
 class Source:
@@ -233,6 +242,9 @@ class Source:
             self._add(node)
             if isinstance(op, ArangeOp) and (form.settings.get("start"), form.settings.get("step")) == (0, 1):
                 self.counts.append(results[0])
+            if isinstance(op, RotateOp):
+                settings = None, op.axis, op.shift, spec_of(op.x).shape[op.axis]
+                self.bridges.setdefault(inputs[0], []).append((results[0], _rotated, settings))
             if op.name in LEMMAS:
                 self._add_lemma(op, results)
         return self.symbols[key]

@@ -51,7 +51,8 @@ class Buffers(Accesses):
         reach = self.reach.get(result, position)
         for source in self.read(op):
             writes = self.writes.get(source, ())
-            is_elsewhere = self.written_in.get(source, set()) - {self.jobs.get(op), *UPDATE_JOBS}
+            others = self.written_in.get(source, set()) - {self.jobs.get(op), *UPDATE_JOBS}
+            is_elsewhere = bool(others) and self.jobs.get(op) not in UPDATE_JOBS
             is_kept = self.read_in.get(result, set()) - {self.jobs.get(op)}
             if writes and (reach == math.inf or is_elsewhere or any(position < at <= reach for at in writes)):
                 return True

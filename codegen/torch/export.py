@@ -149,7 +149,7 @@ class _Stage:
             self.tables.key(op, self.program)
             return [f"rank.output({indexed(name_of(op))}, {value})"]
 
-        parts = writer.jobs(execution.parts, publish)
+        parts = writer.jobs(execution.last_parts, publish, execution.early)
         orders: dict[int, list[str]] = {}
         for job in execution.jobs_for():
             orders.setdefault(job.micro_batch, []).append(job.name)

@@ -26,6 +26,8 @@ class Part(NamedTuple):
 
     layer: Layer
     statements: Sequence[Statement]
+    # Whether it belongs to the update, and so only the last micro-batch runs it.
+    is_early: bool = False
 
     @property
     def stem(self) -> str:
@@ -126,7 +128,10 @@ class Jobs:
     def with_stretches(self, jobs: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
         shared = _Bodies(self.values, jobs, []).shared
         return {
-            job: [Part(part.layer, list(self.stretches.gathered(part.statements, part.stem, shared))) for part in parts]
+            job: [
+                part._replace(statements=list(self.stretches.gathered(part.statements, part.stem, shared)))
+                for part in parts
+            ]
             for job, parts in jobs.items()
         }
 
@@ -139,6 +144,7 @@ class Jobs:
             items: list[str | _Call] = []
             for part in parts:
                 text = "\n".join(bodies.lines(part))
+                text = f"if rank.is_last:\n{indented(text)}" if part.is_early else text
                 if part.layer == OUTSIDE:
                     items.append(text)
                 else:

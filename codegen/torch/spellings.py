@@ -21,7 +21,7 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import AdamInplaceOp, AdamwInplaceOp, FlashAttnGradOp, FlashAttnOp, SeedOp
-from ...dialects.pd_op.attention import first_position, has_segments, reach
+from ...dialects.pd_op.attention import blocks_of, first_position, has_segments, reach
 from ...dialects.pd_op.convolution import paddings_of
 from ...dialects.pd_op.elementwise import is_fractional
 from ...dialects.pd_op.reduction import reduced_axes
@@ -351,6 +351,7 @@ def _convolution(a: Arguments) -> str:
 def _attention(a: Arguments) -> Spelt:
     """Dropout, packing and a soft cap keep attention out of a compiled stretch: they seed or compile by themselves."""
     c, op = a.c, a.op
+    require(blocks_of(c) == 1, "a rank can have only one of its blocks")
     first = a.resolved(first_position(c.query_offset, c.q.shape[1], c.k.shape[1]))
     left, right = (None if n == math.inf else n for n in reach(c.causal, c.window_size_left, c.window_size_right))
     scale = (c.q.shape[3] or 1) ** -0.5 if c.softmax_scale is None else c.softmax_scale

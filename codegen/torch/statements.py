@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from xdsl.ir import Block, OpResult, SSAValue
@@ -244,7 +244,9 @@ class Writer:
             else:
                 yield from self._assigned(op, self._spelt(a))
 
-    def jobs(self, jobs: Mapping[str, Sequence[Op]], publish: Publish) -> dict[str, list[Part]]:
+    def jobs(
+        self, jobs: Mapping[str, Sequence[Op]], publish: Publish, early: Collection[Op] = ()
+    ) -> dict[str, list[Part]]:
         """Ops are written in the program's order, since the jobs may be listed in another."""
         runs = {name: self.layers.runs([op for op in ops if not self._is_inlined(op)]) for name, ops in jobs.items()}
         run_of = {op: run for own in runs.values() for run in own for op in run.ops}
@@ -257,7 +259,7 @@ class Writer:
         def part(run: Run) -> Part:
             """Its feeds come first, where they cut no stretch."""
             ordered = sorted(run.ops, key=lambda op: not op.definition.declares)
-            return Part(run.layer, [statement for op in ordered for statement in written[op]])
+            return Part(run.layer, [statement for op in ordered for statement in written[op]], run.ops[0] in early)
 
         return _without_unused({name: list(map(part, own)) for name, own in runs.items()}, self.values)
 
@@ -273,7 +275,7 @@ def _without_unused(jobs: Mapping[str, Sequence[Part]], values: Values) -> dict[
         )
 
     kept = {
-        job: [Part(part.layer, list(filter(is_needed, part.statements))) for part in parts]
+        job: [part._replace(statements=list(filter(is_needed, part.statements))) for part in parts]
         for job, parts in jobs.items()
     }
     return {job: [part for part in parts if part.statements] for job, parts in kept.items()}

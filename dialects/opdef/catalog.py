@@ -36,6 +36,7 @@ def load_definitions() -> None:
         "pir.gated",
         "pir.head_loss",
         "pir.muon",
+        "pir.rotate",
         "dist.ops",
         *(f"pd_op.{family.name}" for family in families),
     ):

@@ -1543,6 +1543,7 @@ class FlashAttnOp(DefinedOp):
     query_offset: int | None
     soft_cap: float | None
     mask_value: float | None
+    in_blocks: bool
     out: OpResult
     softmax: OpResult
     softmax_lse: OpResult
@@ -1571,6 +1572,7 @@ class FlashAttnOp(DefinedOp):
         query_offset: int | None = ...,
         soft_cap: float | None = ...,
         mask_value: float | None = ...,
+        in_blocks: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1586,6 +1588,7 @@ class FlashAttnGradOp(DefinedOp):
     query_offset: int | None
     soft_cap: float | None
     mask_value: float | None
+    in_blocks: bool
     q_grad: OpResult
     k_grad: OpResult
     v_grad: OpResult
@@ -1616,6 +1619,7 @@ class FlashAttnGradOp(DefinedOp):
         query_offset: int | None = ...,
         soft_cap: float | None = ...,
         mask_value: float | None = ...,
+        in_blocks: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

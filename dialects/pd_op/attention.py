@@ -29,6 +29,7 @@ EXTENSIONS = {
     "query_offset": Attr("i64", None),
     "soft_cap": Attr("f64", None),
     "mask_value": Attr("f64", None),
+    "in_blocks": Attr("bool", False),
 }
 
 
@@ -46,11 +47,15 @@ def has_segments(c: Call) -> bool:
     return c.attn_mask is not None and not c.attn_mask.is_float and c.attn_mask.dtype != "bool"
 
 
+def blocks_of(c: Call) -> int:
+    return c.attn_mask.shape[2] if c.in_blocks else 1
+
+
 def _visible_pairs(c: Call) -> int:
     """For the rank that has the most."""
-    queries, keys, offset = abs(c.q.shape[1]), abs(c.k.shape[1]), c.query_offset
+    queries, keys, offset = abs(c.q.shape[1]) // blocks_of(c), abs(c.k.shape[1]) // blocks_of(c), c.query_offset
     first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
-    return _pairs(first, queries, keys, *reach(c.causal, c.window_size_left, c.window_size_right))
+    return blocks_of(c) * _pairs(first, queries, keys, *reach(c.causal, c.window_size_left, c.window_size_right))
 
 
 @bounded_cache
@@ -66,6 +71,8 @@ class FlashAttn(OpDef):
     numbers the packed sequences by position, and a query sees the keys of its own. `causal` and the windows count from
     a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros, unless hiding only
     adds the finite `mask_value`. With `soft_cap`, the scores pass through `soft_cap * tanh(scores / soft_cap)` first.
+    With `in_blocks`, the sequences of `q`, `k` and `v` are cut into a block for each row of the mask, and each block
+    attends by itself. So the keys can be split too.
     """
 
     name = "pd_op.flash_attn"
@@ -93,18 +100,28 @@ class FlashAttn(OpDef):
         fits = same_shape(c.k.shape, (batch, keys, groups, width)) and same_shape(c.v.shape[:3], c.k.shape[:3])
         require(fits and (heads == groups or (groups and heads % groups == 0)), f"{c.k} and {c.v} do not fit {c.q}")
         require(0 <= c.dropout < 1, f"dropout is {c.dropout}, which is not a probability below 1")
+        rows = queries
+        if c.in_blocks:
+            has_rows = c.attn_mask and c.attn_mask.ndim == 4 and blocks_of(c) > 0 and isinstance(c.query_offset, int)
+            require(has_rows and not c.dropout, "in_blocks needs a mask and a query_offset, and takes no dropout")
+            rows = blocks_of(c)
+            require(
+                min(queries, keys) > 0 == queries % rows + keys % rows, f"{rows} blocks do not divide {c.q} and {c.k}"
+            )
+            queries, keys = queries // rows, keys // rows
         if c.attn_mask is not None:
-            scores = (batch, heads, queries, keys)
+            scores = (batch, heads, rows, keys)
             fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
             require(fits, f"attn_mask is {c.attn_mask}, which does not broadcast to {list(scores)}")
         if c.attn_mask and has_segments(c):
             first = first_position(c.query_offset, queries, keys)
-            fits = c.attn_mask.shape[1:] == (1, 1, keys) and (isinstance(first, Offset) or 0 <= first <= keys - queries)
+            is_within = isinstance(first, Offset) or 0 <= first <= keys - queries
+            fits = c.attn_mask.shape[1:] == (1, blocks_of(c), keys) and is_within
             require(fits, "an attn_mask of integers has the shape [batch, 1, 1, keys], and each query a key's position")
         require(c.soft_cap is None or c.soft_cap > 0, "soft_cap should be positive")
-        out = Spec((batch, queries, heads, c.v.shape[3]), common_dtype(c.q, c.k, c.v))
+        out = Spec((*c.q.shape[:3], c.v.shape[3]), common_dtype(c.q, c.k, c.v))
         if not c.results:
-            return [out, None, Spec((batch, heads, queries), wide(out.dtype)), Spec((2,), "int64")]
+            return [out, None, Spec((batch, heads, c.q.shape[1]), wide(out.dtype)), Spec((2,), "int64")]
         # Paddle rounds the sequences up in these, and declares `softmax` although it does not fill it.
         for name in ("softmax", "softmax_lse"):
             extra = getattr(c, name)
@@ -115,16 +132,17 @@ class FlashAttn(OpDef):
         is_whole = DYNAMIC in (c.q.shape[1], c.k.shape[1]) or isinstance(c.query_offset, Offset) or c.softmax
         rows = WHOLE if is_whole or (c.softmax_lse and c.softmax_lse.shape[2] != c.q.shape[1]) else "s"
         keys = "b.h." if c.k.shape[2] > 1 or c.q.shape[2] == 1 else "b..."
+        keys = f"b{rows}{keys[2:]}" if c.in_blocks else keys
         dims = {"q": f"b{rows}h.", "k": keys, "v": keys, "out": f"b{rows}h.", "softmax_lse": f"bh{rows}"}
         if c.softmax:
             dims["softmax"] = "bh.."
         if c.attn_mask:
-            scores = (c.q.shape[0], c.q.shape[2], c.q.shape[1], c.k.shape[1])
+            scores = (c.q.shape[0], c.q.shape[2], blocks_of(c) if c.in_blocks else c.q.shape[1], c.k.shape[1])
             dims["attn_mask"] = broadcast_dims(c.attn_mask.shape, scores, f"bh{rows}.")
         return Rule(dims)
 
     def localize(self, c: Call, local: Local) -> Emitted:
-        if local.is_split("q", 1):
+        if local.is_split("q", 1) and not c.in_blocks:
             first = first_position(c.query_offset, c.q.shape[1], c.k.shape[1])
             local.update(query_offset=local.offset("q", 1, first))
 
@@ -149,8 +167,8 @@ class FlashAttn(OpDef):
         # Paddle's kernel writes all three gradients.
         return super().backward(c, b, v, ("q", "k", "v"))
 
-    def counts_along(self, c: Call) -> tuple[str, int]:
-        return "q", 1
+    def counts_along(self, c: Call) -> tuple[str, int] | None:
+        return None if c.in_blocks else ("q", 1)
 
     def kernels(self, c: Call) -> list[Kernel]:
         widths = c.q.shape[3] + c.v.shape[3]

@@ -315,6 +315,17 @@ class QuantizeOp(DefinedOp):
         self, x: Operand, scale: Operand, *, format: str = ..., results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class RotateOp(DefinedOp):
+    """Moves the entries of `axis` on by `shift`, in a circle. Where it is split, whole tiles go to other ranks."""
+
+    axis: int
+    shift: int
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self, x: Operand, *, axis: int, shift: int, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
 class ScaledMatmulOp(DefinedOp):
     """The product of two quantized tensors and their scales, in `dtype`. `y` is a matrix."""
 

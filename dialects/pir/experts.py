@@ -48,7 +48,7 @@ class ExpertFfn(OpDef):
 
     `up` is [experts, parts, inner, width] and `down` is [experts, width, inner]. With two parts, the first is a gate:
     `down (activation(up[0] x) * up[1] x)`. Without `down`, the result is just `up[0] x`. Where the experts are split,
-    the rows travel to them, and the gradient op sends them again rather than keep what the experts computed.
+    the rows travel to them and stay there for the gradient op, which computes the first product again.
     """
 
     name = "pir.expert_ffn"

@@ -11,7 +11,7 @@ from ..opdef.operation import Op
 MARKS = (
     *("op_dist_attr", "op_role", "job", "chunk_id", "struct_name", "fwd_recompute_id", "bwd_recompute_id"),
     *("stop_gradient", "trainable", "persistable", "is_parameter", "need_clip", "anchored", "repeatable", "regather"),
-    *("layout", "layouts", "group", "async_op", "bucket", "cause", "rng_id", "rng_shape", "rng_offset"),
+    *("layout", "layouts", "group", "async_op", "starts_early", "bucket", "cause", "rng_id", "rng_shape", "rng_offset"),
     *("l1_decay", "l2_decay", "aliases", "stored_as", "is_constant", "in_float32", "gradient_scale"),
 )
 # Paddle's own, which are close to some op's.

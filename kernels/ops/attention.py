@@ -98,6 +98,14 @@ def _scores(
     )
 
 
+def _as_batch(mask: Array | None, *tensors: Array) -> list[Array]:
+    """Each block becomes a row of the batch. The mask comes first."""
+    assert mask is not None
+    batch, (_, heads, count, keys) = len(tensors[0]), mask.shape
+    rows = np.broadcast_to(mask, (batch, heads, count, keys)).swapaxes(1, 2).reshape(batch * count, heads, 1, keys)
+    return [rows, *(x.reshape(batch * count, x.shape[1] // count, *x.shape[2:]) for x in tensors)]
+
+
 @kernel("flash_attn")
 def flash_attn(
     q: Array,
@@ -110,6 +118,11 @@ def flash_attn(
     results: Results,
 ) -> Any:
     require(not attrs["return_softmax"], "it does not return the softmax here")
+    if attrs["in_blocks"]:
+        mask, *rows = _as_batch(attn_mask, q, k, v)
+        out, unfilled, sums, seed = flash_attn(*rows, None, mask, {**attrs, "in_blocks": False}, random, [None] * 4)
+        sums = sums.swapaxes(1, 2).reshape(q.shape[:3]).swapaxes(1, 2)
+        return out.reshape(*q.shape[:3], v.shape[3]), unfilled, sums, seed
     random = random if fixed_seed_offset is None else random.with_key(int(fixed_seed_offset.sum()))
     drops = attrs["dropout"] > 0 and not attrs["is_test"]
     scores, values = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random), v.swapaxes(1, 2)[:, :, None]
@@ -133,6 +146,10 @@ def flash_attn_grad(
     attrs: Mapping[str, Any],
     random: Random,
 ) -> Any:
+    if attrs["in_blocks"]:
+        mask, grad, *rows = _as_batch(attn_mask, out_grad, q, k, v)
+        found = flash_attn_grad(*rows, seed_offset, mask, grad, {**attrs, "in_blocks": False}, random)
+        return tuple(gradient.reshape(x.shape) for gradient, x in zip(found, (q, k, v)))
     key, drops = map(int, seed_offset)
     scores = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random.with_key(key))
     values, incoming = v.swapaxes(1, 2)[:, :, None], _by_head(out_grad.swapaxes(1, 2), k.shape[2])

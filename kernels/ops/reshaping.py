@@ -74,3 +74,8 @@ def tile_grad(x: Array, out_grad: Array, repeat_times: Shape, results: list[Spec
     shape = shape_like(results[0], x)
     copies = out_grad.reshape([size for pair in tiling(shape, repeat_times) for size in pair])
     return copies.sum(tuple(range(0, copies.ndim, 2))).reshape(shape)
+
+
+@kernel("pir.rotate")
+def rotate(x: Array, axis: int, shift: int) -> Array:
+    return np.roll(x, shift, axis)

@@ -62,7 +62,7 @@ def refinements(model: Model, layout: Layout, fixed: Mapping[str, Any]) -> list[
     may_split = layout.pp > 1 and layout.recompute == "none" and layout.zero < 3
     schedules = {1: ["zero-bubble"], 2: ["zero-bubble-v"]}.get(layout.vpp, []) if may_split else []
     choices = {
-        "tp_overlap": range(1 + (layout.tp > 1)),
+        "tp_overlap": range(1 + (layout.tp > 1 or layout.ep > 1)),
         "zero_group": [0, *(n for n in (in_node, 8 * in_node) if may_group and 1 < n < replicas and replicas % n == 0)],
         "schedule": ["", *schedules],
     }

@@ -141,10 +141,15 @@ class Sample:
             busy[name.partition("/")[2]] += timing.busy[name]
             computed[name.partition("/")[2]] += sum(action.computing for action in actions)
         updating = computed["update"]
+        starts = (action for actions in trace.parts.values() for action in actions if action.kind == "start")
+        early = min(
+            sum(action.seconds for action in starts if action.op.flag("starts_early")), busy["update"] - updating
+        )
 
         def update(weights: float, state: float) -> Cost:
             share = weights / total
             seconds = {"reducing": (busy["update"] - updating) * share, "updating": updating * share}
+            seconds |= {"early": early * share, "late": early * share}
             return Cost(**seconds, state=state + lasting * share, reduced=(reduced or 0) * share)
 
         costs = [

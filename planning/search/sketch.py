@@ -144,7 +144,7 @@ class Sketch:
         # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
         exposed, hidden = {"none": (1, 2), "selective": (2, 1), "full": (1, 1)}[recompute] if plan.sp else (0, 2)
         contention = max(self.cluster.rates.contention, _LEAST_CONTENTION)
-        backward += (exposed * left + contention * hidden) * activations + keys + 3 * routes
+        backward += (exposed * left + contention * hidden) * activations + keys + 2 * routes
         redone = {"none": 0, "selective": tally["cheap"] * shares.split + keys, "full": _RECOMPUTED * forward}
         return forward, backward + redone[recompute]
 
@@ -181,8 +181,9 @@ class Sketch:
         if is_merged:
             seconds += gradients * (_ACCUMULATING if is_wide else _ACCUMULATING / 2) / rates.memory_bandwidth
         else:
-            # The gradients are then reduced in 16 bits, beside backward.
-            reducing = max(reducing / 2 - backward, rates.contention * reducing / 2)
+            # The gradients are then reduced in 16 bits.
+            reducing /= 2
+        reducing = max(reducing - backward, rates.contention * reducing)
         if plan.zero > 1:
             seconds += weights * _WIDENING / rates.memory_bandwidth
         gradient_size = _WIDE if (is_merged and is_wide) or plan.zero > 1 else _LOW

@@ -63,6 +63,9 @@ class Cost(NamedTuple):
     backward_w: float = 0.0
     reducing: float = 0.0
     updating: float = 0.0
+    # Of `reducing`, what starts in the last backward, and what is left of that when that ends.
+    early: float = 0.0
+    late: float = 0.0
     # Of a micro-batch's, what it waits for collectives, and what the device waits for the host.
     exposed: float = 0.0
     starved: float = 0.0
@@ -83,8 +86,13 @@ class Cost(NamedTuple):
     def seconds(self) -> float:
         return self.forward + self.backward + self.backward_w
 
+    def left_after(self, under_way: float) -> float:
+        """Of its own early reductions and those that were under way before its last job."""
+        return max(self.late, under_way + self.early - (self.backward_w or self.backward))
+
     def then(self, later: Cost) -> Cost:
         return Cost(*map(operator.add, self, later))._replace(
+            late=self.left_after(later.late),
             forward_peak=max(self.forward_peak, self.kept + later.forward_peak),
             backward_peak=max(later.backward_peak, later.gained + self.backward_peak),
             update_peak=max(self.update_peak, later.update_peak),
@@ -192,6 +200,15 @@ def _peak(jobs: Sequence[Job], chunks: Sequence[Cost], whole: Cost, is_single: b
     return max(peak, whole.state + whole.kept + whole.gained + whole.released + whole.reduced + whole.update_peak)
 
 
+def _with_early_reductions(whole: Cost, last: Job, chunks: Sequence[Cost], contention: float) -> Cost:
+    kind, _, place = last.name.partition(" ")
+    if kind == "send":
+        return whole
+    host = chunks[int(place)]
+    exposed = max(host.left_after(whole.early - host.early), contention * whole.early)
+    return whole._replace(reducing=whole.reducing - whole.early + exposed)
+
+
 @without_collection()
 def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batches: int, cluster: Cluster) -> Price:
     """It plays the schedule as `pir-report` does, with each job as one stretch of work."""
@@ -199,6 +216,7 @@ def pipeline_price(costs: Costs, runs: Sequence[int], layout: Layout, micro_batc
     chunks = costs.chunks(runs, has_copy)
     wholes = [reduce(Cost.then, (chunks[place] for place in layout.places(stage))) for stage in range(layout.pp)]
     orders, channels = _jobs(layout, micro_batches)
+    wholes = [_with_early_reductions(c, jobs[-1], chunks, cluster.rates.contention) for c, jobs in zip(wholes, orders)]
     parts = {f"forward {place}": [Action(cost.forward)] for place, cost in enumerate(chunks)}
     parts |= {f"backward {place}": [Action(cost.backward)] for place, cost in enumerate(chunks)}
     parts |= {f"backward_w {place}": [Action(cost.backward_w)] for place, cost in enumerate(chunks)}

@@ -41,6 +41,7 @@ from .patterns import (
     RecordLayout,
 )
 from .placing import PlaceNewOp
+from .routes import send_rows_once
 from .tiles import tile_sizes, uneven_splits
 
 __all__ = [
@@ -113,6 +114,7 @@ def dist_to_dense(module: ModuleOp) -> None:
         rewrite_block(block, PATTERNS, LoweringRewriter)
         rewrite_block(block, [EraseDistributedTypes()], LoweringRewriter)
         set_body(block, without_dead_ops(body_ops(block)))
+        send_rows_once(block)
     remove_useless_comm(module)
 
 

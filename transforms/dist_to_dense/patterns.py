@@ -32,6 +32,11 @@ def _step(b: Emitter, op: Op, rank: int) -> StepLowering:
     return StepLowering(b, spec_of(op.operand_values[0]), spec_of(op.results[0]), rank, op.attr("cause"))
 
 
+def _keep_early(op: Op, spelt: Sequence[Op]) -> None:
+    for collective in (one for one in spelt if one.definition.communicates):
+        collective.set_attr("starts_early", op.attr("starts_early"))
+
+
 def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSAValue], SSAValue]) -> None:
     b, rank = Emitter().like(op), rank_for(op)
     if rank is not None:
@@ -40,6 +45,7 @@ def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSA
         is_copy = not step.group.axes and spell is not StepLowering.exchange
         tile = (StepLowering.relabel if is_copy else spell)(step, to_local(b, op.operand_values[0], rank))
         result = from_local(b, tile, kind_of(op.results[0]))
+        _keep_early(op, b.ops)
         rewriter.replace(op, b.ops, [result])
 
 
@@ -131,6 +137,7 @@ class LowerBucket(RewritePattern):
         else:
             tiles = reduce_together(op.definition.short_name, steps, values)
         results = [from_local(b, tile, step.dst) for tile, step in zip(tiles, steps)]
+        _keep_early(op, b.ops)
         rewriter.insert(b.ops, InsertPoint.before(op))
         for member, result in zip(members, results):
             rewriter.replace(member, [], [result])

@@ -12,7 +12,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import FlashAttnOp
-from ...dialects.pd_op.attention import first_position, has_segments, reach
+from ...dialects.pd_op.attention import blocks_of, first_position, has_segments, reach
 from ...dialects.pir.module import dist_attr_of
 from .meshes import put_on
 
@@ -24,7 +24,7 @@ class WrittenOut:
     """The terms of a `flash_attn` or of its gradient op, as [batch, heads, sequence, width]."""
 
     def __init__(self, b: Emitter, op: Op) -> None:
-        require_known(op, *_WRITTEN_OUT)
+        require_known(op, *_WRITTEN_OUT, *(["in_blocks"] if blocks_of(call_of(op)) == 1 else []))
         self.b, self.op, self.call = b, op, call_of(op)
         require(self.call.q.is_static and self.call.k.is_static, "attention with dynamic sizes cannot be written out")
         self.dtype, self.groups = self.call.q.dtype, self.call.k.shape[2]

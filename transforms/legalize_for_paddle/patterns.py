@@ -213,4 +213,5 @@ class WaitAtOnce(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: WaitOp, rewriter: PatternRewriter, /) -> None:
         producer(op.x).set_attr("async_op", None)
+        producer(op.x).set_attr("starts_early", None)
         rewriter.replace(op, [], [op.x])

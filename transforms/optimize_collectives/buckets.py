@@ -14,6 +14,7 @@ from ...analysis.layers import OUTSIDE, layer_names
 from ...analysis.training import readers_of
 from ...dialects.dist import AllReduceOp, ReduceScatterOp
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
+from ...dialects.pd_op import FlashAttnGradOp
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import body_ops, has_effect, set_body
 
@@ -52,6 +53,12 @@ class _Packer:
         self.position = {op: index for index, op in enumerate(ops)}
         # Where each op runs, once it has been moved.
         self.moved: dict[Op, _Bucket] = {}
+        self.attentions = [index for index, op in enumerate(ops) if isinstance(op, FlashAttnGradOp)]
+
+    def kind(self, op: Op) -> tuple[object, ...]:
+        """The gradient of some heads' keys travels during the attention of the others, so it does not wait for that."""
+        is_needed = op.role == "backward" and any(user.role == "backward" for user in readers_of(op.results[0]))
+        return *_kind(op), is_needed and bisect_left(self.attentions, self.position[producer(op.operand_values[0])])
 
     def deadline(self, op: Op) -> int:
         """The first op that reads the result or overwrites the operand."""
@@ -92,11 +99,11 @@ class _Packer:
             size, operand = _size(op), op.operand_values[0]
             if producer(operand) in self.moved:
                 continue
-            bucket = open_.get(_kind(op))
+            bucket = open_.get(self.kind(op))
             pulled = bucket and bucket.size + room <= limit and self.pull(operand, op, bucket.deadline, _MOST_PULLED)
             if bucket is None or not isinstance(pulled, list):
                 bucket, pulled = _Bucket(self.deadline(op)), []
-                open_[_kind(op)] = bucket
+                open_[self.kind(op)] = bucket
                 yield bucket
             bucket.deadline, bucket.size = min(bucket.deadline, self.deadline(op)), bucket.size + size
             bucket.members.append(op)

@@ -12,8 +12,11 @@ from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of
 from ..dist_to_dense import dist_to_dense
 from ..framework.base import Pass, option
 from ..lower_reshard import lower_reshards
+from .buckets import Buckets
 from .chunks import cut_into_chunks
+from .experts import cut_routes, fill_routes
 from .starts import Hoister, bytes_of_a_layer
+from .update import with_early_reductions, with_weights_gathered_together
 from .waits import put_off_waits
 
 
@@ -22,9 +25,10 @@ class Overlap(Pass):
     """Lets collectives run while the rank computes. It lowers the program, so it comes last.
 
     A collective gets `async_op`, and a `pir.wait` stands where its result is needed. Gradients are reduced during
-    backward, an input's gradient while its weight's is computed. Weights are gathered ahead of their use, and a
-    pipeline's tensors travel as soon as they are ready. Under ZeRO, a layer's small weights share one collective, and
-    so do their gradients. With `chunks`, a tensor-parallel collective that nothing else hides overlaps its own product.
+    backward, and merged ones during the last micro-batch's. An input's gradient is reduced while its weight's is
+    computed. Weights are gathered ahead of their use, and a pipeline's tensors travel as soon as they are ready.
+    Under ZeRO, a layer's small weights share one collective, and so do their gradients. With `chunks`, a
+    tensor-parallel collective that nothing else hides overlaps its own product.
     In a program that is dense already, only the waits move.
     """
 
@@ -69,7 +73,12 @@ class Overlap(Pass):
                 hoister = Hoister(ops, limit)
                 hoister.reduce_in_backward()
                 ops = hoister.ordered()
-            set_body(block, ops)
+            buckets = Buckets(ops, limit)
+            set_body(block, with_weights_gathered_together(with_early_reductions(ops, buckets), buckets))
         dist_to_dense(module)
         for main in main_blocks(module):
+            if self.chunks > 1:
+                cut_routes(main, parse_bytes(self.chunk_size))
+            if is_whole:
+                fill_routes(main)
             put_off_waits(main, limit)

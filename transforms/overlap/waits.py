@@ -75,7 +75,7 @@ class _Sinker:
             s.size for s in own[1:]
         ) + size > self.limit:
             self.finish(own[:1])
-        self.started.append(_Started(op, size, read=set(read)))
+        self.started.append(_Started(op, size, read=set(read), is_overlapped=op.flag("starts_early")))
         self.pending[op.results[0]] = self.started[-1]
 
     def finish(self, due: Sequence[_Started]) -> None:

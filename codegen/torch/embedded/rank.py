@@ -41,6 +41,8 @@ class Rank:
         # The micro-batch that is running, counted from the start of training, and what gives its inputs' tiles.
         self.micro_batch = 0
         self.inputs: Callable[[Variable], Tensor]
+        # Whether the update follows it.
+        self.is_last = False
         self.outputs: dict[str, dict[int, Tensor]] = {}
         self.counts_steps = False
         self.functions: dict[Any, Any] = {}

@@ -221,6 +221,7 @@ class Trainer:
         for position, (job, index, is_update) in enumerate(jobs):
             if index in present:
                 rank.micro_batch, rank.inputs = done + index, partial(tiles, index)
+                rank.is_last = index == self.plan.micro_batches - 1
                 for key in variables if is_update or index not in saved else ():
                     rank.state[key].copy_(rank.inputs(self.plan.variables[key]))
                 with scope(job.__name__.removeprefix("run_")):

@@ -9,8 +9,9 @@
 pir.shadow_output(%out) {output_name = "y"}
 
 // The op before attention works on the rank's own positions. Its early queries need only the first half of the keys.
+// The keys and values of each head are gathered by themselves.
 // CHECK: pd_op.tanh({{.*}} : tensor<1x8x2x8xf32>
-// CHECK: pd_op.all_gather
-// CHECK: pd_op.flash_attn({{.*}}causal = true{{.*}} : tensor<1x4x2x8xf32>
-// CHECK: pd_op.flash_attn({{.*}}window_size_left = 0{{.*}} : tensor<1x4x2x8xf32>
+// CHECK-COUNT-4: pd_op.all_gather
+// CHECK: pd_op.flash_attn({{.*}}causal = true{{.*}} : tensor<1x4x1x8xf32>
+// CHECK: pd_op.flash_attn({{.*}}window_size_left = 0{{.*}} : tensor<1x4x1x8xf32>
 // AXIS: error: the program is not on one kind of mesh with an axis 'sp'

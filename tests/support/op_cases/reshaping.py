@@ -42,6 +42,7 @@ CASES = [
     *(case("unsqueeze", "x", x=normal(*shape), axis=axis) for shape, axis in UNSQUEEZES),
     *(case("transpose", "x", x=normal(*shape), perm=perm) for shape, perm in TRANSPOSES),
     *(case("expand", "x", x=normal(*old), shape=new) for old, new in EXPANDS),
+    case("pir.rotate", "x", lambda x, axis, shift: x.roll(shift, axis), x=normal(3, 4), axis=1, shift=-3),
     *(case("tile", "x", x=normal(*shape), repeat_times=times) for shape, times in TILES),
     case("reshape", x=whole(4, 6), shape=[8, 3]),
     case("reshape_", x=normal(3, 8), shape=[3, 4, 2]),

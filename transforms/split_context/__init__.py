@@ -1,32 +1,31 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ..analysis.sharding.strategies import space_of
-from ..analysis.slots import operand_places, operand_slots, result_slots
-from ..analysis.training import maker_of, readers_of
-from ..core.diagnostics import PirError, nearest
-from ..dialects.dist.placement import REPLICATE, Placement, Shard, TensorDistAttr
-from ..dialects.opdef.buffers import is_overwritten
-from ..dialects.opdef.calls import call_of, unknown_attribute
-from ..dialects.opdef.definition import localizer_of
-from ..dialects.opdef.emit import Emitter
-from ..dialects.opdef.operation import Op, replace_uses, retype, spec_of
-from ..dialects.opdef.terms import Term
-from ..dialects.pd_op import FlashAttnOp, FullOp
-from ..dialects.pir.module import body_ops, clone_module, is_variable
-from .dce import remove_unused_ops
-from .editing.editor import Editor
-from .framework.base import Pass, option
-from .propagate import propagate
-
-_KEPT = ("dropout", "is_test", "rng_name", "softmax_scale", "soft_cap", "mask_value")
+from ...analysis.sharding.strategies import space_of
+from ...analysis.slots import operand_places, operand_slots, result_slots
+from ...analysis.training import maker_of, readers_of
+from ...core.diagnostics import PirError, nearest
+from ...dialects.dist.placement import REPLICATE
+from ...dialects.opdef.buffers import is_overwritten
+from ...dialects.opdef.calls import call_of, unknown_attribute
+from ...dialects.opdef.definition import localizer_of
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import Op, replace_uses, retype, spec_of
+from ...dialects.opdef.terms import Term
+from ...dialects.pd_op import FlashAttnOp, FullOp
+from ...dialects.pir.module import body_ops, clone_module, is_variable
+from ..dce import remove_unused_ops
+from ..editing.editor import Editor
+from ..framework.base import Pass, option
+from ..propagate import propagate
+from .order import KEPT, Order
 
 
 def is_balanceable(op: Op, ways: int) -> bool:
-    if not isinstance(op, FlashAttnOp) or unknown_attribute(op, "causal", "window_size_left", *_KEPT):
+    if not isinstance(op, FlashAttnOp) or unknown_attribute(op, "causal", "window_size_left", *KEPT):
         return False
     c = call_of(op)
     is_plain = not c.fixed_seed_offset and not any(result.first_use for result in op.results[1:])
@@ -73,70 +72,16 @@ def _dealt_dims(attentions: Sequence[Op]) -> dict[Op, list[int | None]]:
 
 
 class _Dealer:
-    """A rank holds a chunk of the sequence's first half, and then the mirrored chunk of its second half, backwards.
-
-    So each half is split in order, and every rank has equal work under a causal mask.
-    """
-
-    def __init__(self, editor: Editor, axis: int, ways: int, placed: Mapping[SSAValue, TensorDistAttr | None]) -> None:
-        self.editor, self.axis, self.ways, self.placed = editor, axis, ways, placed
+    def __init__(self, editor: Editor, order: Order) -> None:
+        self.editor, self.order = editor, order
         self.copies: dict[tuple[SSAValue, int | None], SSAValue] = {}
-
-    def spread(self, x: Term, like: SSAValue, dim: int, placement: Placement) -> Term:
-        """Only our axis splits `dim` then, if any does."""
-        dist = self.placed[like]
-        assert dist is not None
-        others = tuple(REPLICATE if p is Shard(dim) else p for p in dist.reduced.placements)
-        spec = x.spec.with_dist(TensorDistAttr(dist.mesh, others).with_axis(self.axis, placement))
-        return Term(x.b, x.b.raw("dist.reshard", [x.value], [spec]).results[0])
-
-    @staticmethod
-    def backwards(x: Term, dim: int, count: int) -> Term:
-        """The last `count` positions."""
-        return x.gather(x.call("arange", x.shape[dim] - 1, x.shape[dim] - 1 - count, -1, dtype="int64"), dim)
-
-    def chunks(self, x: Term, dim: int) -> Term:
-        return x.view(*x.shape[:dim], self.ways, -1, *x.shape[dim + 1 :])
-
-    def paired(self, early: Term, late: Term, dim: int) -> Term:
-        joined = early.call("concat", [self.chunks(early, dim), self.chunks(late, dim)], dim + 1)
-        return joined.view(*early.shape[:dim], -1, *early.shape[dim + 1 :])
-
-    def halves(self, x: Term, dim: int) -> list[Term]:
-        parts = self.chunks(x, dim).split_with_num(dim + 1, num=2)
-        return [part.view(*x.shape[:dim], -1, *x.shape[dim + 1 :]) for part in parts]
-
-    def joined(self, halves: Sequence[Term], dim: int) -> Term:
-        first, second = halves
-        return first.call("concat", [first, self.backwards(second, dim, second.shape[dim])], dim)
 
     def reordered(self, value: SSAValue, has: int | None, wants: int | None, b: Emitter) -> SSAValue:
         """`has` and `wants` are the dimensions that are in the ranks' order."""
         if has != wants and (value, wants) not in self.copies:
-            x = Term(b, value)
-            if has is not None:
-                x = self.joined(self.halves(self.spread(x, value, has, REPLICATE), has), has)
-                x = self.spread(x, value, has, Shard(has))
-            if wants is not None:
-                x, half = self.spread(x, value, wants, REPLICATE), x.shape[wants] // 2
-                x = self.paired(x.part(wants, 0, half), self.backwards(x, wants, half), wants)
-                x = self.spread(x, value, wants, Shard(wants))
-            self.copies[value, wants] = x.value
+            x = Term(b, value) if has is None else self.order.in_text_order(Term(b, value), value, has)
+            self.copies[value, wants] = (x if wants is None else self.order.dealt(x, value, wants)).value
         return self.copies.get((value, wants), value)
-
-    def attention(self, op: Op, given: Sequence[SSAValue], b: Emitter) -> Term:
-        q, k, v = (Term(b, value) for value in op.operand_values[:3])
-        kept, reach = {name: op.attr(name) for name in _KEPT}, op.attr("window_size_left")
-        mask = (value := op.operand("attn_mask")) and Term(b, value)
-        early, late = self.halves(q, 1)
-        keys = [self.halves(self.spread(x, like, 1, REPLICATE), 1) for x, like in zip((k, v), given[1:])]
-        # A query that sees no key may take the mean of all, so behind a mask none can be left out.
-        seen = [self.joined(halves, 1) if mask else halves[0] for halves in keys]
-        first = early.flash_attn(*seen, None, mask, causal=True, window_size_left=reach, query_offset=0, **kept)
-        seen = [self.joined(halves[::-1], 1) for halves in keys]
-        mask = mask and (self.backwards(mask, 3, mask.shape[3]) if mask.shape[3] > 1 else mask)
-        second = late.flash_attn(*seen, None, mask, window_size_left=0, window_size_right=reach, query_offset=0, **kept)
-        return self.paired(first[0], second[0], 1)
 
     def run(self, attentions: Sequence[Op]) -> None:
         dims, editor = _dealt_dims(attentions), self.editor
@@ -149,7 +94,7 @@ class _Dealer:
                     b = editor.after(maker_of(value))
                     holder.set_operand(index, self.reordered(value, has.get(value), wants, b))
             if op in attentions:
-                outputs[op.results[0]] = self.attention(op, given, editor.before(op)).value
+                outputs[op.results[0]] = self.order.attention(op, given, editor.before(op)).value
         for op in attentions:
             replace_uses(op.results[0], outputs[op.results[0]])
 
@@ -158,9 +103,10 @@ class _Dealer:
 class SplitContext(Pass):
     """Splits the sequence over a mesh axis, so that all ranks have equal work in causal attention.
 
-    Each rank takes an early and a late chunk, and gathers the keys and values. All ops around attention that treat the
-    positions alike work in that order too, so usually only ids and labels are dealt out. Inputs and outputs keep the
-    order of the text. Run it on a placed forward program, after `--fuse`.
+    Each rank takes an early and a late chunk. It gathers the keys and values in two groups of heads, and `--overlap`
+    hides one. Under a window, it gets only those that it sees, from its neighbours. All ops around attention that treat
+    the positions alike work in that order too, so usually only ids and labels are dealt out. Inputs and outputs keep
+    the order of the text. Run it on a placed forward program, after `--fuse`.
     """
 
     name = "split-context"
@@ -197,6 +143,6 @@ class SplitContext(Pass):
             # Each rank picks its own positions out of a feed.
             spec = spec_of(op.results[0])
             retype(op.results[0], spec.with_dist(spec.dist and spec.dist.with_axis(axis, REPLICATE)))
-        _Dealer(editor, axis, mesh.shape[axis], placed).run(attentions)
+        _Dealer(editor, Order(axis, mesh.shape[axis], placed)).run(attentions)
         editor.finish()
         remove_unused_ops(module.body.block)

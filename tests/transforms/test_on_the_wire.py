@@ -1,0 +1,149 @@
+"""What travels, and beside what: merged gradients, the experts' tokens, and the keys of a split sequence."""
+
+import itertools
+
+import numpy as np
+import pytest
+from exporting import forked
+from mutants import mutants, verdict
+from tiny_models import causal_model, planned
+
+from pir_opt import api
+from pir_opt.analysis.execution.order import Execution
+from pir_opt.dialects.pir.module import inside, programs_of
+from pir_opt.planning.search import training
+
+__all__ = ["forked"]
+ONE = dict.fromkeys(("dp", "tp", "pp", "cp", "vpp", "micro-batch"), 1) | {"sp": 0, "zero": 0, "recompute": "none"}
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4}
+
+
+def windowed(size):
+    return {"model_type": "mistral", "sliding_window": size}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(training, "_IN_CHUNKS", api.Overlap(chunks=2))
+
+
+def last_jobs(ranks, stage=0):
+    """The ops of each job, as the last micro-batch runs them."""
+    return Execution(inside(programs_of(ranks)[stage])).last_parts
+
+
+def named(ops, name):
+    return [op for op in ops if op.name == name]
+
+
+def products_beside(ops, start):
+    (wait,) = (use.operation for use in start.results[0].uses)
+    return [op for op in ops[ops.index(start) : ops.index(wait) if wait in ops else None] if op.definition.is_product]
+
+
+@pytest.mark.parametrize(
+    ("keys", "plain", "config"),
+    [
+        ("dp=2 pp=2 zero=1", "dp=2", {"tie_word_embeddings": True}),
+        ("dp=2 ep=2 tp-overlap=1", "dp=2", EXPERTS),
+        ("cp=4", "cp=1", windowed(4)),
+        ("cp=2 recompute=selective", "cp=1", {}),
+    ],
+)
+def test_it_trains_as_the_plain_program_does_and_its_mutants_are_refused(keys, plain, config, tmp_path, forked):
+    step, ranks = planned(keys, 2 if "pp" in keys else 1, **config)
+    reference, _ = planned(plain, 2 if "pp" in keys else 1, **config)
+    reference = api.transform(reference, "gradient-merge")
+    assert api.check(step, ranks, prove=True).proved
+    ids = np.random.default_rng(0).integers(50, size=(6, 2 if "dp" in keys else 1, 16))
+    feeds = {"input_ids": ids, "labels": ids}
+    weights = api.run(reference, {}, {key: x[:2] for key, x in feeds.items()}).parameters
+    got, expected = api.run(ranks, weights, feeds, backend="torch"), api.run(reference, weights, feeds)
+    np.testing.assert_allclose(got["loss"], expected["loss"], rtol=1e-4)
+    verdicts = [verdict(step, one) for _, one in itertools.islice(mutants(ranks, 2, tmp_path), 3)]
+    assert not any(fault for _, fault in verdicts) and not all(proved for proved, _ in verdicts)
+
+
+@pytest.mark.parametrize(("zero", "kind"), [(0, "pd_op.all_reduce"), (1, "pd_op.reduce_scatter")])
+def test_merged_gradients_are_reduced_during_the_last_backward(zero, kind):
+    step, ranks = planned(f"dp=2 zero={zero}", 3)
+    ranks = api.transform(step, *[api.Zero(1)][:zero], api.GradientMerge(), api.OptimizeCollectives(10_000), "overlap")
+    jobs = last_jobs(ranks)
+    started = [op for op in named(jobs["backward"], kind) if op.role == "optimize"]
+    assert sum(api.spec_of(op.x).size for op in started) >= 2 * 50 * 32 + 3 * 32 * (2 * 32 + 2 * 16 + 3 * 48)
+    assert sum(bool(products_beside(jobs["backward"], op)) for op in started) >= 3
+
+
+def test_under_zero_1_a_layer_has_one_collective_each_way():
+    ops = list(planned("dp=2 zero=1", 4)[1].walk())
+    assert len(named(ops, "pd_op.reduce_scatter")) <= 4 + 3 and len(named(ops, "pd_op.all_gather")) <= 4 + 3
+
+
+def test_a_stage_that_another_waits_for_sends_before_it_reduces():
+    ranks = planned("dp=2 pp=2", 4)[1]
+    assert [bool(Execution(inside(program)).early) for program in programs_of(ranks)] == [True, False]
+
+
+@pytest.mark.parametrize(("recompute", "count"), [("none", 2), ("full", 5)])
+def test_backward_sends_the_tokens_again_only_under_recompute(recompute, count):
+    jobs = last_jobs(planned(f"dp=2 ep=2 recompute={recompute}", 1, **EXPERTS)[1])
+    assert [len(named(jobs[name], "pir.all_to_all_v")) for name in ("forward", "backward")] == [3, count]
+
+
+def test_one_chunk_of_tokens_travels_while_the_other_is_computed():
+    jobs = last_jobs(planned("dp=2 ep=2 tp-overlap=1", 1, **EXPERTS)[1])
+    for ops in (jobs["forward"], jobs["backward"]):
+        _, leaving, returning, _ = (op for op in named(ops, "pir.all_to_all_v") if op.x is not op.ids)
+        assert all("expert_ffn" in products_beside(ops, op)[-1].name for op in (leaving, returning))
+
+
+def test_the_tokens_travel_while_a_shared_expert_is_computed():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model, batch = causal_model("qwen2_moe", layers=1, shared_expert_intermediate_size=24, **sizes)
+    (plan,) = api.plan(model, 2, 4, example=batch, layout=ONE | {"dp": 2, "ep": 2})
+    for ops in map(last_jobs(plan.lowered).get, ("forward", "backward")):
+        for route in named(ops, "pir.all_to_all_v"):
+            assert any("shared_expert/" in op.attr("struct_name") for op in products_beside(ops, route))
+    assert api.check(plan.source, plan.lowered, prove=True).proved
+
+
+def test_the_keys_of_some_heads_travel_while_the_others_attend():
+    jobs = last_jobs(planned("cp=2", 1)[1])
+    for ops, kind in ((jobs["forward"], "pd_op.all_gather"), (jobs["backward"], "pd_op.reduce_scatter")):
+        started = [op for op in named(ops, kind) if op.flag("async_op")]
+        hidden = [op for op in started if any("flash_attn" in one.name for one in products_beside(ops, op))]
+        assert 2 * sum(api.spec_of(op.x).size for op in hidden) == sum(
+            api.spec_of(op.x).size for op in named(ops, kind)
+        )
+
+
+@pytest.mark.parametrize("window", [1, 3, 5, 12])
+def test_a_rank_receives_only_the_keys_that_its_window_sees(window):
+    ops = last_jobs(planned("cp=4 tp=2", 1, seq=32, **windowed(window))[1])["forward"]
+    assert not [op for op in named(ops, "pd_op.all_gather") if api.spec_of(op.x).is_float]
+    # For keys and values, before an early and a late chunk, of one head of width 8.
+    assert sum(api.spec_of(op.results[0]).size for op in named(ops, "pir.exchange")) == 2 * 2 * (window - 1) * 8
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "float32", "int64"])
+@pytest.mark.parametrize("reach", [0, 2, 5, 8])
+def test_windows_give_the_values_and_gradients_of_the_whole_sequence(reach, mask):
+    b, generator = api.Builder({"dp": 2, "cp": 4}), np.random.default_rng(reach)
+    placed = [api.Shard(0), api.Replicate()]
+    q, k, v = (b.parameter(name, [4, 24, heads, 4], placed) for name, heads in zip("qkv", (4, 2, 2)))
+    hidden = mask and b.input("mask", [4, 1, 1, 24], placed, dtype=mask)
+    out = b.op("flash_attn", q, k, v, None, hidden, causal=True, window_size_left=reach)[0]
+    b.output("loss", (out * out).sum())
+    source = b.build()
+    split = api.transform(source, "split-context", "backward")
+    assert named(split.walk(), "pir.rotate") or not reach
+    weights = {
+        name: generator.normal(size=(4, 24, heads, 4)).astype("float32") for name, heads in zip("qkv", (4, 2, 2))
+    }
+    draws = generator.random((1, 4, 1, 1, 24))
+    feeds = {"mask": {"bool": draws > 0.3, "float32": -draws, "int64": (draws > 0.8).cumsum(-1)}[mask]} if mask else {}
+    expected = api.run(api.transform(source, "backward"), weights, feeds)
+    for got in (api.run(split, weights, feeds), api.run(api.lower(split), weights, feeds)):
+        for name in ("loss", "q@GRAD", "k@GRAD", "v@GRAD"):
+            np.testing.assert_allclose(got[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
+    assert api.check(split, api.lower(split), prove=True).proved
