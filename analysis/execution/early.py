@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...dialects.opdef.operation import Op, producer
 from ...dialects.pir.module import inputs_of, is_variable
@@ -10,7 +10,7 @@ from ..layers import OUTSIDE, layer_names
 from .storage import Buffer, Storage
 
 
-def _runs(update: Sequence[Op], sums: set[Buffer], storage: Storage) -> Iterator[list[Op]]:
+def _runs(update: Sequence[Op], sums: Iterable[Buffer], storage: Storage) -> Iterator[list[Op]]:
     """The update's first ops, cut after each early one. They read nothing but the sums, constants and each other."""
     known, run = set(sums), list[Op]()
     for op in update:

@@ -119,8 +119,10 @@ def flash_attn(
 ) -> Any:
     require(not attrs["return_softmax"], "it does not return the softmax here")
     if attrs["in_blocks"]:
-        mask, *rows = _as_batch(attn_mask, q, k, v)
-        out, unfilled, sums, seed = flash_attn(*rows, None, mask, {**attrs, "in_blocks": False}, random, [None] * 4)
+        mask, queries, keys, values = _as_batch(attn_mask, q, k, v)
+        out, unfilled, sums, seed = flash_attn(
+            queries, keys, values, None, mask, {**attrs, "in_blocks": False}, random, [None] * 4
+        )
         sums = sums.swapaxes(1, 2).reshape(q.shape[:3]).swapaxes(1, 2)
         return out.reshape(*q.shape[:3], v.shape[3]), unfilled, sums, seed
     random = random if fixed_seed_offset is None else random.with_key(int(fixed_seed_offset.sum()))
@@ -147,8 +149,8 @@ def flash_attn_grad(
     random: Random,
 ) -> Any:
     if attrs["in_blocks"]:
-        mask, grad, *rows = _as_batch(attn_mask, out_grad, q, k, v)
-        found = flash_attn_grad(*rows, seed_offset, mask, grad, {**attrs, "in_blocks": False}, random)
+        mask, grad, queries, keys, values = _as_batch(attn_mask, out_grad, q, k, v)
+        found = flash_attn_grad(queries, keys, values, seed_offset, mask, grad, {**attrs, "in_blocks": False}, random)
         return tuple(gradient.reshape(x.shape) for gradient, x in zip(found, (q, k, v)))
     key, drops = map(int, seed_offset)
     scores = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random.with_key(key))

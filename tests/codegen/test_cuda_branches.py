@@ -101,6 +101,13 @@ def test_experts_and_a_window(gpu, tmp_path, monkeypatch):
     assert recording.names["_grouped_mm"] == 7 and (window["window_size_left"], window["window_size_right"]) == (4, 0)
 
 
+def test_products_in_8_bits(gpu, tmp_path, monkeypatch):
+    recording = fake_step(planned("fp8=1", 2, 1, "bfloat16")[1], tmp_path, monkeypatch)
+    products = [arguments for op, arguments, *_ in recording.calls if "_scaled_mm" in str(op)]
+    # cuBLASLt takes rows on the left and columns on the right.
+    assert len(products) == 2 * 7 * 3 and all(x.stride(1) == y.stride(0) == 1 for x, y, *_ in products)
+
+
 def test_padding_and_layer_norms(gpu, tmp_path, monkeypatch):
     module, _ = api.from_torch(*causal_model("phi", 1, seq=20, padded=True))
     names = fake_step(api.transform(module, api.Fuse(), TRAINING, "master-weights"), tmp_path, monkeypatch).names

@@ -88,6 +88,24 @@ def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, t
     assert len(list((tmp_path / "tuned").glob("*.safetensors"))) > 1
 
 
+@pytest.mark.sweep(5)
+@pytest.mark.parametrize(
+    ("layout", "config"),
+    [
+        ({"pp": 2, "vpp": 2, "schedule": "zero-bubble-v"}, {"layers": 4}),
+        ({"tp": 2, "sp": 1, "tp-overlap": 1}, {}),
+        ({"dp": 4, "zero": 3, "zero-group": 2}, {}),
+        ({"dp": 2, "fp8": 1}, {}),
+        ({"cp": 2}, {"kind": "mistral", "sliding_window": 3, "padded": True}),
+    ],
+    ids=str,
+)
+def test_the_keys_for_large_clusters(layout, config, tmp_path):
+    model, batch = causal_model(**{"kind": "llama", "rows": 4} | config)
+    tolerance = 0.1 if "fp8" in layout else 2e-4
+    on_ranks(layout.get("dp", 2), tmp_path, lambda _: assert_trains(model, [batch] * 2, layout, tolerance=tolerance))
+
+
 def test_packed_rows_of_several_lengths():
     model, batch = llama(packed=True, seq=24)
     assert_trains(

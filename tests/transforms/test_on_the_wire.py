@@ -74,8 +74,9 @@ def test_merged_gradients_are_reduced_during_the_last_backward(zero, kind):
     assert sum(bool(products_beside(jobs["backward"], op)) for op in started) >= 3
 
 
-def test_under_zero_1_a_layer_has_one_collective_each_way():
-    ops = list(planned("dp=2 zero=1", 4)[1].walk())
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_under_zero_1_a_layer_has_one_collective_each_way(micro_batches):
+    ops = list(planned("dp=2 zero=1", 4, micro_batches)[1].walk())
     assert len(named(ops, "pd_op.reduce_scatter")) <= 4 + 3 and len(named(ops, "pd_op.all_gather")) <= 4 + 3
 
 

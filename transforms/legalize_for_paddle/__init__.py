@@ -21,13 +21,14 @@ from .patterns import (
     ScaleBeforeUpdate,
     SendAsIntegers,
     SliceInThreeDimensions,
+    SpellRotation,
     SpellWithKernels,
     UpdateTheMaster,
     WaitAtOnce,
 )
 
 # What these make may need the others.
-SPELLINGS = (WaitAtOnce(), FitAttention(), RefuseExperts())
+SPELLINGS = (WaitAtOnce(), FitAttention(), SpellRotation(), RefuseExperts())
 PATTERNS = (
     MakeEmptyResults(),
     ReadEmptyTiles(),

@@ -16,7 +16,8 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.schema import NotConstant, OpSchema
-from ...dialects.pir import WaitOp
+from ...dialects.opdef.terms import Term
+from ...dialects.pir import RotateOp, WaitOp
 from ...dialects.pir.module import program_of, specs_in
 from ..framework.patterns import DefinitionPattern
 
@@ -205,6 +206,14 @@ class RefuseExperts(DefinitionPattern):
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
         raise PirError(f"Paddle has no op like {op.name}", op, "use the back end torch, mpi or sim")
+
+
+class SpellRotation(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: RotateOp, rewriter: PatternRewriter, /) -> None:
+        b, size = Emitter().like(op), spec_of(op.x).shape[op.axis]
+        out = Term(b, op.x).pick(op.axis, [(place - op.shift) % size for place in range(size)])
+        rewriter.replace(op, b.ops, [out.value])
 
 
 class WaitAtOnce(RewritePattern):

@@ -12,6 +12,7 @@ from ...analysis.execution.runs import is_models_own
 from ...analysis.execution.storage import Buffer, Storage
 from ...analysis.layers import layer_names
 from ...dialects import pir
+from ...dialects.dist.tensors import Kind
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
@@ -53,7 +54,7 @@ def cut_routes(block: Block, least_bytes: int) -> None:
             parts[value] = b.split_with_num(value, dim, num=_CHUNKS)
         return parts[value]
 
-    def twin(op: Op, operands: Sequence[SSAValue], results: Sequence[object]) -> Sequence[SSAValue]:
+    def twin(op: Op, operands: Sequence[SSAValue], results: Sequence[Kind]) -> Sequence[SSAValue]:
         attrs = {name: op.attr(name) for name in op.attributes} | {"rows": op.attr("rows", 0) // _CHUNKS or None}
         return b.raw(op.name, operands, results, attrs).results
 

@@ -110,6 +110,11 @@ class Hoister:
             if len(bucket) > 1 and all(self.position[user] > last or accumulates(user) for user in users):
                 self.buckets.mark(bucket)
                 self.move([*bucket, *filter(accumulates, users)], last)
+        # Those of the update come together when they move into backward.
+        for bucket in self.buckets.grouped(
+            o for o in self.ops if isinstance(o, ReduceScatterOp) and o.role == "optimize"
+        ):
+            self.buckets.mark(bucket)
 
     @staticmethod
     def _is_only_for_the_update(op: Op) -> bool:

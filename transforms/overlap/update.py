@@ -39,12 +39,11 @@ def with_early_reductions(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
         total, leading = _preparation(op, position) or (None, [])
         if total and finished.get(total, start) < start and all(position[one] >= start for one in leading):
             ready[op] = finished[total], leading
-    packed: dict[int, list[Op]] = {}
-    for op in (op for op in ready if "bucket" in op.attributes):
-        packed.setdefault(op.attr("bucket"), []).append(op)
-    groups = [*packed.values(), *buckets.grouped(op for op in ready if "bucket" not in op.attributes)]
+    groups: dict[object, list[Op]] = {}
+    for op in ready:
+        groups.setdefault(op.attr("bucket", op), []).append(op)
     first: dict[Op, None] = {}
-    for members in sorted(groups, key=lambda members: max(ready[op][0] for op in members)):
+    for members in sorted(groups.values(), key=lambda members: max(ready[op][0] for op in members)):
         for op in members:
             op.set_attr("bucket", None)
             op.set_attr("starts_early", True)
@@ -56,7 +55,7 @@ def with_early_reductions(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
 def with_weights_gathered_together(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
     """An updated shard waits for the last of its bucket, if nothing touches it or its weight until then."""
     position, accesses = {op: index for index, op in enumerate(ops)}, Accesses(ops)
-    stores = {
+    stores: dict[Op, AssignOutInplaceOp] = {
         op: user
         for op in ops
         if isinstance(op, AllGatherOp) and op.role == "optimize"
@@ -69,6 +68,10 @@ def with_weights_gathered_together(ops: Sequence[Op], buckets: Buckets) -> list[
         is_read = any(position[stores[op]] < at <= until for at in others)
         return not is_read and not accesses.written_between(op.operand_values[0], position[op], until)
 
+    for op, store in stores.items():
+        # The update of an imported model names no layers.
+        names = (user.attr("struct_name") for user in (op, *users_of(store.output)))
+        op.set_attr("struct_name", next(filter(None, names), None))
     for members in buckets.grouped(stores):
         last = max((stores[op] for op in members), key=position.__getitem__)
         if len(members) > 1 and all(may_wait(op, position[last]) for op in members):
