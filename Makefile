@@ -40,5 +40,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[test,lint,mpi,paddle,gpt2]'
+	$(BIN)/pip install -q --no-compile -e '.[test,lint,mpi,paddle,gpt2]'
 	touch $@ .venv/.core
