@@ -9,14 +9,14 @@ example: .venv/.core
 	$(BIN)/pir-opt --dist-to-dense examples/mlp.mlir
 
 test: .venv/.all
-	$(BIN)/lit -sv tests/filecheck
+	$(BIN)/lit -sv -Dfork tests/filecheck
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 sweep: .venv/.all
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --sweep -m sweep
 
 quick: .venv/.all
-	$(BIN)/lit -sv tests/filecheck/patterns
+	$(BIN)/lit -sv -Dfork tests/filecheck/patterns
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK)
 
 lint: .venv/.all

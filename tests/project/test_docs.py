@@ -11,6 +11,7 @@ import sys
 
 import pytest
 from commands import BIN, ROOT
+from tiny_models import causal_model
 
 from pir_opt import api
 
@@ -44,8 +45,28 @@ def examples_for(page):
     return next(folder / "examples" for folder in page.parents if (folder / "examples").is_dir())
 
 
+def save_stand_in(folder):
+    """A tiny Llama, whose tokens are bytes."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    transformers.GPT2Tokenizer({letter: index for index, letter in enumerate(letters)}, []).save_pretrained(folder)
+    causal_model("llama", vocab_size=257, tie_word_embeddings=True)[0].save_pretrained(folder)
+
+
 @pytest.mark.parametrize("page", distinct_pages(), ids=lambda page: str(page.relative_to(ROOT)))
 def test_blocks_run(page, tmp_path):
+    if "examples/fine_tune.py\npir-opt" in page.read_text():
+        # A folder of that name comes before the hub's model.
+        save_stand_in(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    run_blocks(page, tmp_path)
+
+
+@pytest.mark.sweep
+def test_the_readme_with_the_hubs_model(tmp_path):
+    run_blocks(ROOT / "README.md", tmp_path)
+
+
+def run_blocks(page, tmp_path):
     (tmp_path / "examples").symlink_to(examples_for(page))
     code = ""
     for file, language, text in BLOCK.findall(page.read_text()):

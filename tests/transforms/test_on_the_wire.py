@@ -41,13 +41,14 @@ def products_beside(ops, start):
     return [op for op in ops[ops.index(start) : ops.index(wait) if wait in ops else None] if op.definition.is_product]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("keys", "plain", "config"),
     [
         ("dp=2 pp=2 zero=1", "dp=2", {"tie_word_embeddings": True}),
+        ("cp=2 recompute=selective", "cp=1", {}),
         ("dp=2 ep=2 tp-overlap=1", "dp=2", EXPERTS),
         ("cp=4", "cp=1", windowed(4)),
-        ("cp=2 recompute=selective", "cp=1", {}),
     ],
 )
 def test_it_trains_as_the_plain_program_does_and_its_mutants_are_refused(keys, plain, config, tmp_path, forked):
@@ -126,6 +127,7 @@ def test_a_rank_receives_only_the_keys_that_its_window_sees(window):
     assert sum(api.spec_of(op.results[0]).size for op in named(ops, "pir.exchange")) == 2 * 2 * (window - 1) * 8
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("mask", [None, "bool", "float32", "int64"])
 @pytest.mark.parametrize("reach", [0, 2, 5, 8])
 def test_windows_give_the_values_and_gradients_of_the_whole_sequence(reach, mask):

@@ -98,7 +98,7 @@ def _needs(ops: Sequence[Op], storage: Storage) -> dict[Op, set[Op]]:
         read, written = storage.flat(inputs_of(op)), storage.written_by(op)
         before = [*map(producer, inputs_of(op)), *map(writers.get, read)]
         before += [reader for buffer in written for reader in readers.get(buffer, ())]
-        if op.definition.communicates or (has_effect(op) and not written):
+        if op.definition.communicates or op.regions or (has_effect(op) and not written):
             before, effect = [*before, effect], op
         needs[op] = {one for other in before if other in needs for one in (other, *needs[other])}
         writers |= dict.fromkeys(written, op)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import hashlib
 import itertools
 import math
@@ -51,6 +53,9 @@ class Rank:
     def _make_groups(self) -> dict[str, Group]:
         """Every process must make every group, in one order."""
         handles, groups = self.handles, {}
+        if not handles:
+            # A destroyed group's threads end only with the last program that holds it, and abort if Python ends first.
+            atexit.register(gc.collect)
         for name, rings in self.plan.groups.items():
             for ring in rings:
                 processes = [self.processes[rank] for rank in ring]
