@@ -6,15 +6,17 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from zlib import crc32
 
 import torch
 from torch import Tensor
 
 from ..core.diagnostics import PirError, require
 from ..formats.torch.stored import pretrained_parts
+from ..formats.torch.tracing import named_outputs
 
 Shapes = dict[str, tuple[int, ...]]
 IGNORED = -100
@@ -85,7 +87,6 @@ class Padding:
 
     def _is_harmless(self, model: Any, keys: Collection[str], dim: int) -> bool:
         """Tries it on the example's first rows."""
-        device = next(model.parameters()).device
         batch = {key: x[:2] if x.ndim else x for key, x in self.tensors.items()}
         if dim and any(batch[key].shape[1] + 1 > self.longest for key in keys):
             batch |= {key: batch[key][:, :-1] for key in keys}
@@ -94,38 +95,48 @@ class Padding:
             shape = list(batch[key].shape)
             shape[dim] = int(min(2 * shape[dim], self.longest if dim else math.inf))
             longer[key] = self.padded(key, batch[key], tuple(shape))
-        with torch.no_grad(), in_modes(dict.fromkeys(model.modules(), False)):
-            results = [
-                model(**{**self.example, **{key: x.to(device) for key, x in one.items()}})
-                for one in (batch, batch | longer)
-            ]
-        first, second = (one["loss"] if isinstance(one, Mapping) else getattr(one, "loss", one) for one in results)
-        is_narrow = any(weight.itemsize == 2 for weight in model.parameters())
-        return bool(torch.isclose(first.float(), second.float(), rtol=1e-2 if is_narrow else 1e-5, atol=0))
+        first, second = (self._scalars(model, one) for one in (batch, batch | longer))
+        tolerance = 1e-2 if any(weight.itemsize == 2 for weight in model.parameters()) else 1e-5
+        return bool(first) and all(
+            math.isclose(first[key], second.get(key, math.nan), rel_tol=tolerance) for key in first
+        )
+
+    def _scalars(self, model: Any, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        """Empty where the model does not take these shapes, as when it joins two sequences along the rows."""
+        device = next(model.parameters()).device
+        try:
+            with torch.no_grad(), in_modes(dict.fromkeys(model.modules(), False)):
+                result = model(**{**self.example, **{key: x.to(device) for key, x in tensors.items()}})
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return {}
+        return {name: float(x) for name, x in named_outputs(result, None).items() if x.numel() == 1}
 
     def exact_kinds(self, model: Any) -> tuple[list[str], bool]:
         """The sequences that may be padded, and whether rows with ignored labels may be added.
 
-        A model of `transformers` keeps to its conventions. Any other is tried, if it has its weights.
+        A model is tried, if it has its weights. One of `transformers` that has none, or is a decoder and so may be
+        large, is taken to keep that library's conventions.
         """
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         has_labels = any(key.endswith("labels") and not x.is_floating_point() for key, x in self.tensors.items())
-        if any(part is inner for _, part in pretrained_parts(model)):
+        is_empty = any(x.is_meta for x in (*model.parameters(), *self.tensors.values()))
+        is_known = has_labels and any(part is inner for _, part in pretrained_parts(model))
+        if is_known and (is_empty or (inner.can_generate() and not self.is_pair)):
             marks = [module.is_causal for module in inner.modules() if hasattr(module, "is_causal")]
             is_causal = type(inner).__name__.endswith(("CausalLM", "LMHeadModel")) and all(marks)
-            is_causal &= getattr(inner.config, "is_causal", True) and not getattr(
-                inner.config, "output_router_logits", False
-            )
-            names = [
-                n
-                for n in self.sequences
-                if f"{n}attention_mask" in self.tensors or is_causal or (self.is_pair and n == "decoder_")
-            ]
-            sees_all = getattr(inner.config, "output_router_logits", False) and "attention_mask" not in self.tensors
-            return names, has_labels and not sees_all
-        if any(x.is_meta for x in (*model.parameters(), *self.tensors.values())):
+            is_causal &= getattr(inner.config, "is_causal", True)
+            # A balancing loss counts every token that no mask hides.
+            if getattr(inner.config, "output_router_logits", False) and "attention_mask" not in self.tensors:
+                return [], False
+            is_masked = {name: f"{name}attention_mask" in self.tensors for name in self.sequences}
+            names = [n for n in self.sequences if is_masked[n] or is_causal or (self.is_pair and n == "decoder_")]
+            return names, all(key.endswith("labels") for key in self.tensors if "label" in key)
+        if is_empty:
             return [], False
         names = [name for name, keys in self.sequences.items() if self._is_harmless(model, keys, 1)]
+        together = [key for keys in self.sequences.values() for key in keys]
+        if not names and len(self.sequences) > 1 and self._is_harmless(model, together, 1):
+            names = list(self.sequences)
         return names, has_labels and self._is_harmless(model, [key for key, x in self.tensors.items() if x.ndim], 0)
 
     def bucket(self, name: str, length: int, multiple: int) -> int:
@@ -137,7 +148,7 @@ class Padding:
         return int(rounded if rounded <= self.longest or size > self.longest else size)
 
     def sizes_of(self, batch: Mapping[str, Any]) -> list[int]:
-        """Those of all its tensors, in a row. It must have the example's form."""
+        """Those of all its tensors in a row, with a digest for each scalar. It must have the example's form."""
         if batch.keys() != self.example.keys():
             raise PirError(f"the batch has {', '.join(batch)}, but the example had {', '.join(self.example)}")
         for key, like in self.example.items():
@@ -150,11 +161,19 @@ class Padding:
             len({len(batch[key]) for key, x in self.tensors.items() if x.ndim}) == 1,
             "the batch's tensors differ in their rows",
         )
-        return [size for key in self.tensors for size in batch[key].shape]
+        return [size for key in self.tensors for size in batch[key].shape or [crc32(repr(batch[key].item()).encode())]]
 
-    def shapes_from(self, sizes: Collection[int]) -> Shapes:
-        remaining = iter(sizes)
-        return {key: tuple(itertools.islice(remaining, x.ndim)) for key, x in self.tensors.items()}
+    def shapes_from(self, least: Sequence[int], most: Sequence[int]) -> tuple[Shapes, Shapes]:
+        """From the least and the largest of the ranks' `sizes_of`."""
+        smallest, largest, start = Shapes(), Shapes(), 0
+        for key, x in self.tensors.items():
+            if not x.ndim and least[start] != most[start]:
+                raise PirError(
+                    f"'{key}' has no rows, but differs between the ranks", hint="give the whole batch's value"
+                )
+            smallest[key], largest[key] = (tuple(sizes[start : start + x.ndim]) for sizes in (least, most))
+            start += x.ndim or 1
+        return smallest, largest
 
     def common_shapes(self, least: Shapes, most: Shapes, exact: Collection[str], multiple: int) -> Shapes:
         """Without their rows."""

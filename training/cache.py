@@ -68,12 +68,13 @@ def described(model: Any) -> Iterator[str | bytes]:
     """Its classes with their files, its settings, its tensors' types, and the values that no checkpoint holds."""
     files: dict[str, None] = {}
     for name, module in model.named_modules():
-        yield (
-            name
-            + type(module).__qualname__
-            + _plain({key: value for key, value in vars(module).items() if not key.endswith("_hooks")})
-        )
-        yield _plain([list(hooks.values()) for key, hooks in vars(module).items() if key.endswith("_hooks")])
+        # The keys of hooks count all hooks of the process.
+        hooks = {
+            key: [*own.values()]
+            for key, own in vars(module).items()
+            if key.endswith("_hooks") and isinstance(own, dict)
+        }
+        yield name + type(module).__qualname__ + _plain(vars(module) | hooks)
         files.update(
             dict.fromkeys(
                 getattr(sys.modules.get(kind.__module__), "__file__", None) or "" for kind in type(module).__mro__

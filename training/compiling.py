@@ -27,7 +27,8 @@ from ..formats.mlir.writer import write_mlir
 from ..formats.torch.holding import held_by
 from ..planning.search.from_module import Traced
 from ..planning.search.layout import Layout, fixed_keys
-from ..planning.search.plans import TrainingPlan, plans_for, priced_plan
+from ..planning.search.plans import TrainingPlan, plans_for, priced_plan, warn_if_cut
+from ..planning.search.row_sums import Merging
 from ..planning.search.training import lowered, sharding
 from ..transforms.backward import Backward
 from ..transforms.float8 import Float8
@@ -75,6 +76,8 @@ class Compiled(NamedTuple):
     data_ranks: list[int]
     estimates: TrainingPlan
     proof: str
+    # How the micro-batches' outputs give the whole batch's.
+    merging: dict[str, Merging]
 
 
 def say(text: str) -> None:
@@ -184,7 +187,7 @@ class Compiler:
         what = ", ".join(f"{key} {list(batch[key].shape)}" for key in sizes)
         say(f"compiling {'a step' if trains else 'the evaluation'} for {what}")
         with in_modes(self.modes if trains else dict.fromkeys(self.modes, False)):
-            module, tensors = traced.read(batch)
+            module, tensors = traced.read(batch, micro_batches=shape.micro_batches or 1)
         traced.optimizer = replace(traced.optimizer, given=dict(shape.groups))
         fused = transform(module, Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
         step = traced.trained(traced.placed(fused, layout), layout)
@@ -203,7 +206,12 @@ class Compiler:
         saved, text = {one.name for one in held_by(self.model) if one.is_saved}, program_text(ranks)
         say(f"{proof} ({time.monotonic() - began:.0f} s)")
         own = {name: tensor.detach().cpu() for name, tensor in tensors.items() if name not in saved}
-        return Compiled(text, own, data_ranks, estimates, proof)
+        # In a step, the sum is in the loss already.
+        merging = dict(traced.merging)
+        if trains and merging.get("loss") == "sum":
+            merging["loss"] = "mean"
+        return Compiled(text, own, data_ranks, estimates, proof, merging)
 
     def compiled(self, shape: Shape) -> Compiled:
+        warn_if_cut(self.traced, shape.micro_batches or 1)
         return cached(digest(self.key, self.layout, shape), lambda: self._compile(shape))

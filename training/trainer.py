@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from ..analysis.training import LABEL_COUNT
-from ..core.diagnostics import PirError, require
+from ..core.diagnostics import PirError, require, warn
 from ..core.units import parse_bytes
 from ..planning.search.layout import Layout
 from ..planning.search.plans import plan_table
+from ..planning.search.row_sums import Merging
 from .batches import OwnRows, Padding, Shapes
 from .compiling import Compiled, Compiler, Settings, Shape, say
 from .loading import load_weights
@@ -29,6 +30,20 @@ from .pretrained import save_pretrained
 from .team import Team
 
 FilePath = str | PathLike[str]
+
+
+def _merged(name: str, x: Tensor, way: Merging, counts: Tensor | None) -> Tensor:
+    """The whole batch's output, from a row for each micro-batch."""
+    if len(x) == 1:
+        return x[0]
+    if way == "sum":
+        return x.sum(0)
+    if way == "none" and name != "loss":
+        warn(f"'{name}' is the mean over the micro-batches, which is not the whole batch's value")
+    if way == "mean" or counts is None:
+        return x.float().mean(0)
+    shares = counts.float() / counts.sum().clamp(min=1e-30)
+    return torch.where(shares > 0, x * shares, 0).sum(0)
 
 
 class Trainer:
@@ -49,11 +64,13 @@ class Trainer:
         self._optimizers = team.together(lambda: Optimizers(model, optimizer))
         self._padding = team.together(lambda: Padding(model, example))
         self._programs: dict[Shape, Any] = {}
+        self._merging: dict[Shape, dict[str, Merging]] = {}
         # The program that has made the last update.
         self._current: Any = None
         # Its functions need their file for as long as they may be compiled.
         self._folder = tempfile.TemporaryDirectory(prefix="pir-opt-")
-        self._layout, self._exact, self._pads_rows = team.from_first(lambda: self._planned(example, settings))
+        planned = team.from_first(lambda: self._planned(example, settings))
+        self._layout, self._exact, self._pads_rows, self._stays_whole = planned
         layout = self._layout
         self.data_ranks: int = layout.dp
         self.rows: int = settings.global_batch // layout.dp
@@ -68,14 +85,15 @@ class Trainer:
         load_weights(self._current, model, weights, team, options["seed"])
         self._pads_rows &= LABEL_COUNT in self._current.plan.outputs
 
-    def _planned(self, example: Mapping[str, Any], settings: Settings) -> tuple[Layout, list[str], bool]:
+    def _planned(self, example: Mapping[str, Any], settings: Settings) -> tuple[Layout, list[str], bool, bool]:
         """The search sees the example at a length that every layout's padding could give it."""
         exact, pads_rows = self._padding.exact_kinds(self._model)
         own = {key: tuple(x.shape) for key, x in self._padding.tensors.items()}
         sizes = self._padding.common_shapes(own, own, exact, 2 * math.gcd(settings.devices, 8))
         padded = {key: self._padding.padded(key, example[key], (*own[key][:1], *shape)) for key, shape in sizes.items()}
         self._compiler = Compiler(self._model, {**example, **padded}, self._optimizers.groups(), settings)
-        return self._compiler.layout, exact, pads_rows and not self._compiler.traced.mixes_rows
+        traced = self._compiler.traced
+        return self._compiler.layout, exact, pads_rows and not traced.mixes_rows, bool(traced.why_uncut)
 
     def _common(self, least: Shapes, most: Shapes) -> Shapes:
         layout = self._layout
@@ -92,6 +110,7 @@ class Trainer:
         spec: Any = importlib.util.spec_from_file_location(name, path)
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        self._merging[shape] = compiled.merging
         program = self._programs[shape] = module.Program(**self._options, like=self._current)
         program.load({name: tensor for name, tensor in compiled.tensors.items() if name in program.unset})
         return program
@@ -102,11 +121,11 @@ class Trainer:
             sizes, error = self._padding.sizes_of(batch), None
             self._optimizers.check()
         except PirError as caught:
-            sizes, error = [0] * sum(x.ndim for x in self._padding.tensors.values()), caught
+            sizes, error = [0] * sum(x.ndim or 1 for x in self._padding.tensors.values()), caught
         (*least, _), (*most, has_failed) = self._team.ranges([*sizes, error is not None])
         if has_failed:
             self._team.together(lambda: require(error is None, error.message if error else ""))
-        least, most = map(self._padding.shapes_from, (least, most))
+        least, most = self._padding.shapes_from(least, most)
         fewest, rows = (next(shape[0] for shape in shapes.values() if shape) for shapes in (least, most))
         require(rows, "the batch has no rows")
         require(
@@ -118,7 +137,7 @@ class Trainer:
         if fewest != rows:
             hint = "give all ranks equally many rows, as with drop_last=True"
             raise PirError("the ranks differ in their rows, and rows of padding would change this loss", hint=hint)
-        size = rows if self._layout.micro_batch == self.rows and rows <= size else math.gcd(rows, size)
+        size = rows if size == self.rows and (rows <= size or self._stays_whole) else math.gcd(rows, size)
         return self._common(least, most), size, rows // size
 
     def _run(self, batch: Mapping[str, Any], trains: bool) -> dict[str, Tensor]:
@@ -141,16 +160,8 @@ class Trainer:
             outputs = program.gathered(
                 program.run({feed.name: feeds[feed.name] for feed in program.plan.feeds.values()}, count), count
             )
-        weights = outputs.pop(LABEL_COUNT, None)
-        shares = None if weights is None or count == 1 else weights.float() / weights.sum().clamp(min=1e-30)
-        return {
-            name: x[0]
-            if len(x) == 1
-            else x.float().mean(0)
-            if shares is None
-            else torch.where(shares > 0, x * shares, 0).sum(0)
-            for name, x in outputs.items()
-        }
+        counts = outputs.pop(LABEL_COUNT, None)
+        return {name: _merged(name, x, self._merging[shape].get(name, "none"), counts) for name, x in outputs.items()}
 
     def _set_numbers(self, program: Any) -> None:
         numbers, betas = self._optimizers.numbers(), self._optimizers.cycled_betas()

@@ -26,7 +26,7 @@ from .autograd import INCOMING_GRADIENT
 from .complex import from_pairs
 from .graph import Graph, position
 from .holding import Held, held_by, refuse_shared_memory, stand_ins, swapped
-from .stored import stored_forms
+from .stored import stored_forms, without_adapter
 from .tracing import exported
 
 # A constant of up to so many elements is written into the startup program.
@@ -81,9 +81,7 @@ def _note_other_names(ops: Sequence[Op], model: Any, held: Sequence[Held]) -> No
         ways = [forms[name] for name in own if name in forms]
         renamed = [way[0].key for way in ways if len(way) == 1 and way[0] == whole_piece(way[0].key, shape)]
         aliases = [
-            name
-            for name in dict.fromkeys([*own, *renamed])
-            if name != own[0].replace(".base_layer.", ".") and name != own[0]
+            name for name in dict.fromkeys([*own, *renamed]) if name != without_adapter(own[0]) and name != own[0]
         ]
         op.set_attr("aliases", aliases or None)
         op.set_attr("stored_as", as_attribute(*ways) if ways and not renamed else None)

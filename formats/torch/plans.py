@@ -14,14 +14,14 @@ def own_styles(model: Any) -> dict[str, str]:
 
     A projection whose result the plan gathers is left open, since its parts can be split.
     """
-    from .stored import pretrained_parts
+    from .stored import pretrained_parts, without_adapter
 
     found: dict[str, str] = {}
     for prefix, part in pretrained_parts(model):
         styles = {glob: str(style) for glob, style in (getattr(part, "tp_plan", None) or {}).items()}
         covered = {glob.rpartition(".")[0] for glob, style in styles.items() if style in ("colwise", "rowwise")}
         for name, _ in part.named_parameters():
-            layer = name.replace(".base_layer.", ".").rpartition(".")[0]
+            layer = without_adapter(name).rpartition(".")[0]
             style = next((styles[glob] for glob in styles if fnmatchcase(layer, glob)), None)
             if style in ("colwise", "rowwise"):
                 found[prefix + name] = style

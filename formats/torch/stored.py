@@ -63,6 +63,11 @@ def _rolled(pieces: Sequence[Piece]) -> list[Piece]:
     return found
 
 
+def without_adapter(name: str) -> str:
+    """A weight's name before `peft` wrapped its module, once for each adapted weight."""
+    return name if ".lora_" in name else re.sub(r"\.base_layer(?=\.)", "", name)
+
+
 def pretrained_parts(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost models of `transformers`, each with what its weights' names begin with."""
     if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
@@ -78,7 +83,7 @@ def _stored_forms(prefix: str, model: Any) -> dict[str, list[Piece]]:
     blanks = {name: torch.empty(x.shape, device="meta") for name, x in model.state_dict().items()}
     names, found = {_memory(x): prefix + name for name, x in blanks.items()}, dict[str, list[Piece]]()
     with _KeepingViews(), _NotingCopies() as noted:
-        stored = revert_weight_conversion(model, {name.replace(".base_layer.", "."): x for name, x in blanks.items()})
+        stored = revert_weight_conversion(model, {without_adapter(name): x for name, x in blanks.items()})
     for key, tensor in stored.items():
         shape = tuple(tensor.shape)
         parts = [(strides_of(shape), 0, tensor)]

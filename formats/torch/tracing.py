@@ -46,7 +46,7 @@ def _refuse_nested_data(batch: Mapping[str, Any]) -> None:
             raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
 
 
-def _named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any]:
+def named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any]:
     """Beside a loss come the `others`, or for None all that are one number."""
     if hasattr(result, "loss") and not isinstance(result, Mapping):
         result = {name: getattr(result, name) for name in getattr(result, "_fields", None) or vars(result)} | {
@@ -77,7 +77,7 @@ class _Wrapper(torch.nn.Module):
         def forward(**tensors: Any) -> Any:
             before = python_state(model)
             with _assignments_kept(model), autograd_kept(), float32_marked():
-                found = _named_outputs(model(**{**batch, **tensors}), others)
+                found = named_outputs(model(**{**batch, **tensors}), others)
             noted(list(found), changes(before, python_state(model)))
             return tuple(found.values())
 

@@ -17,7 +17,6 @@ from .model import Model
 _USUAL_CP, _LONG = 8, 2048
 # A device is as busy as it gets with fewer tokens than this, and tensor parallelism is lost over more nodes.
 _MOST_TOKENS, _NODES_FOR_TP = 1 << 15, 4
-_MIXED = "the model mixes the rows of a batch, so micro-batches change its numbers; fix micro-batch to allow that"
 
 
 def _divisors(number: int) -> list[int]:
@@ -54,6 +53,13 @@ def _objection(model: Model, layout: Layout, devices: int) -> str | None:
     return model.objection(layout)
 
 
+def not_to_be_cut(model: Model, fixed: Mapping[str, Any]) -> str | None:
+    """Why the search takes no micro-batches."""
+    if model.why_uncut and "micro_batch" not in fixed:
+        return f"{model.why_uncut}, so micro-batches would change its numbers; fix micro-batch to allow that"
+    return None
+
+
 def refinements(model: Model, layout: Layout, fixed: Mapping[str, Any]) -> list[Layout]:
     """The layout under each value of the searched keys that might pay."""
     in_node, replicas = model.cluster.devices_per_node // layout.tp, layout.dp * layout.cp
@@ -77,7 +83,7 @@ def _shapes(model: Model, devices: int, fixed: Mapping[str, Any]) -> Iterator[La
     def micro_batches(dp: int, ways: int) -> list[int]:
         sizes = _divisors(max(model.global_batch // dp, 1))
         return (
-            [n for n in sizes if n == 1 or model.mixes_rows or n * (model.tokens or 1) <= _MOST_TOKENS * ways]
+            [n for n in sizes if n == 1 or model.why_uncut or n * (model.tokens or 1) <= _MOST_TOKENS * ways]
             if model.has_free_rows
             else sizes
         )
@@ -111,8 +117,8 @@ def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Lay
     """Raises an error with the reasons if there is none."""
     found, reasons = list[Layout](), Counter[str]()
     for shape in _shapes(model, devices, fixed):
-        is_cut = model.mixes_rows and "micro_batch" not in fixed and shape.micro_batches(model.global_batch) > 1
-        if reason := _objection(model, shape, devices) or (_MIXED if is_cut else None):
+        is_cut = shape.micro_batches(model.global_batch) > 1
+        if reason := _objection(model, shape, devices) or (is_cut and not_to_be_cut(model, fixed)):
             reasons[reason] += 1
             continue
         choices = {

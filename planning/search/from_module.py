@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
 from ...analysis.cost.cluster import Cluster
 from ...analysis.layers import Layer
-from ...analysis.slots import result_slots
-from ...analysis.training import content_inputs
 from ...core.diagnostics import PirError, require, without_warnings
 from ...dialects.dist.tensors import DYNAMIC, Spec
-from ...dialects.opdef.operation import kind_of, retype, spec_of
+from ...dialects.opdef.emit import Emitter
+from ...dialects.opdef.operation import kind_of, retype
+from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import all_ops, body_ops, clone_module, is_weight, name_of, set_body
 from ...dialects.pir.verify import verify_module
 from ...formats.torch.models import Imported, read_model
 from ...formats.torch.plans import own_styles
 from ...formats.torch.shallow import layers_skipped
-from ...transforms.editing.normal_form import normalize
+from ...transforms.backward import find_loss
 from ...transforms.framework.base import Pass
 from ...transforms.fuse_attention import fuse_attention
 from ...transforms.shard.styles import declare_parts
 from .from_program import Program
 from .layout import Layout
+from .row_sums import float_constants, row_sums
 from .sampling import layers_of
 from .stages import Price
 from .training import lowered
@@ -66,28 +66,19 @@ def _rescaled(module: ModuleOp, prime: int, rows: int) -> ModuleOp:
     return module
 
 
-def _mixes_rows(module: ModuleOp, prime: int) -> bool:
-    """Whether a row's result depends on the others', as under batch norm or a contrastive loss."""
-    mixed = set[SSAValue]()
-
-    def has_rows(value: SSAValue) -> bool:
-        return spec_of(value).size % prime == 0
-
-    for op in (op for op in normalize(clone_module(module).body.block) if not op.definition.is_plumbing):
-        inputs, results = content_inputs(op), list(filter(spec_of, result_slots(op)))
-        is_mixed = not mixed.isdisjoint(inputs)
-        if any(
-            has_rows(value) and (is_mixed or (op.definition.is_product and spec_of(value).size % prime**2 == 0))
-            for value in results
-        ):
-            return True
-        if is_mixed or any(has_rows(value) and spec_of(value).is_float for value in inputs):
-            mixed.update(value for value in results if not has_rows(value) and spec_of(value).is_float)
-    return False
+def _scale_loss(module: ModuleOp, micro_batches: int) -> None:
+    """The update averages the micro-batches, which then gives their sum."""
+    block = module.body.block
+    output = find_loss(body_ops(block), "loss")
+    scaled = Term(Emitter().like(output), output.operand_values[0]) * micro_batches
+    output.set_operand(0, scaled.value)
+    block.insert_ops_before(scaled.b.ops, output)
 
 
 class Traced(Program):
     """`is_whole` says which weights may not be declared in parts. `outputs` are as for `read_model`."""
+
+    is_shallow = True
 
     def __init__(
         self,
@@ -110,10 +101,22 @@ class Traced(Program):
         self.own_styles, self.samples = own_styles(model), dict[int, ModuleOp]()
         self.sampled, skipped = self._shallow(self.prime)
         super().__init__(self.sampled, None, cluster, global_batch, optimizer)
-        self.batch, self.mixes_rows = DYNAMIC, _mixes_rows(self.sampled, self.prime)
-        self.has_free_rows = True
+        layers = layers_of(body_ops(self.sampled.body.block))
+        if layers != self.fused_layers:
+            # The loss has taken in a head that counts as a layer, so the model is priced whole.
+            self.is_shallow, layers = False, []
+            self.sampled = self._shallow(self.prime)[0]
+            super().__init__(self.sampled, None, cluster, global_batch, optimizer)
+        self.batch, self.has_free_rows = DYNAMIC, True
+        self.mixes_rows, self.merging = row_sums(self.sampled, self.prime)
+        if "sum" in self.merging.values() and not self._has_same_constants():
+            self.merging = {name: "none" if way == "sum" else way for name, way in self.merging.items()}
+        if self.mixes_rows:
+            self.why_uncut = "the model mixes the rows of a batch"
+        elif self.merging.get("loss") == "none":
+            self.why_uncut = "the loss is not a sum over the rows, nor a mean by one count"
         stand_ins = list[tuple[Layer, Layer]]()
-        for layer in layers_of(body_ops(self.sampled.body.block)):
+        for layer in layers:
             following = ((layer.family, number) for number in itertools.count(layer.number + 1))
             stand_ins += [(layer, layer)]
             stand_ins += [
@@ -123,8 +126,14 @@ class Traced(Program):
         self.stand_ins, self.layers = stand_ins, len(stand_ins) or self.layers
         self.budget = max(self.budget // 2, 8)
 
-    def read(self, batch: Mapping[str, Any], loads: bool = True) -> Imported:
+    def _has_same_constants(self) -> bool:
+        """A factor such as `0.5 / rows` makes a mean look like a sum."""
+        return float_constants(self._shallow(self.prime + 1)[0]) == float_constants(self.sampled)
+
+    def read(self, batch: Mapping[str, Any], loads: bool = True, micro_batches: int = 1) -> Imported:
         imported = read_model(self.model, batch, self.outputs, widens=True, loads=loads)
+        if micro_batches > 1 and self.merging.get("loss") == "sum":
+            _scale_loss(imported.module, micro_batches)
         fuse_attention(imported.module.body.block, finds_written_out=False)
         declare_parts(imported.module.body.block, self.is_whole)
         return imported
@@ -132,7 +141,7 @@ class Traced(Program):
     def _shallow(self, rows: int) -> tuple[ModuleOp, dict[tuple[str, int], int]]:
         with without_warnings():
             try:
-                with layers_skipped(self.model) as skipped:
+                with layers_skipped(self.model) if self.is_shallow else nullcontext({}) as skipped:
                     module = self.read(with_rows(self.example, rows), loads=False).module
             except PirError:
                 # A layer may read what another has left for it.
@@ -154,7 +163,7 @@ class Traced(Program):
 
     def _with_rows(self, batch: int, is_sample: bool) -> ModuleOp:
         if not is_sample:
-            return self.read(with_rows(self.example, batch)).module
+            return self.read(with_rows(self.example, batch), micro_batches=self.global_batch // batch).module
         with suppress(PirError):
             return _rescaled(self.sampled, self.prime, batch)
         if batch not in self.samples:

@@ -30,6 +30,7 @@ from ...transforms.split_context import SplitContext, is_balanceable
 from ...transforms.split_stages import SplitStages
 from .layout import Layout
 from .model import Model
+from .sampling import layers_of
 
 # The forward ops that can be lowered in the time that a search may take.
 _OPS_IN_A_SEARCH = 20_000
@@ -97,7 +98,7 @@ class Program(Model):
         if seq and not any(shape[1:2] in ((seq,), (DYNAMIC,)) for shape in shapes):
             raise UsageError(f"the program's inputs have no sequence of {seq}", hint="leave --seq out")
         ops = body_ops(self._fused(self.fewest_rows(), Layout(), is_sample=True).body.block)
-        self.styles = Counter(self._styles(ops).values())
+        self.styles, self.fused_layers = Counter(self._styles(ops).values()), layers_of(ops)
         self.layers = len(marked_spans(ops) or layer_spans(ops)) or max(self.styles["colwise"], 1)
         self.has_layers, self.budget = bool(marked_spans(ops) or layer_spans(ops)), max(_OPS_IN_A_SEARCH // len(ops), 3)
         self.budget = min(self.budget, 40)

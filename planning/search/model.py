@@ -42,8 +42,8 @@ class Model(ABC):
     stand_ins: StandIns = ()
     # Whether its weights are 16-bit from the start, and whether each tensor-parallel rank sends only a part onwards.
     is_narrow = sends_parts = False
-    # Whether micro-batches would change its numbers, as under batch norm.
-    mixes_rows = False
+    # Why micro-batches would change its numbers, if they would.
+    why_uncut = ""
     # Whether the search may choose the rows of a micro-batch.
     has_free_rows = True
 

@@ -22,7 +22,7 @@ from ...transforms.framework.base import Pass
 from ...transforms.optimizer import Optimizer
 from ..table import aligned
 from .best_first import best_first
-from .candidates import candidates, refinements
+from .candidates import candidates, not_to_be_cut, refinements
 from .from_config import Decoder
 from .from_program import Program
 from .layout import ARITHMETIC, REFINEMENTS, Layout, fixed_keys
@@ -125,10 +125,11 @@ def _nothing_fits(model: Model, priced: Mapping[Layout, Price], devices: int, fi
     layout, limit = min(priced, key=lambda one: priced[one].needed), model.cluster.usable_memory
     needed, more, usable = (with_prefix(n, "B") for n in (priced[layout].needed, priced[layout].needed - limit, limit))
     enough = _enough_devices(model, devices, fixed)
+    hint = f"{enough} devices would do" if enough else "more devices would not help with this batch and these keys"
     return PirError(
         f"nothing fits on {counted(devices, 'device')}: the smallest layout needs {needed} on each, "
         f"which is {more} more than the {usable} that a program can use\n  that layout is {layout}",
-        hint=f"{enough} devices would do" if enough else "more devices would not help with this batch and these keys",
+        hint="; ".join(filter(None, (hint, not_to_be_cut(model, fixed)))),
     )
 
 
@@ -203,6 +204,12 @@ def _model(given: Any, seq: int | None, example: Mapping[str, Any] | None, *job:
     )
 
 
+def warn_if_cut(model: Model, micro_batches: int) -> None:
+    if model.why_uncut and micro_batches > 1:
+        message = f"{model.why_uncut}, so the mean over {micro_batches} micro-batches is not the whole batch's loss"
+        warn(message, hint="to rule that out, leave micro-batch out of the layout")
+
+
 def plans_for(subject: Model, devices: int, fixed: Mapping[str, Any], top: int, exact: bool) -> list[TrainingPlan]:
     layouts = candidates(subject, devices, fixed)
     if len(layouts) == 1 and fixed and not refinements(subject, layouts[0], fixed)[1:]:
@@ -245,7 +252,9 @@ def plan(
     subject = _model(model, seq, example, Cluster.load(cluster), global_batch, _optimizer(optimizer))
     if exact:
         subject.verify_writable()
-    return plans_for(subject, devices, fixed, top, exact)
+    plans = plans_for(subject, devices, fixed, top, exact)
+    warn_if_cut(subject, Layout(**fixed_keys(plans[0].layout)).micro_batches(global_batch))
+    return plans
 
 
 def _fate(best: TrainingPlan, fixed: Mapping[str, Any]) -> str:
@@ -275,7 +284,9 @@ def obvious_layouts(best: TrainingPlan) -> list[str]:
     tried = {"data parallel alone": plain | {"zero": 0}, "ZeRO 3 alone": plain | {"zero": 3}}
     if devices % (tp := min(node, devices)) == 0:
         tried[f"tp={tp} without a pipeline"] = plain | {"dp": devices // tp, "tp": tp}
-    return [f"{name}: {_fate(best, fixed)}" for name, fixed in tried.items()] if devices > 1 else []
+    notes = [f"{name}: {_fate(best, fixed)}" for name, fixed in tried.items()] if devices > 1 else []
+    reason = own.micro_batches(best._model.global_batch) == 1 and not_to_be_cut(best._model, {})
+    return [*notes, reason] if reason else notes
 
 
 def plan_table(plans: list[TrainingPlan], notes: Sequence[str] = ()) -> str:

@@ -175,9 +175,12 @@ def test_muon_beside_adamw_under_zero(tmp_path):
 
 
 def test_an_adapter_is_saved_for_peft(tmp_path):
+    """The adapters of the experts' two weights are nested."""
     peft = pytest.importorskip("peft")
-    base, batch = llama()
-    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+    base, batch = causal_model("qwen3_moe", rows=4, layers=1, num_experts=2, num_experts_per_tok=1)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    model.gradient_checkpointing_enable()
     trainer, plain = assert_trains(model, [batch] * 2)
     trainer.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")

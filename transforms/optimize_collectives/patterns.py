@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from ...analysis.sharding.reshard_plan import reshard_bytes
 from ...analysis.sharding.strategies import choices_behind, space_of
-from ...analysis.slots import operand_slots
+from ...analysis.slots import operand_slots, result_slots
 from ...dialects.dist import ReshardOp
 from ...dialects.dist.placement import OpDistAttr, Partial
 from ...dialects.opdef.buffers import is_overwritten
@@ -132,7 +132,7 @@ def _cheaper(op: Op, annotation: OpDistAttr, sources: list[SSAValue]) -> OpDistA
     ]
     if not space.allows(passing, mesh):
         return None
-    late, result = space.annotation(passing, mesh, annotation.chunk_id), spec_of(op.results[0])
+    late, result = space.annotation(passing, mesh, annotation.chunk_id), spec_of(result_slots(op)[0])
 
     def cost(option: OpDistAttr) -> float:
         slots = zip(space.operands, dists, option.operands)

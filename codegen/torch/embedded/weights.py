@@ -19,7 +19,9 @@ from .plan import Piece, Plan, as_tensor
 # What DistributedDataParallel, torch.compile, activation checkpointing and peft add to a name.
 WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|base_model\.model\.)+"
-    r"|\.(_orig_mod|_checkpoint_wrapped_module|base_layer|original_module|modules_to_save|default)(?=\.|$)"
+    r"|\.(_orig_mod|_checkpoint_wrapped_module|original_module|modules_to_save|default)(?=\.|$)"
+    # The adapters of one module's weights are nested, and differ only in their depth.
+    r"|\.base_layer(?=\.)(?!.*\.lora_)"
 )
 
 

@@ -96,3 +96,21 @@ pir.shadow_output(%2) {output_name = "y"}
 
 // CHECK-LABEL: name = "written"
 // CHECK: pd_op.{{.*}}(%0, %1){{.*}} : !f32_4x4_R
+
+// -----
+
+// A list of one tensor is one result too.
+#mesh = #dist.mesh<[a = 2]>
+!p = !dist.tensor<4x4xf32, #mesh, [partial(sum)]>
+!r = !dist.tensor<4x4xf32, #mesh, [replicate]>
+!axis = !dist.tensor<1xi64, #mesh, [replicate]>
+%x = pd_op.data() {name = "listed"} : !p
+%axis = pd_op.full() {value = 0} : !axis
+%0 = dist.reshard(%x) : !r
+%1 = pd_op.split_with_num(%0, %axis) {num = 1, op_dist_attr = #dist.op<#mesh, ([replicate], [replicate]) -> ([replicate])>} : !pir.list<[!r]>
+%2 = pir.split(%1) : !r
+pir.shadow_output(%2) {output_name = "y"}
+
+// CHECK-LABEL: name = "listed"
+// CHECK: %[[WHOLE:.*]] = dist.reshard(%listed)
+// CHECK-NEXT: pd_op.split_with_num(%[[WHOLE]],
