@@ -55,6 +55,8 @@ def parallelize(
         raise UsageError("global_batch should be a positive integer, and clip a positive number or None")
     if not isinstance(model, torch.nn.Module) or not isinstance(example, Mapping):
         raise UsageError("parallelize takes an nn.Module, and a dict of the keyword arguments of its forward")
+    if any(hasattr(weight, "placements") for weight in model.parameters()):
+        raise UsageError("the model's weights are distributed already", hint="give it without fully_shard or a tp_plan")
     compile, kind = device.type == "cuda" if compile is None else compile, "f32" if dtype == torch.float32 else "bf16"
     fixed = {"dtype": kind, "compiled": int(bool(compile))} | fixed_keys(layout)
     if fixed["dtype"] != kind:

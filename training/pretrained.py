@@ -21,6 +21,9 @@ from ..formats.torch.stored import pretrained_parts
 from .optimizers import owner_of
 from .team import Team
 
+# What `torch.compile` and activation checkpointing add to a layer's names.
+_WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
 
 def _trained_part(model: Any, trained: Collection[str]) -> tuple[str, Any]:
     """Beside a frozen reference or teacher, only the model that has learnt is saved."""
@@ -51,7 +54,7 @@ def _gathered(
             elif out is not None:
                 out.copy_(whole)
         if out is not None and (name in parts or not like.is_meta):
-            yield name.removeprefix(prefix), out if name in parts else out.copy_(like.detach())
+            yield _WRAPPER.sub("", name.removeprefix(prefix)), out if name in parts else out.copy_(like.detach())
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

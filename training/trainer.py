@@ -46,6 +46,13 @@ def _merged(name: str, x: Tensor, way: Merging, counts: Tensor | None) -> Tensor
     return torch.where(shares > 0, x * shares, 0).sum(0)
 
 
+def _unwrapped(model: Any) -> Any:
+    """The step takes the place of `torch.compile` and of DDP, whose forward would wait for the other ranks."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
 class Trainer:
     """One rank's part of a training run. All ranks call each method, each with its own rows of a batch."""
 
@@ -60,7 +67,8 @@ class Trainer:
         team: Team,
     ) -> None:
         """`options` are those of the emitted `Program`."""
-        self._model, self._team, self._options = model, team, options
+        model = self._model = _unwrapped(model)
+        self._team, self._options = team, options
         self._optimizers = team.together(lambda: Optimizers(model, optimizer))
         self._padding = team.together(lambda: Padding(model, example))
         self._programs: dict[Shape, Any] = {}
@@ -217,4 +225,4 @@ class Trainer:
 
     def copy_to(self, model: Any) -> None:
         """Puts the weights and buffers back into a module. A rank that needs no copy gives None."""
-        self._current.copy_to(model)
+        self._current.copy_to(_unwrapped(model))

@@ -16,7 +16,7 @@ from ...analysis.slots import operand_slots, result_slots
 from ...analysis.training import content_inputs
 from ...dialects.dist.placement import Partial
 from ...dialects.opdef.operation import Op, spec_of
-from ...dialects.pd_op import CastOp, DivideOp, FullOp, MeanOp, SumOp
+from ...dialects.pd_op import ArangeOp, CastOp, DivideOp, FullOp, MeanOp, SumOp
 from ...dialects.pir.module import body_ops, clone_module, name_of
 from ...transforms.cse import merge_equal_ops
 from ...transforms.editing.label_count import label_count, unguarded
@@ -53,7 +53,8 @@ class _Analysis:
         return self.terms.get(value, _FIXED)
 
     def visit(self, op: Op) -> None:
-        inputs = content_inputs(op)
+        # To number the rows is not to mix them.
+        inputs = [] if isinstance(op, ArangeOp) else content_inputs(op)
         for result in filter(spec_of, result_slots(op)):
             if self.has_rows(result):
                 self.mixes_rows |= any(self.of(value) != _FIXED and spec_of(value).is_float for value in inputs)

@@ -14,6 +14,7 @@ F = torch.nn.functional
 EXACT = {
     "mean": lambda o, y: F.mse_loss(o, y),
     "over the rows": lambda o, y: (o - y).square().sum() / len(y) + 0.5,
+    "numbered rows": lambda o, y: (o[torch.arange(len(y))] - y).square().mean(),
     "sum": lambda o, y: 0.5 * F.mse_loss(o, y, reduction="sum"),
     "floored count": lambda o, y: (o.square() * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "count with epsilon": lambda o, y: (o.square() * (y > 0)).sum() / ((y > 0).float().sum() + 1e-9),
@@ -68,7 +69,8 @@ def assert_step_is_pytorchs(model, batch, layout=None, example=None):
 @pytest.mark.parametrize("name", EXACT | INEXACT)
 def test_which_losses_allow_micro_batches(name):
     module, _ = api.from_torch(Regression((EXACT | INEXACT)[name]), with_rows(batch_of(), 251))
-    assert (row_sums(module, 251).merging["loss"] != "none") == (name in EXACT)
+    mixes_rows, merging = row_sums(module, 251)
+    assert not mixes_rows and (merging["loss"] != "none") == (name in EXACT)
 
 
 @pytest.mark.parametrize("name", ["over the rows", "sum", "floored count"])

@@ -234,6 +234,27 @@ def test_other_kinds_of_model(built, layout, tmp_path):
     on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 2, layout))
 
 
+def test_pytorchs_own_wrappers_are_left_out(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import fully_shard
+
+    plain, batch = llama(layers=1)
+    model = copy.deepcopy(plain)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+
+    def work(rank):
+        wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(model))
+        trainer = trainer_for(wrapped, adamw(model), batch, {"dp": 2})
+        assert_steps_agree(trainer, plain, adamw(plain), [batch])
+        trainer.save_pretrained(tmp_path / "tuned")
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+        torch.testing.assert_close(saved.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+        with pytest.raises(api.PirError, match="distributed already"):
+            trainer_for(fully_shard(plain), adamw(plain), batch)
+
+    on_ranks(2, tmp_path, work)
+
+
 def test_a_plan_file_replaces_the_search(tmp_path):
     model, batch = llama()
     (tmp_path / "plan.toml").write_text(api.plan_from_transformers(model, batch, {"dp": 1, "tp": 2}))
