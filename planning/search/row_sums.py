@@ -43,7 +43,7 @@ class _Analysis:
         self.terms: dict[SSAValue, Terms] = {}
 
     def has_rows(self, value: SSAValue) -> bool:
-        return spec_of(value).size % self.prime == 0
+        return spec_of(value).size != 0 and spec_of(value).size % self.prime == 0
 
     def counts_rows(self, value: SSAValue) -> bool:
         number = number_of(value) or 0

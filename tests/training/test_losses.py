@@ -15,6 +15,7 @@ EXACT = {
     "mean": lambda o, y: F.mse_loss(o, y),
     "over the rows": lambda o, y: (o - y).square().sum() / len(y) + 0.5,
     "numbered rows": lambda o, y: (o[torch.arange(len(y))] - y).square().mean(),
+    "stacked means": lambda o, y: torch.stack([o.abs().mean(), (o * y).mean()]).sum().view(()),
     "sum": lambda o, y: 0.5 * F.mse_loss(o, y, reduction="sum"),
     "floored count": lambda o, y: (o.square() * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "count with epsilon": lambda o, y: (o.square() * (y > 0)).sum() / ((y > 0).float().sum() + 1e-9),
