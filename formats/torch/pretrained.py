@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...core.diagnostics import PirError, Position, require
 from ..decoder_config import MOST_POSITIONS, check_limits
 
-_TASKS = ("SpeechSeq2Seq", "Seq2SeqLM", "CausalLM", "ImageTextToText", "ImageClassification", "MaskedLM")
+_OWN_EXAMPLE = "give api.plan the module and an example batch"
+_PAIRED_TASKS = ("SpeechSeq2Seq", "Seq2SeqLM")
+_TASKS = ("CausalLM", "ImageTextToText", "ImageClassification", "MaskedLM", "VideoClassification")
+_TASKS += ("AudioClassification", "SequenceClassification", "SemanticSegmentation")
 
 
 def _has_loss(kind: Any) -> bool:
@@ -28,7 +32,9 @@ def _class_for(config: Any) -> Any:
     import transformers
 
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
-    tasks = _TASKS if getattr(config, "is_encoder_decoder", False) else _TASKS[2:]
+    # BERT and its kind are causal only as decoders.
+    first = ("MaskedLM",) if getattr(config, "is_decoder", None) is False else ()
+    tasks = (*(_PAIRED_TASKS if getattr(config, "is_encoder_decoder", False) else first), *_TASKS)
     tables = [getattr(transformers, f"AutoModelFor{task}")._model_mapping for task in tasks]
     for found in (
         *named,
@@ -65,35 +71,44 @@ def empty_model(given: Mapping[str, Any] | str | PathLike[str], name: str) -> An
         raise PirError(f"transformers cannot build it: {str(error).strip()[:500]}", Position(name)) from error
 
 
+def _ids(config: Any, seq: int | None) -> Tensor:
+    names, text = ("max_target_positions", "max_position_embeddings", "n_positions"), config.get_text_config()
+    length = seq or next((getattr(text, name) for name in names if getattr(text, name, None)), 0)
+    require(length, "the config has no longest sequence, so give --seq")
+    require(length <= MOST_POSITIONS, f"a sequence has at most {MOST_POSITIONS} positions, so give --seq")
+    return torch.zeros(1, length, dtype=torch.long)
+
+
+def _pixels(config: Any) -> Tensor:
+    own = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    size, frames = getattr(own, "image_size", 224), [own.num_frames] if hasattr(own, "num_frames") else []
+    return torch.zeros(1, *frames, getattr(own, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+
+
+def _inputs(model: Any, seq: int | None) -> dict[str, Any]:
+    config, name, parameters = model.config, model.main_input_name, inspect.signature(model.forward).parameters
+    if "labels" not in parameters and hasattr(config, "vision_config"):
+        return {"input_ids": _ids(config, seq), "pixel_values": _pixels(config), "return_loss": True}
+    if name == "input_ids" and "labels" in parameters:
+        return {name: _ids(config, seq)}
+    if name == "pixel_values":
+        return {name: _pixels(config)} | ({"input_ids": _ids(config, seq)} if "input_ids" in parameters else {})
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return {name: torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions)}
+    if name == "input_values" and hasattr(config, "num_mel_bins"):
+        return {name: torch.zeros(1, config.max_length, config.num_mel_bins)}
+    raise PirError(f"the config does not tell the shapes of {type(model).__name__}'s inputs", hint=_OWN_EXAMPLE)
+
+
 def example_batch(model: Any, seq: int | None) -> dict[str, Any]:
     """One row. A model of text and images that has no loss for images alone gets only text."""
-    config, text = model.config, model.config.get_text_config()
-    names = ("max_target_positions", "max_position_embeddings", "n_positions")
-    longest = next((getattr(text, name) for name in names if getattr(text, name, None)), None)
-
-    def ids() -> Any:
-        require(seq or longest, "the config has no longest sequence, so give --seq")
-        require(
-            (seq or longest or 0) <= MOST_POSITIONS, f"a sequence has at most {MOST_POSITIONS} positions, so give --seq"
-        )
-        return torch.zeros(1, seq or longest or 0, dtype=torch.long, device="meta")
-
-    def images(own: Any) -> Any:
-        size = getattr(own, "image_size", 224)
-        sizes = (size, size) if isinstance(size, int) else size
-        return torch.zeros(1, getattr(own, "num_channels", 3), *sizes, device="meta")
-
-    parameters = inspect.signature(model.forward).parameters
-    if "labels" not in parameters:
-        return {"input_ids": ids(), "pixel_values": images(config.vision_config), "return_loss": True}
-    if model.main_input_name == "pixel_values":
-        return {"pixel_values": images(config), "labels": torch.zeros(1, dtype=torch.long, device="meta")}
-    if model.main_input_name == "input_features":
-        frames = 2 * config.max_source_positions
-        return {"input_features": torch.zeros(1, config.num_mel_bins, frames, device="meta"), "labels": ids()}
-    if model.main_input_name != "input_ids":
-        raise PirError(
-            f"the model takes '{model.main_input_name}'", hint="give api.plan the module and an example batch"
-        )
-    has_classes = type(model).__name__.endswith("ForSequenceClassification")
-    return {"input_ids": ids(), "labels": ids()[:, 0] if has_classes else ids()}
+    task = type(model).__name__.rpartition("For")[2]
+    with torch.device("meta"):
+        inputs = _inputs(model, seq)
+        if "return_loss" in inputs:
+            return inputs
+        if task.endswith("Classification") and task != "TokenClassification":
+            return inputs | {"labels": torch.zeros(1, dtype=torch.long)}
+        if task == "SemanticSegmentation":
+            return inputs | {"labels": inputs["pixel_values"][:, 0].long()}
+        return inputs | {"labels": _ids(model.config, seq)}

@@ -40,5 +40,9 @@ def python_state(model: Any) -> dict[str, object]:
     return found
 
 
+def plain_attributes(model: Any) -> dict[Any, dict[str, object]]:
+    return {m: {key: value for key, value in vars(m).items() if isinstance(value, _PLAIN)} for m in model.modules()}
+
+
 def changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
     return [name for name, state in after.items() if before.get(name, state) != state]

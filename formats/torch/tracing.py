@@ -5,21 +5,25 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from traceback import format_tb
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
 from ...core.diagnostics import PirError, nearest
+from ..frames import last_frame
 from .autograd import autograd_kept, refuse_hooks
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
 from .precision import float32_marked
-from .python_state import changes, python_state
+from .python_state import changes, plain_attributes, python_state
 
 
 @contextmanager
@@ -67,6 +71,13 @@ def named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any]
     return {name: found[name] for name in ("loss", *names)}
 
 
+class _Call(NamedTuple):
+    outputs: list[str]
+    # What it has changed in Python, and the attributes that it has left, which export puts back.
+    changed: list[str]
+    attributes: dict[Any, dict[str, object]]
+
+
 class _Wrapper(torch.nn.Module):
     """It returns only tensors."""
 
@@ -78,7 +89,7 @@ class _Wrapper(torch.nn.Module):
             before = python_state(model)
             with _assignments_kept(model), autograd_kept(), float32_marked():
                 found = named_outputs(model(**{**batch, **tensors}), others)
-            noted(list(found), changes(before, python_state(model)))
+            noted(_Call(list(found), changes(before, python_state(model)), plain_attributes(model)))
             return tuple(found.values())
 
         self.call = forward
@@ -93,23 +104,34 @@ def exported(model: Any, batch: Mapping[str, Any], others: Collection[str] | Non
     _refuse_nested_data(batch)
     # New ones, since export takes two arguments that are one tensor for one input.
     tensors = {key: torch.empty(x.shape, dtype=x.dtype) for key, x in batch.items() if torch.is_tensor(x)}
-    notes: list[tuple[list[str], list[str]]] = []
-    wrapper = _Wrapper(model, batch, others, lambda *note: notes.append(note))
+    calls: list[_Call] = []
+    wrapper = _Wrapper(model, batch, others, calls.append)
+
+    def is_repeated(program: Any) -> bool:
+        """What the first call sets is harmless if the second leaves it, and computes the same."""
+        with ExitStack() as stack:
+            for module, attributes in calls[0].attributes.items():
+                stack.enter_context(patch.dict(vars(module), attributes))
+            again = torch.export.export(wrapper, (), tensors, strict=False)
+        return not calls[-1].changed and str(again.graph) == str(program.graph)
+
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
             # Export would otherwise write the whole graph's code anew for each `no_grad` in it.
             with torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
                 program = torch.export.export(wrapper, (), tensors, strict=False)
-                # What the first call sets and the second leaves is only a cache.
-                if notes[-1][1]:
-                    torch.export.export(wrapper, (), tensors, strict=False)
-            if frozen := notes[-1][1]:
+                frozen = [] if not calls[0].changed or is_repeated(program) else calls[0].changed
+            if frozen:
                 hint = "draw with torch.rand, and count in a buffer"
                 raise PirError(
                     f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze", hint=hint
                 )
-            return program.run_decompositions(decomposition_table(torch)), notes[0][0]
+            return program.run_decompositions(decomposition_table(torch)), calls[0].outputs
     except PirError:
         raise
+    except GuardOnDataDependentSymNode as error:
+        message = "torch.export cannot trace the model: its Python code depends on a tensor's values"
+        hint = "use torch.cond or torch.where; for transformers, set a layerdrop to 0"
+        raise PirError(message, last_frame("".join(format_tb(error.__traceback__)), outside="torch"), hint) from error
     except Exception as error:
         raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error

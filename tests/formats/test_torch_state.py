@@ -25,9 +25,29 @@ def counting(model, x):
     return x.sum() * model.calls
 
 
+def otherwise_at_first(model, x):
+    is_first, model.calls = model.calls == 0, 1
+    return x.mean() if is_first else x.sum()
+
+
+def test_an_attribute_that_is_set_once_is_only_a_cache():
+    def function(model, x):
+        model.calls = len(x)
+        return x.sum() * model.calls
+
+    model = Model(function)
+    module, weights = api.from_torch(model, X)
+    assert model.calls == 0
+    np.testing.assert_allclose(
+        api.run(module, weights, {"x": X["x"][None].numpy()})["loss"][0], model(**X).item(), 1e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (otherwise_at_first, "'calls'"),
+        (lambda _, x: x.sum() if x.max() > 0 else x.mean(), r"test_torch_state.py:\d+.* depends on a tensor's values"),
         (lambda _, x: x.sum() * random.random(), "Python's random numbers"),
         (lambda _, x: x.sum() * np.random.rand(), "NumPy's random numbers"),
         (counting, "'calls'"),

@@ -88,3 +88,24 @@ def test_a_measured_machine_can_be_planned_for(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(DECODER | {"model_type": "llama"}))
     job = ["--devices", 2, "--global-batch", 2, "--seq", 8, "--top", 1, "--layout", "dp=2 zero=0 dtype=f32"]
     assert "dtype=f32" in pir("plan", tmp_path, *job, "--cluster", tmp_path / "here.toml").out
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "shapes"),
+    [
+        ("bert", "BertForMaskedLM", {"input_ids": (1, 8), "labels": (1, 8)}),
+        ("videomae", "VideoMAEForVideoClassification", {"pixel_values": (1, 16, 3, 224, 224), "labels": (1,)}),
+        ("dpt", "DPTForSemanticSegmentation", {"pixel_values": (1, 3, 384, 384), "labels": (1, 384, 384)}),
+        (
+            "audio-spectrogram-transformer",
+            "ASTForAudioClassification",
+            {"input_values": (1, 1024, 128), "labels": (1,)},
+        ),
+    ],
+)
+def test_a_config_gives_a_model_with_a_loss_and_its_batch(kind, name, shapes):
+    from pir_opt.formats.torch.pretrained import empty_model, example_batch
+
+    model = empty_model({"model_type": kind}, kind)
+    assert type(model).__name__ == name
+    assert {key: x.shape for key, x in example_batch(model, 8).items()} == shapes
