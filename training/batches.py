@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from ..core.diagnostics import PirError, require
 from ..formats.torch.stored import pretrained_parts
 from ..formats.torch.tracing import named_outputs
+from .team import fingerprint
 
 Shapes = dict[str, tuple[int, ...]]
 IGNORED = -100
@@ -148,7 +148,7 @@ class Padding:
         return int(rounded if rounded <= self.longest or size > self.longest else size)
 
     def sizes_of(self, batch: Mapping[str, Any]) -> list[int]:
-        """Those of all its tensors in a row, with a digest for each scalar. It must have the example's form."""
+        """Those of all its tensors in a row, with a scalar's fingerprint. It must have the example's form."""
         if batch.keys() != self.example.keys():
             raise PirError(f"the batch has {', '.join(batch)}, but the example had {', '.join(self.example)}")
         for key, like in self.example.items():
@@ -161,7 +161,7 @@ class Padding:
             len({len(batch[key]) for key, x in self.tensors.items() if x.ndim}) == 1,
             "the batch's tensors differ in their rows",
         )
-        return [size for key in self.tensors for size in batch[key].shape or [crc32(repr(batch[key].item()).encode())]]
+        return [size for key in self.tensors for size in batch[key].shape or [fingerprint(batch[key])]]
 
     def shapes_from(self, least: Sequence[int], most: Sequence[int]) -> tuple[Shapes, Shapes]:
         """From the least and the largest of the ranks' `sizes_of`."""

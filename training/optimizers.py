@@ -92,6 +92,9 @@ class Optimizers:
         """Notes the momenta that have changed, and refuses any other change."""
         now = self._settings()
         require(len(now) == len(self.first), "the optimizer has got another group since it was parallelized")
+        if list(map(self._names, self.options())) != self.members:
+            hint = "copy_to the model, and call parallelize again"
+            raise PirError("a weight has been frozen, unfrozen or added since it was parallelized", hint=hint)
         for number, (old, new) in enumerate(zip(self.first, now)):
             for name in (name for name, before, after in zip(Group._fields, old, new) if before != after):
                 if name not in ("momentum", "beta1") or new.kind == "muon":

@@ -27,6 +27,12 @@ def _message(error: Exception) -> str:
     return str(error).removeprefix("error: ") if isinstance(error, PirError) else f"{type(error).__name__}: {error}"
 
 
+def fingerprint(x: Tensor) -> int:
+    """Of a sample of its elements."""
+    flat = x.detach().flatten()
+    return zlib.crc32(as_bytes(flat[:: len(flat) // _SAMPLED + 1].cpu()).numpy().data)
+
+
 class Team:
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -67,9 +73,7 @@ class Team:
 
     def as_on_first(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Ranks that were seeded differently have built different models."""
-        flats = (x.detach().flatten() for x in tensors.values())
-        marks = [zlib.crc32(as_bytes(x[:: len(x) // _SAMPLED + 1].cpu()).numpy().data) for x in flats]
-        found = dict(tensors)
+        marks, found = list(map(fingerprint, tensors.values())), dict(tensors)
         for name, least, most in zip(tensors, *self.ranges(marks)) if self.size > 1 and marks else ():
             if least != most:
                 found[name] = tensors[name].detach().to("cpu", copy=True).contiguous()

@@ -27,7 +27,7 @@ from .compiling import Compiled, Compiler, Settings, Shape, say
 from .loading import load_weights
 from .optimizers import Optimizers, owner_of
 from .pretrained import save_pretrained
-from .team import Team
+from .team import Team, fingerprint
 
 FilePath = str | PathLike[str]
 
@@ -73,6 +73,7 @@ class Trainer:
         self._padding = team.together(lambda: Padding(model, example))
         self._programs: dict[Shape, Any] = {}
         self._merging: dict[Shape, dict[str, Merging]] = {}
+        self._has_run = set[Shape]()
         # The program that has made the last update.
         self._current: Any = None
         # Its functions need their file for as long as they may be compiled.
@@ -148,9 +149,22 @@ class Trainer:
         size = rows if size == self.rows and (rows <= size or self._stays_whole) else math.gcd(rows, size)
         return self._common(least, most), size, rows // size
 
+    def _refuse_other_rows(self, batch: Mapping[str, Any]) -> None:
+        """A wrong sampler or seed shows at once, so this waits for the device only once for each program."""
+        own = [fingerprint(batch[key]) for key in self._padding.tensors]
+        firsts: dict[int, tuple[int, list[int]]] = {}
+        for rank, (data_rank, marks) in enumerate(self._team.everyones((self.data_rank, own))):
+            first, expected = firsts.setdefault(data_rank, (rank, marks))
+            if marks != expected:
+                hint = "sample by data_ranks and data_rank, and seed a random collator by data_rank"
+                raise PirError(f"ranks {first} and {rank} have one data_rank, but pass different rows", hint=hint)
+
     def _run(self, batch: Mapping[str, Any], trains: bool) -> dict[str, Tensor]:
         sizes, size, count = self._agreed(batch, trains)
         shape = self._shape(sizes, size, count if trains else None)
+        if shape not in self._has_run:
+            self._refuse_other_rows(batch)
+            self._has_run.add(shape)
         program = self._programs.get(shape) or self._started(
             shape, self._team.from_first(lambda: self._compiler.compiled(shape))
         )

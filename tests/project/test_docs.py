@@ -68,8 +68,8 @@ def test_the_readme_with_the_hubs_model(tmp_path):
 
 def run_blocks(page, tmp_path):
     (tmp_path / "examples").symlink_to(examples_for(page))
-    code = ""
-    for file, language, text in BLOCK.findall(page.read_text()):
+    code, blocks = "", BLOCK.findall(page.read_text())
+    for index, (file, language, text) in enumerate(blocks):
         if file:
             with (tmp_path / file).open("a") as stream:
                 stream.write(text)
@@ -77,7 +77,9 @@ def run_blocks(page, tmp_path):
             assert api.ops(api.parse(text))
         elif language == "python":
             code += text
-            run([sys.executable, "-c", code], tmp_path)
+            # Each run repeats the code so far, so the last one before a command stands for the others.
+            if next((later for _, later, _ in blocks[index + 1 :] if later in ("python", "console")), "") != "python":
+                run([sys.executable, "-c", code], tmp_path)
         elif language == "console":
             for command, *expected in (entry.splitlines() for entry in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]):
                 # The first release's checker ran two updates.

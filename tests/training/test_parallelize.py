@@ -281,6 +281,10 @@ def test_what_is_refused():
         trainer.step({key: x.repeat(2, 1) for key, x in batch.items()})
     with pytest.raises(api.PirError, match="the example had input_ids, labels"):
         trainer.step({"input_ids": batch["input_ids"]})
+    model.lm_head.requires_grad_(False)
+    with pytest.raises(api.PirError, match="has been frozen"):
+        trainer.step(batch)
+    model.lm_head.requires_grad_(True)
     optimizer.param_groups[0]["weight_decay"] = 0.5
     with pytest.raises(api.PirError, match="weight_decay has changed"):
         trainer.step(batch)
@@ -290,9 +294,11 @@ def test_one_rank_that_fails_stops_all_with_its_message(tmp_path):
     model, batch = llama(layers=1)
 
     def work(rank):
-        trainer = trainer_for(model, adamw(model), batch, {"dp": 2})
+        trainer = trainer_for(model, adamw(model), batch, {"tp": 2})
         with pytest.raises(api.PirError, match="the batch has wrong"):
-            trainer.step({"wrong": batch["labels"]} if rank else own_rows(trainer, batch))
+            trainer.step({"wrong": batch["labels"]} if rank else batch)
+        with pytest.raises(api.PirError, match="ranks 0 and 1 have one data_rank, but pass different rows"):
+            trainer.step({key: x.roll(rank, 0) for key, x in batch.items()})
 
     on_ranks(2, tmp_path, work)
 
@@ -306,6 +312,7 @@ def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
         if rank:
             # It agrees on the shapes, and then never comes.
             trainer._agreed(batch, trains=True)
+            trainer._refuse_other_rows(batch)
             while not (tmp_path / "message").exists():
                 time.sleep(0.1)
         else:
