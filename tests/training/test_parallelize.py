@@ -71,8 +71,8 @@ def llama(**options):
     return model, batch
 
 
-@pytest.mark.sweep(2)
-@pytest.mark.parametrize("layout", [{"dp": 2, "zero": 3}, {"tp": 2, "sp": 1}, {"pp": 2}, {"cp": 2}], ids=str)
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize("layout", [{"pp": 2}, {"dp": 2, "zero": 3}, {"tp": 2, "sp": 1}, {"cp": 2}], ids=str)
 def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, tmp_path):
     model, batch = llama(tie_word_embeddings=True)
 
@@ -107,14 +107,14 @@ def test_the_keys_for_large_clusters(layout, config, tmp_path):
 
 
 def test_packed_rows_of_several_lengths():
-    model, batch = llama(packed=True, seq=24)
+    model, batch = llama(layers=1, packed=True, seq=24)
     assert_trains(
         model, [batch, {key: x[:, :19] for key, x in batch.items()}, {k: x[:, :11] for k, x in batch.items()}]
     )
 
 
 def test_a_run_from_meta_resumes_under_another_layout(tmp_path):
-    plain, batch = llama()
+    plain, batch = llama(layers=1)
     plain.save_pretrained(tmp_path / "start")
 
     def started(layout):
@@ -139,7 +139,7 @@ def test_a_run_from_meta_resumes_under_another_layout(tmp_path):
 
 
 def test_a_model_on_meta_starts_as_its_initializers_would():
-    model, batch = llama()
+    model, batch = llama(layers=1)
     with torch.device("meta"):
         empty = transformers.AutoModelForCausalLM.from_config(model.config)
     trainer_for(empty, adamw(empty), batch).copy_to(model)
@@ -149,12 +149,12 @@ def test_a_model_on_meta_starts_as_its_initializers_would():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sixteen_bits_stay_near_float32(dtype):
-    model, batch = llama()
+    model, batch = llama(layers=1)
     assert_trains(model, [batch] * 3, tolerance=0.05, dtype=dtype)
 
 
 def test_a_schedule_that_cycles_the_momentum_warns_of_nothing():
-    model, batch = llama()
+    model, batch = llama(layers=1)
     plain = copy.deepcopy(model)
     optimizers = adamw(model), adamw(plain)
     schedules = [torch.optim.lr_scheduler.OneCycleLR(one, 0.02, total_steps=6) for one in optimizers]
@@ -200,7 +200,7 @@ class Distilled(torch.nn.Module):
 
 
 def test_a_second_frozen_model_and_another_output(tmp_path):
-    (student, batch), (teacher, _) = llama(), llama(layers=1)
+    (student, batch), (teacher, _) = llama(layers=1), llama(layers=1, intermediate_size=16)
     model, batch = Distilled(student, teacher), {"input_ids": batch["input_ids"]}
 
     def work(rank):
@@ -256,7 +256,7 @@ def test_pytorchs_own_wrappers_are_left_out(tmp_path):
 
 
 def test_a_plan_file_replaces_the_search(tmp_path):
-    model, batch = llama()
+    model, batch = llama(layers=1)
     (tmp_path / "plan.toml").write_text(api.plan_from_transformers(model, batch, {"dp": 1, "tp": 2}))
     on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 2, plan=tmp_path / "plan.toml"))
 
@@ -321,6 +321,6 @@ def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
             (tmp_path / "message").write_text(str(caught.value))
         os._exit(0)
 
-    on_ranks(2, tmp_path, work, timeout=timedelta(seconds=5))
+    on_ranks(2, tmp_path, work, timeout=timedelta(seconds=3))
     message = (tmp_path / "message").read_text()
     assert "all_reduce" in message and "model.layers.1" in message and "'tp'" in message, message
