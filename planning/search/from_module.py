@@ -28,7 +28,7 @@ from ...transforms.fuse_attention import fuse_attention
 from ...transforms.shard.styles import declare_parts
 from .from_program import Program
 from .layout import Layout
-from .row_sums import float_constants, row_sums
+from .row_sums import Merging, float_constants, row_sums
 from .sampling import layers_of
 from .stages import Price
 from .training import lowered
@@ -79,6 +79,7 @@ class Traced(Program):
     """`is_whole` says which weights may not be declared in parts. `outputs` are as for `read_model`."""
 
     is_shallow = True
+    merging: dict[str, Merging]
 
     def __init__(
         self,

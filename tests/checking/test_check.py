@@ -79,15 +79,17 @@ def all_ops(module):
     return [op for p in programs_of(module) for block in (startup_of(inside(p)), inside(p)) for op in body_ops(block)]
 
 
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     "mutation",
     [dropped_collective, wrong_group, wrong_reduce_type, wrong_offset, swapped_sends, pruned_initialiser],
 )
-def test_every_harmful_mutant_is_caught(programs, mutation):
+def test_every_harmful_mutant_is_caught(programs, mutation, seed):
     source, lowered = programs
     sites = [index for index, op in enumerate(all_ops(lowered)) if mutation(op)]
     caught = 0
-    for site in random.Random(0).sample(sites, min(len(sites), 4)):
+    for site in random.Random(seed).sample(sites, min(len(sites), 2)):
         mutant = clone_module(lowered)
         mutation(all_ops(mutant)[site])()
         try:

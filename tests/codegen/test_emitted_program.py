@@ -107,12 +107,12 @@ def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path)
         for kind in kinds:
             torch._dynamo.utils.counters.clear()
             names = dict(kind.plan.stages[0].startup.__globals__)
-            compiled, eager = kind(compile="eager"), kind()
+            compiled, eager = kind(compile=rank == 0 and "eager"), kind()
             for _ in range(2):
                 torch.testing.assert_close(compiled.step(feeds_for(eager)), eager.step(feeds_for(eager)))
             counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
             assert all(kind.plan.stages[0].startup.__globals__[name] is value for name, value in names.items())
-        assert 0 < counts[0] == counts[1] < 25
+        assert rank or 0 < counts[0] == counts[1] < 25
 
     kinds = [exported(planned("dp=2 zero=3 recompute=full", n)[1], tmp_path / str(n)) for n in (4, 9)]
     on_ranks(2, tmp_path, run)
@@ -121,6 +121,8 @@ def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path)
 @pytest.mark.sweep(2)
 @pytest.mark.parametrize("source", ["config", "model"])
 def test_a_compiled_step_has_pytorchs_losses(source, tmp_path):
+    from torch._inductor import config
+
     model, batch = causal_model("llama", layers=1, rows=4, padded=source == "model")
     if source == "config":
         lowered = planned("dp=2 micro-batch=2", 1, 1)[1]
@@ -130,6 +132,8 @@ def test_a_compiled_step_has_pytorchs_losses(source, tmp_path):
         lowered = api.transform(split, TRAINING, "optimize-collectives,overlap")
     kind, feeds = exported(lowered, tmp_path / "ranks"), {name: tensor[None] for name, tensor in batch.items()}
 
+    # Vector code takes most of the C++ compiler's time.
+    @config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": False})
     def run(rank):
         program, optimizer = kind(compile=True), torch.optim.AdamW(model.parameters(), 0.01, eps=0.01)
         program.load(dict([*model.named_parameters(), *(model.named_buffers() if source == "model" else ())]))

@@ -58,6 +58,7 @@ MEGATRON = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", *MEGATRON])
 def test_a_decoder_under_megatrons_plan_has_two_all_reduces_in_each_layer(name, shared, tmp_path):
     model, batch, module, weights, expected = imported(name)

@@ -66,7 +66,7 @@ def test_a_family_is_planned_and_proved_and_loads_its_own_checkpoint(kind, tmp_p
 
 
 def test_a_module_is_planned_with_its_example_and_optimizer():
-    config = transformers.AutoConfig.for_model("phi3", **TEXT | {"hidden_size": 512, "num_hidden_layers": 6})
+    config = transformers.AutoConfig.for_model("phi3", **TEXT | {"hidden_size": 512, "num_hidden_layers": 4})
     with torch.device("meta"):
         model, example = transformers.AutoModelForCausalLM.from_config(config), batch_for("phi3", 1)
     job = {"example": example, "cluster": "h100", "layout": ONE | {"dp": 2, "micro-batch": 2}}

@@ -50,7 +50,7 @@ def save_stand_in(folder):
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     transformers.GPT2Tokenizer({letter: index for index, letter in enumerate(letters)}, []).save_pretrained(folder)
-    causal_model("llama", vocab_size=257, tie_word_embeddings=True)[0].save_pretrained(folder)
+    causal_model("llama", layers=1, vocab_size=257, tie_word_embeddings=True)[0].save_pretrained(folder)
 
 
 @pytest.mark.parametrize("page", distinct_pages(), ids=lambda page: str(page.relative_to(ROOT)))

@@ -147,6 +147,7 @@ def test_a_model_on_meta_starts_as_its_initializers_would():
         assert weight.eq(1).all() if "norm" in name else abs(weight.std() - 0.2) < 0.03, name
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sixteen_bits_stay_near_float32(dtype):
     model, batch = llama(layers=1)

@@ -42,7 +42,7 @@ def test_a_planned_llama_trains_as_without_it_and_its_mutants_are_refused(keys, 
     assert not any(fault for _, fault in verdicts.values()) and not all(proved for proved, _ in verdicts.values())
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("keys", [*list(LAYOUTS)[::2], "pp=2 vpp=2 schedule=zero-bubble-v", "dp=2 tp=2 sp=1 fp8=1"])
 def test_an_imported_model_is_proved(keys):
     model, batch = causal_model("gemma2", layers=4 if "pp" in keys else 2)
