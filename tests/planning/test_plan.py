@@ -134,7 +134,7 @@ def test_stages_count_the_embedding_and_the_head():
 
 def test_when_nothing_fits_it_says_what_would():
     with pytest.raises(api.PirError, match=r"nothing fits on 1 device.* more than") as error:
-        api.plan(LLAMA_8B, 1, 4, seq=1024, layout="recompute=full micro-batch=1 pp=1 cp=1")
+        api.plan(LLAMA_8B, 1, 4, seq=1024, layout="recompute=full")
     assert error.value.hint == "2 devices would do"
     (plan,) = api.plan(LLAMA_8B, 1, 4, seq=1024, layout=WHOLE)
     assert not plan.fits and plan.peak_bytes > 16 * 8e9
@@ -208,6 +208,5 @@ def test_a_rate_in_bits_is_an_eighth_of_one_in_bytes(tmp_path):
 
 def test_the_table_says_what_bounds_a_plan_and_why_others_lost(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    job = ("--devices", 4, "--global-batch", 4, "--seq", 512, "--layout", "pp=1 cp=1 recompute=none")
-    table = pir("plan", tmp_path, *job, "--top", 1).out
+    table = pir("plan", tmp_path, "--devices", 4, "--global-batch", 4, "--seq", 512, "--top", 1).out
     assert re.search(r"computing \d+%", table) and re.search(r"data parallel alone: it needs .* more memory", table)
