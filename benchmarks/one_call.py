@@ -1,7 +1,4 @@
-"""What `api.parallelize` costs: in a step, in padding, and at a second start.
-
-torchrun --nproc-per-node 2 benchmarks/one_call.py
-"""
+"""What `api.parallelize` costs: in a step, in padding, and at a second start."""
 
 import os
 import statistics
@@ -10,6 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.multiprocessing as mp
 import transformers
 from common import finish, ratio
 
@@ -27,33 +25,39 @@ def seconds_of(work):
     return time.perf_counter() - began
 
 
-def measured():
-    model, trainers = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)), []
-    batch = dict.fromkeys(("input_ids", "labels"), torch.randint(2048, (8, 128)))
+def llama():
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+    return model, dict.fromkeys(("input_ids", "labels"), torch.randint(2048, (8, 128)))
 
-    def start():
-        optimizer = torch.optim.AdamW(model.parameters())
-        trainers.append(api.parallelize(model, optimizer, batch, 8, "dp=2 micro-batch=4", dtype=torch.float32))
 
-    first, second = seconds_of(start), seconds_of(start)
-    yield "a cached start, over the first", second, first, 0.2
+def job(rank, store, results):
+    """The seconds of its start, of a step, and of the emitted program's own step."""
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    (model, batch), trainers = llama(), []
+    arguments = model, torch.optim.AdamW(model.parameters()), batch, 8, "dp=2 micro-batch=4"
+    start = seconds_of(lambda: trainers.append(api.parallelize(*arguments, dtype=torch.float32)))
     trainer, feeds = trainers[0], {key: x[None] for key, x in batch.items()}
     own = {key: x.chunk(2)[trainer.data_rank] for key, x in batch.items()}
     steps = lambda: trainer.step(own), lambda: trainer._current.step(feeds)
     times = [[seconds_of(step) for step in steps] for _ in range(63)][3:]
-    yield "a step, over the emitted program's own", *map(statistics.median, zip(*times)), 1.03
-    lengths = range(64, 2049)
-    padded = [Padding(model, batch).bucket("", length, 1) for length in lengths]
-    yield "the programs for lengths from 64 to 2,048", len(set(padded)), 1, 12, ""
-    yield "the padding among their tokens", sum(padded) - sum(lengths), sum(padded), 0.2, ""
+    if rank == 0:
+        results.put((start, *map(statistics.median, zip(*times))))
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as os.environ["PIR_OPT_CACHE"]:
-        for figures in measured():
-            if dist.get_rank() == 0:
-                ratio(*figures)
-    dist.destroy_process_group()
+    results = mp.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(PIR_OPT_CACHE=folder, OMP_NUM_THREADS="1")
+        # In new processes, since a restart pays for PyTorch's first trace again.
+        for name in ("first", "second"):
+            mp.spawn(job, (f"{folder}/{name}", results), nprocs=2)
+    (first, *_), (second, step, bare) = results.get(), results.get()
+    ratio("a cached start, over the first", second, first, 0.2)
+    ratio("a step, over the emitted program's own", step, bare, 1.03)
+    lengths, padding = range(64, 2049), Padding(*llama())
+    padded = [padding.bucket("", length, 1) for length in lengths]
+    ratio("the programs for lengths from 64 to 2,048", len(set(padded)), 1, 12, "")
+    ratio("the padding among their tokens", sum(padded) - sum(lengths), sum(padded), 0.2, "")
     finish()
