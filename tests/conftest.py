@@ -1,8 +1,15 @@
 import gc
 from collections import Counter
+from uuid import uuid4
 
 import pytest
 from corpus import SHARED, case_named, need_shared
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """No test meets what another, or an earlier run, has compiled. The folder is made only if it is used."""
+    monkeypatch.setenv("PIR_OPT_CACHE", str(tmp_path_factory.getbasetemp() / f"cache-{uuid4()}"))
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ class Compiler:
         return cached(digest(self.key, self.groups), self._search)
 
     def _compile(self, shape: Shape) -> Compiled:
-        traced, began, trains = self.traced, time.monotonic(), shape.micro_batches is not None
+        traced, trains = self.traced, shape.micro_batches is not None
         layout, sizes = self.layout._replace(micro_batch=shape.micro_batch), dict(shape.sizes)
         rows = layout.dp * layout.micro_batch
         batch = dict(self.example) | {
@@ -204,7 +204,6 @@ class Compiler:
                 raise PirError(error.message, error.position, "try another layout, or pass prove=False") from None
         estimates = replace(priced_plan(traced, layout, traced.price_of(ranks)), _model=None)
         saved, text = {one.name for one in held_by(self.model) if one.is_saved}, program_text(ranks)
-        say(f"{proof} ({time.monotonic() - began:.0f} s)")
         own = {name: tensor.detach().cpu() for name, tensor in tensors.items() if name not in saved}
         # In a step, the sum is in the loss already.
         merging = dict(traced.merging)
@@ -214,4 +213,7 @@ class Compiler:
 
     def compiled(self, shape: Shape) -> Compiled:
         warn_if_cut(self.traced, shape.micro_batches or 1)
-        return cached(digest(self.key, self.layout, shape), lambda: self._compile(shape))
+        began = time.monotonic()
+        compiled = cached(digest(self.key, self.layout, shape), lambda: self._compile(shape))
+        say(f"{compiled.proof} ({time.monotonic() - began:.0f} s)")
+        return compiled

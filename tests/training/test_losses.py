@@ -32,11 +32,6 @@ INEXACT = {
 Y = torch.tensor([1.0, 2.0, -1.0, 3.0])
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIR_OPT_CACHE", str(tmp_path / "cache"))
-
-
 class Regression(torch.nn.Module):
     def __init__(self, loss):
         super().__init__()

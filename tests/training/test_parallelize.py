@@ -16,11 +16,6 @@ transformers = pytest.importorskip("transformers")
 FIXED = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "vpp": 1, "micro-batch": 1, "sp": 0, "zero": 0, "recompute": "none"}
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIR_OPT_CACHE", str(tmp_path / "cache"))
-
-
 @pytest.fixture(autouse=True, scope="module")
 def imported_before_forking():
     model, batch = llama(layers=1)
@@ -266,7 +261,8 @@ def test_a_second_start_is_cached_unless_the_model_has_changed(capsys):
     model, batch = llama(layers=1)
     for has_changed in (True, False, True):
         assert_trains(copy.deepcopy(model), [batch])
-        assert ("compiling" in capsys.readouterr().err) == has_changed
+        printed = capsys.readouterr().err
+        assert ("compiling" in printed) == has_changed and "pir-opt: proved: " in printed
         model.model.norm.variance_epsilon = model.model.norm.variance_epsilon if has_changed else 0.5
 
 
