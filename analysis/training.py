@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -11,7 +11,7 @@ from ..dialects import pir
 from ..dialects.opdef.buffers import is_overwritten
 from ..dialects.opdef.operation import Op, producer, spec_of, users_of
 from ..dialects.pir import CombineOp
-from ..dialects.pir.module import is_variable, is_weight
+from ..dialects.pir.module import is_variable, is_weight, layout_of
 from .execution.order import read_values
 from .slots import members_of, result_slots, written_values
 
@@ -115,3 +115,8 @@ def takes_gradient(value: SSAValue) -> bool:
         elif op not in ops:
             pending += [(op, True), *((maker_of(used), False) for used in content_inputs(op))]
     return value in active_values(list(ops)) or any(is_overwritten(used) for op in ops for used in content_inputs(op))
+
+
+def batch_feeds(ops: Iterable[Op]) -> list[Op]:
+    """The program's inputs that have a first dimension."""
+    return [op for op in ops if op.definition.declares and not is_variable(op) and layout_of(op).ndim]

@@ -59,7 +59,7 @@ def export_paddle(module: ModuleOp, folder: FilePath) -> None:
 
 
 def export_torch(module: ModuleOp, folder: FilePath) -> None:
-    """Writes `program.py`, which needs only PyTorch, and `train.py`. It lowers the module if need be."""
+    """Writes `program.py`, `train.py` and their runtime, which need only PyTorch. It lowers the module if need be."""
     write_torch_folder(folder, module)
 
 

@@ -33,6 +33,7 @@ from ..transforms.dce import DCE
 from ..transforms.decompose import Decompose
 from ..transforms.dist_to_dense import DistToDense, lower
 from ..transforms.float8 import Float8
+from ..transforms.forward_only import ForwardOnly
 from ..transforms.framework.base import Pass, option
 from ..transforms.framework.driver import transform
 from ..transforms.framework.patterns import apply_patterns
@@ -40,6 +41,7 @@ from ..transforms.fuse import Fuse
 from ..transforms.fuse_attention import FuseAttention
 from ..transforms.gradient_merge import GradientMerge
 from ..transforms.inline import Inline
+from ..transforms.layout import Layout
 from ..transforms.legalize_for_paddle import LegalizeForPaddle
 from ..transforms.lower_reshard import LowerReshard
 from ..transforms.master_weights import MasterWeights
@@ -55,12 +57,16 @@ from ..transforms.print_rules import PrintRules
 from ..transforms.propagate import Propagate
 from ..transforms.prune_ranks import PruneRanks
 from ..transforms.recompute import Recompute
+from ..transforms.regather import Regather
 from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
 from ..transforms.shard import ShardByPlan
+from ..transforms.shard_layers import ShardLayers
 from ..transforms.split_context import SplitContext
 from ..transforms.split_stages import SplitStages
+from ..transforms.stack_ranks import StackRanks
 from ..transforms.tune_for_torch import TuneForTorch
+from ..transforms.unpack_weights import UnpackWeights
 from ..transforms.zero import Zero
 from .builder import Builder
 from .files import export_paddle, export_torch, load, load_arrays, parse, save, to_text
@@ -89,6 +95,7 @@ __all__ = [
     "Emitter",
     "F",
     "Float8",
+    "ForwardOnly",
     "Fuse",
     "FuseAttention",
     "GradientMerge",
@@ -96,6 +103,7 @@ __all__ = [
     "IsProduct",
     "IsView",
     "Kernel",
+    "Layout",
     "LegalizeForPaddle",
     "Link",
     "LowerReshard",
@@ -119,6 +127,7 @@ __all__ = [
     "Propagate",
     "PruneRanks",
     "Recompute",
+    "Regather",
     "RemoveUselessComm",
     "Replicate",
     "Report",
@@ -127,13 +136,16 @@ __all__ = [
     "SetShapes",
     "Shard",
     "ShardByPlan",
+    "ShardLayers",
     "Spec",
     "SplitContext",
     "SplitStages",
+    "StackRanks",
     "Tensor",
     "TensorDistAttr",
     "TrainingPlan",
     "TuneForTorch",
+    "UnpackWeights",
     "UsageError",
     "W",
     "WritesInPlace",

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from common import SHARED
 
 from pir_opt import api
-from pir_opt.formats.decoder_config import decoder_config
-from pir_opt.planning.search.from_config import Decoder
-from pir_opt.planning.search.layout import Layout, fixed_keys
-from pir_opt.planning.search.stages import pipeline_price
+from pir_opt.planning.search.pipeline import pipeline_estimate
+from pir_opt.transforms.layout.keys import ParallelLayout
 
 
 @dataclass
@@ -51,18 +49,18 @@ def plans_for(row, keys):
 
 
 def published_plan(row):
-    return plans_for(row, Layout._fields)[0]
+    return plans_for(row, ParallelLayout._fields)[0]
 
 
 def published_runs():
     for row in published_rows():
-        model = Decoder(decoder_config(config_of(row)), row["seq"], api.Cluster.load(row["gpu"]), row["global_batch"])
         plan = published_plan(row)
-        layout = Layout(**fixed_keys(plan.layout))
-        sample, runs, count = model.sample(layout), model.runs(layout), layout.micro_batches(row["global_batch"])
+        layout = ParallelLayout.of(plan.layout)
+        proxy = plan.estimator.proxy(layout)
+        settings = plan.estimator.rough.chunk_layers(layout), layout, layout.micro_batches(row["global_batch"])
 
-        def estimate(cluster, sample=sample, settings=(runs, layout, count)):
-            return pipeline_price(sample.costs(cluster), *settings, cluster)[:2]
+        def estimate(cluster, proxy=proxy, settings=settings):
+            return pipeline_estimate(proxy.costs(cluster), *settings, cluster)[:2]
 
         yield Run(
             row["id"],

@@ -39,7 +39,7 @@ def job(rank, store, results):
     start = seconds_of(lambda: trainers.append(api.parallelize(*arguments, dtype=torch.float32)))
     trainer, feeds = trainers[0], {key: x[None] for key, x in batch.items()}
     own = {key: x.chunk(2)[trainer.data_rank] for key, x in batch.items()}
-    steps = lambda: trainer.step(own), lambda: trainer._current.step(feeds)
+    steps = lambda: trainer.step(own), lambda: trainer._live.program.step(feeds)
     times = [[seconds_of(step) for step in steps] for _ in range(63)][3:]
     if rank == 0:
         results.put((start, *map(statistics.median, zip(*times))))

@@ -19,6 +19,7 @@ from .diagnostics import PirError, Position
 MARKER = ".pir-opt"
 _OUR_FILE = re.compile(
     r"rank\d+(\.startup|\.groups)?\.(pir|json)|job\.\w+\.rank\d+\.json|(train|program)\.py|__pycache__"
+    r"|pir_runtime_[0-9a-f]{8}"
 )
 
 
@@ -98,6 +99,7 @@ def write_folder(path: str | os.PathLike[str], files: Iterable[tuple[str, str]])
             new.mkdir()
             (new / MARKER).write_text("pir-opt wrote this folder, and replaces it when asked to write here again.\n")
             for name, text in files:
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(text.encode(errors="replace"))
             with _uninterrupted():
                 _swap(new, target, scratch / "old")

@@ -1,4 +1,4 @@
-"""Which part of a tensor a rank holds. The exported programs carry a copy of this file."""
+"""Which part of a tensor a rank holds. The script of a Paddle export carries a copy of this file."""
 
 from collections.abc import Sequence
 

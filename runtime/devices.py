@@ -30,12 +30,14 @@ def preset_for(device: torch.device) -> str | None:
     return next((preset for preset in PRESETS if preset in name), None)
 
 
-def cluster_of(device: torch.device) -> Cluster:
-    """With the memory and the ranks of this node."""
+def cluster_of(device: torch.device, is_dry_run: bool = False) -> Cluster:
+    """With the memory and the ranks of this node, unless that only stands in for one of the preset's."""
     name = preset_for(device)
     if name is None:
         warn("this GPU has no preset, so the estimates are an A100's", hint="give cluster= the file of pir-measure")
     preset = Cluster.load(name)
+    if is_dry_run:
+        return preset
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", preset.devices_per_node if device.type == "cuda" else 1))
     nodes = ranks if "LOCAL_WORLD_SIZE" in os.environ else preset.devices_per_node
     return replace(preset, memory=memory_of(device, ranks), devices_per_node=nodes)

@@ -19,9 +19,9 @@ import torch.nn.functional as F
 
 from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.nccl import collective_seconds
-from ..codegen.torch.embedded.collectives import Group
-from ..codegen.torch.embedded.operations.products import linear
 from ..core.replacing import write_file
+from ..torch_runtime.collectives import Communicator
+from ..torch_runtime.operations.matmuls import linear
 from .backends.processes import LOOPBACK, threads_for
 from .devices import device_of, memory_of, preset_for
 
@@ -128,13 +128,13 @@ def _host(timer: _Timer, idle: IdleStep) -> dict[str, float]:
     )
 
 
-def _group(rings: Sequence[Sequence[int]], device: torch.device) -> Group:
+def _group(rings: Sequence[Sequence[int]], device: torch.device) -> Communicator:
     handles = [dist.new_group(list(ring)) for ring in rings]
     ring, handle = next(pair for pair in zip(rings, handles) if dist.get_rank() in pair[0])
-    return Group(handle, ring, ring.index(dist.get_rank()), device, "measured")
+    return Communicator(handle, ring, ring.index(dist.get_rank()), device, "measured")
 
 
-def _link(timer: _Timer, group: Group, leaves_node: bool) -> dict[str, float]:
+def _link(timer: _Timer, group: Communicator, leaves_node: bool) -> dict[str, float]:
     """The latency and the bandwidth for which the model gives the times of the three collectives of a step."""
     ways = group.size
 
@@ -157,7 +157,7 @@ def _link(timer: _Timer, group: Group, leaves_node: bool) -> dict[str, float]:
     return {"bandwidth": received / max(seconds(elements) - small, 1e-9), "latency": hop * small / modelled}
 
 
-def _contention(timer: _Timer, group: Group) -> float:
+def _contention(timer: _Timer, group: Communicator) -> float:
     size, dtype = (8192, torch.bfloat16) if timer.is_gpu else (768, torch.float32)
     x, sent = timer.drawn(size, size, dtype=dtype), timer.drawn(1 << 25 if timer.is_gpu else 1 << 20)
 

@@ -26,7 +26,9 @@ def _main(argv: Sequence[str] | None) -> None:
     given = parser.parse_args(argv)
 
     from ..api.files import load, save
-    from ..planning.search.plans import config_at, obvious_layouts, plan, plan_table
+    from ..planning.search.explaining import obvious_layouts, plan_table
+    from ..planning.search.inputs import config_at
+    from ..planning.search.plans import plan
 
     for plugin in given.load:
         load_plugin(plugin)

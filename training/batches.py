@@ -6,23 +6,68 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core.diagnostics import PirError, require
+from ..formats.torch.python_state import left_as_it_is
 from ..formats.torch.stored import pretrained_parts
 from ..formats.torch.tracing import named_outputs
-from .team import fingerprint
+from ..torch_runtime.collectives import as_bytes
 
 Shapes = dict[str, tuple[int, ...]]
 IGNORED = -100
 _SHORTEST = 16
+_SAMPLED = 4096
 # What comes before one of these names tells the sequences of a batch apart, as in `decoder_input_ids`.
 _PER_TOKEN = re.compile(r"(.*?)(input_ids|inputs_embeds|attention_mask|labels|position_ids|token_type_ids)")
+
+
+class Request(NamedTuple):
+    """What the ranks' batches have in common, once they are padded."""
+
+    # Those of each tensor, without its rows.
+    sizes: tuple[tuple[str, tuple[int, ...]], ...]
+    # The rows on the rank that has the fewest, and on the one that has the most.
+    fewest: int
+    rows: int
+    trains: bool
+
+
+class Cutting(NamedTuple):
+    """How a rank's rows may be cut into micro-batches."""
+
+    micro_batch: int
+    usual_rows: int
+    # Whether rows with ignored labels may be added, and whether the model needs all rows at once.
+    pads: bool
+    stays_whole: bool
+
+    def cut(self, request: Request) -> tuple[int, int]:
+        """The rows of a micro-batch, and how many there are."""
+        rows = request.rows
+        if self.pads:
+            if request.trains:
+                rows = max(rows, self.usual_rows)
+            return self.micro_batch, math.ceil(rows / self.micro_batch)
+        if request.fewest != rows:
+            hint = "give all ranks equally many rows, as with drop_last=True"
+            raise PirError("the ranks differ in their rows, and rows of padding would change this loss", hint=hint)
+        if self.stays_whole or rows <= self.micro_batch:
+            return rows, 1
+        size = math.gcd(rows, self.micro_batch)
+        return size, rows // size
+
+
+def fingerprint(x: Tensor) -> int:
+    """Of a sample of its elements."""
+    flat = x.detach().flatten()
+    return zlib.crc32(as_bytes(flat[:: len(flat) // _SAMPLED + 1].cpu()).numpy().data)
 
 
 @contextmanager
@@ -48,6 +93,9 @@ class Padding:
 
     def __init__(self, model: Any, example: Mapping[str, Any]) -> None:
         self.example = example
+        # The sequences that may be padded, and whether rows may be added, as `exact_kinds` has found.
+        self.exact: Collection[str] = ()
+        self.pads_rows = False
         self.tensors = {key: x for key, x in example.items() if torch.is_tensor(x)}
         parts = [part for _, part in pretrained_parts(model)]
         configs = [part.config.get_text_config() for part in parts]
@@ -105,11 +153,16 @@ class Padding:
         """Empty where the model does not take these shapes, as when it joins two sequences along the rows."""
         device = next(model.parameters()).device
         try:
-            with torch.no_grad(), in_modes(dict.fromkeys(model.modules(), False)):
+            with (
+                torch.no_grad(),
+                left_as_it_is(model),
+                torch.random.fork_rng([]),
+                in_modes(dict.fromkeys(model.modules(), False)),
+            ):
                 result = model(**{**self.example, **{key: x.to(device) for key, x in tensors.items()}})
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return {}
-        return {name: float(x) for name, x in named_outputs(result, None).items() if x.numel() == 1}
+        return {name: float(x) for name, x in named_outputs(result, "scalars").items() if x.numel() == 1}
 
     def exact_kinds(self, model: Any) -> tuple[list[str], bool]:
         """The sequences that may be padded, and whether rows with ignored labels may be added.
@@ -119,7 +172,7 @@ class Padding:
         """
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         has_labels = any(key.endswith("labels") and not x.is_floating_point() for key, x in self.tensors.items())
-        is_empty = any(x.is_meta for x in (*model.parameters(), *self.tensors.values()))
+        is_empty = any(x.is_meta or hasattr(x, "device_mesh") for x in (*model.parameters(), *self.tensors.values()))
         is_known = has_labels and any(part is inner for _, part in pretrained_parts(model))
         if is_known and (is_empty or (inner.can_generate() and not self.is_pair)):
             marks = [module.is_causal for module in inner.modules() if hasattr(module, "is_causal")]
@@ -175,10 +228,10 @@ class Padding:
             start += x.ndim or 1
         return smallest, largest
 
-    def common_shapes(self, least: Shapes, most: Shapes, exact: Collection[str], multiple: int) -> Shapes:
+    def common_shapes(self, least: Shapes, most: Shapes, multiple: int) -> Shapes:
         """Without their rows."""
         shapes = {key: shape[1:] for key, shape in most.items()}
-        padded = {key: name for name in exact for key in self.sequences[name]}
+        padded = {key: name for name in self.exact for key in self.sequences[name]}
         for key, shape in shapes.items():
             skipped = 2 if key in padded else 1
             if least[key][skipped:] != most[key][skipped:]:
@@ -191,6 +244,32 @@ class Padding:
                 require(len(lengths) == 1, f"{' and '.join(self.sequences[padded[key]])} differ in their lengths")
                 shapes[key] = (self.bucket(padded[key], shape[0], multiple), *shape[1:])
         return shapes
+
+    def _request(self, least: Shapes, most: Shapes, multiple: int, trains: bool) -> Request:
+        fewest, rows = (next((shape[0] for shape in shapes.values() if shape), 0) for shapes in (least, most))
+        require(rows, "the batch has no rows")
+        return Request(tuple(self.common_shapes(least, most, multiple).items()), fewest, rows, trains)
+
+    def request(self, least: Sequence[float], most: Sequence[float], multiple: int, trains: bool) -> Request:
+        """From the least and the largest of the ranks' `sizes_of`."""
+        return self._request(*self.shapes_from([*map(int, least)], [*map(int, most)]), multiple, trains)
+
+    def example_request(self, multiple: int) -> Request:
+        require(any(x.ndim for x in self.tensors.values()), "the example has no tensor with rows")
+        own = {key: tuple(x.shape) for key, x in self.tensors.items()}
+        return self._request(own, own, multiple, trains=True)
+
+    def blank_batch(self, request: Request) -> dict[str, Any]:
+        """For a trace."""
+        batch = dict(self.example)
+        for key, sizes in request.sizes:
+            if self.tensors[key].ndim:
+                batch[key] = torch.empty(request.rows, *sizes, dtype=self.tensors[key].dtype, device="meta")
+        return batch
+
+    def padded_sequences(self) -> list[list[str]]:
+        """The keys of each."""
+        return [self.sequences[name] for name in self.exact]
 
 
 class OwnRows:

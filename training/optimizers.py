@@ -4,124 +4,185 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..core.diagnostics import PirError, require
 from ..dialects.opdef.operation import Op
 from ..dialects.pir.module import is_weight, name_of
 from ..transforms.optimizer import Optimizer
-from ..transforms.optimizer.update import Group
+from ..transforms.optimizer.update import ParamGroup
 
-_OFF = ("maximize", "dampening", "differentiable")
+# PyTorch's keys for the state that has a weight's shape, by ours.
+STATE_KEYS = {
+    "moment1": "exp_avg",
+    "moment2": "exp_avg_sq",
+    "moment2_max": "max_exp_avg_sq",
+    "velocity": "momentum_buffer",
+}
+_UNSUPPORTED = ("maximize", "dampening", "differentiable")
 
 
-def owner_of(name: str) -> str:
-    """A packed weight is declared in parts, `<name>:<start>`."""
-    return name.partition(":")[0]
-
-
-def _group(optimizer: Any, options: Mapping[str, Any], number: int) -> Group:
-    kind = type(optimizer)
-    for name in (name for name in _OFF if options.get(name)):
-        raise PirError(f"{kind.__name__}'s option {name}={options[name]} is not supported")
-    group = Group(
-        "sgd", 0.0, weight_decay=float(options.get("weight_decay", 0)), rate_variable=f"learning_rate_{number}"
+def _muon_group(group: ParamGroup, options: Mapping[str, Any]) -> ParamGroup:
+    adjustment = options["adjust_lr_fn"]
+    require(adjustment in (None, "original", "match_rms_adamw"), f"Muon's adjust_lr_fn={adjustment} is not supported")
+    iteration = {
+        "steps": options["ns_steps"],
+        "coefficients": tuple(options["ns_coefficients"]),
+        "epsilon": options["eps"],
+    }
+    return group._replace(
+        kind="muon",
+        momentum=float(options["momentum"]),
+        nesterov=options["nesterov"],
+        matches_adamw=adjustment == "match_rms_adamw",
+        iteration=tuple(iteration.items()),
     )
+
+
+def _group(optimizer: Any, options: Mapping[str, Any], number: int) -> ParamGroup:
+    kind = type(optimizer)
+    for name in _UNSUPPORTED:
+        if options.get(name):
+            raise PirError(f"{kind.__name__}'s option {name}={options[name]} is not supported")
+    decay = float(options.get("weight_decay", 0))
+    group = ParamGroup("sgd", 0.0, weight_decay=decay, rate_variable=f"learning_rate_{number}")
     if kind is torch.optim.SGD:
-        momentum = float(options["momentum"])
-        return group._replace(kind="momentum" if momentum else "sgd", momentum=momentum, nesterov=options["nesterov"])
+        if options["momentum"]:
+            return group._replace(kind="momentum", momentum=float(options["momentum"]), nesterov=options["nesterov"])
+        return group
     if kind in (torch.optim.Adam, torch.optim.AdamW):
-        name, (beta1, beta2) = "adamw" if options["decoupled_weight_decay"] else "adam", map(float, options["betas"])
-        return group._replace(kind=name, beta1=beta1, beta2=beta2, epsilon=options["eps"], amsgrad=options["amsgrad"])
-    if kind is torch.optim.Muon:
-        adjustment = options["adjust_lr_fn"]
-        require(
-            adjustment in (None, "original", "match_rms_adamw"), f"Muon's adjust_lr_fn={adjustment} is not supported"
+        beta1, beta2 = map(float, options["betas"])
+        group = group._replace(
+            kind="adam", beta1=beta1, beta2=beta2, epsilon=options["eps"], amsgrad=options["amsgrad"]
         )
-        iteration = {
-            "steps": options["ns_steps"],
-            "coefficients": tuple(options["ns_coefficients"]),
-            "epsilon": options["eps"],
-        }
-        group = group._replace(kind="muon", momentum=float(options["momentum"]), nesterov=options["nesterov"])
-        return group._replace(matches_adamw=adjustment == "match_rms_adamw", iteration=tuple(iteration.items()))
+        if options["decoupled_weight_decay"]:
+            return group._replace(kind="adamw")
+        return group
+    if kind is torch.optim.Muon:
+        return _muon_group(group, options)
     hint = "use torch.optim's SGD, Adam, AdamW or Muon"
     raise PirError(f"the optimizer {kind.__module__}.{kind.__name__} is not supported", hint=hint)
 
 
-def momentum_of(options: Mapping[str, Any]) -> float:
-    return float(options["betas"][0] if "betas" in options else options["momentum"])
+def _momentum(group: ParamGroup) -> float:
+    if group.kind in ("adam", "adamw"):
+        return group.beta1
+    return group.momentum
+
+
+def _refuse_hooks(optimizer: Any) -> None:
+    """The gradients exist only inside the step."""
+    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks):
+        for hook in hooks.values():
+            name = getattr(hook, "__name__", type(hook).__name__)
+            hint = "the weights are always current, so change them before or after trainer.step"
+            raise PirError(f"the optimizer's step hook '{name}' cannot run inside a compiled step", hint=hint)
 
 
 class Optimizers:
-    """The user's optimizers. Their rates are read at each step, and so is a momentum that a schedule cycles."""
+    """The user's optimizers. A rate is an input of the step, and so is a momentum or a decay once it has changed."""
 
-    def __init__(self, model: Any, given: Any) -> None:
-        self.optimizers: Sequence[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        self.names = {id(weight): name for name, weight in model.named_parameters()}
+    def __init__(self, model: torch.nn.Module, given: Any) -> None:
+        self.model = model
+        self.optimizers: Sequence[Any] = [given]
+        if isinstance(given, list | tuple):
+            self.optimizers = list(given)
         for optimizer in self.optimizers:
             require(
                 isinstance(optimizer, torch.optim.Optimizer),
                 f"{type(optimizer).__name__} is no optimizer of torch.optim",
             )
-            require(not optimizer.state, "the optimizer has taken steps already, and its state would be lost")
-        self.cycled = {number for number, options in enumerate(self.options()) if "max_momentum" in options}
-        self.first = self._settings()
-        self.members = [self._names(options) for options in self.options()]
-        every = [name for names in self.members for name in names]
-        require(every, "the optimizer has no weight that requires a gradient")
-        require(len(every) == len(set(every)), "two groups of the optimizers hold the same weight")
+        # The numbers of the groups whose momentum, and whose decay, follows a schedule.
+        self._momenta = {number for number, options in enumerate(self._options()) if "max_momentum" in options}
+        self._decays: set[int] = set()
+        self.settings = self._read_settings()
+        self._seen: Any = None
+        self.groups: dict[str, ParamGroup] = {}
+        self.look()
 
-    def options(self) -> list[dict[str, Any]]:
+    def _options(self) -> list[dict[str, Any]]:
         return [options for optimizer in self.optimizers for options in optimizer.param_groups]
 
-    def _names(self, options: Mapping[str, Any]) -> list[str]:
-        require(
-            all(id(weight) in self.names for weight in options["params"]),
-            "the optimizer holds a weight that the model lacks",
-        )
-        return [self.names[id(weight)] for weight in options["params"] if weight.requires_grad]
-
-    def _settings(self) -> list[Group]:
+    def _read_settings(self) -> list[ParamGroup]:
         owned = ((optimizer, options) for optimizer in self.optimizers for options in optimizer.param_groups)
         return [_group(*pair, number) for number, pair in enumerate(owned)]
 
-    def check(self) -> None:
-        """Notes the momenta that have changed, and refuses any other change."""
-        now = self._settings()
-        require(len(now) == len(self.first), "the optimizer has got another group since it was parallelized")
-        if list(map(self._names, self.options())) != self.members:
-            hint = "copy_to the model, and call parallelize again"
-            raise PirError("a weight has been frozen, unfrozen or added since it was parallelized", hint=hint)
-        for number, (old, new) in enumerate(zip(self.first, now)):
-            for name in (name for name, before, after in zip(Group._fields, old, new) if before != after):
-                if name not in ("momentum", "beta1") or new.kind == "muon":
-                    raise PirError(
-                        f"{name} has changed in group {number} of the optimizer, but only its rate and momentum may"
-                    )
-                self.cycled.add(number)
+    def _compiled(self, number: int) -> ParamGroup:
+        """The group without the numbers that are inputs."""
+        group = self.settings[number]
+        if number in self._momenta and group.kind in ("adam", "adamw"):
+            group = group._replace(beta1=0.9, momentum_variable=f"learning_rate_momentum_{number}")
+        elif number in self._momenta and group.kind == "momentum" and not group.nesterov:
+            group = group._replace(momentum=0.9, momentum_variable=f"learning_rate_momentum_{number}")
+        if number in self._decays:
+            group = group._replace(weight_decay=0.0, decay_variable=f"learning_rate_decay_{number}")
+        return group
 
-    def groups(self) -> dict[str, Group]:
-        return {
-            name: group._replace(
-                momentum_variable=f"learning_rate_momentum_{number}" if number in self.cycled else None
-            )
-            for number, (group, names) in enumerate(zip(self.first, self.members))
-            for name in names
-        }
+    def _structure(self) -> Any:
+        return [(self._compiled(number), *map(id, options["params"])) for number, options in enumerate(self._options())]
 
-    def numbers(self) -> dict[str, float]:
+    def is_current(self) -> bool:
+        """Reads this step's settings, and says whether the last `look` still holds. It does not see a frozen weight."""
+        for optimizer in self.optimizers:
+            _refuse_hooks(optimizer)
+        before, self.settings = self.settings, self._read_settings()
+        for number, (old, new) in enumerate(zip(before, self.settings)):
+            if _momentum(old) != _momentum(new):
+                self._momenta.add(number)
+            if old.weight_decay != new.weight_decay:
+                self._decays.add(number)
+        return self._structure() == self._seen
+
+    def look(self) -> None:
+        """Sets `groups`, by the names of the trained weights."""
+        self.is_current()
+        names = {id(weight): name for name, weight in self.model.named_parameters()}
+        groups: dict[str, ParamGroup] = {}
+        self._owners: dict[int, tuple[Any, int]] = {}
+        owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        for number, options in enumerate(self._options()):
+            for weight in options["params"]:
+                require(id(weight) in names, "the optimizer holds a weight that the model lacks")
+                require(id(weight) not in self._owners, "two groups of the optimizers hold the same weight")
+                self._owners[id(weight)] = (owners[number], number)
+                if weight.requires_grad:
+                    groups[names[id(weight)]] = self._compiled(number)
+        require(groups, "the optimizer has no weight that requires a gradient")
+        self.groups = groups
+        self.key = repr(groups)
+        self._seen = self._structure()
+
+    def holds(self, weight: torch.Tensor) -> bool:
+        return id(weight) in self._owners
+
+    def state_of(self, weight: torch.Tensor) -> dict[str, Any]:
+        return self._owners[id(weight)][0].state[weight]
+
+    def number_of(self, weight: torch.Tensor) -> int:
+        """That of its group."""
+        return self._owners[id(weight)][1]
+
+    def state_values(self) -> list[Any]:
+        states = chain.from_iterable(optimizer.state.values() for optimizer in self.optimizers)
+        return list(chain.from_iterable(map(dict.values, states)))
+
+    def inputs(self) -> dict[str, float]:
         """For this step, by their variables."""
-        options = self.options()
-        rates = {group.rate_variable: float(own["lr"]) for group, own in zip(self.first, options)}
-        return rates | {f"learning_rate_momentum_{number}": momentum_of(options[number]) for number in self.cycled}
+        numbers: dict[str, float] = {}
+        for number, (group, options) in enumerate(zip(self.settings, self._options())):
+            numbers[group.rate_variable] = float(options["lr"])
+            numbers[f"learning_rate_momentum_{number}"] = _momentum(group)
+            numbers[f"learning_rate_decay_{number}"] = group.weight_decay
+        return numbers
 
-    def cycled_betas(self) -> dict[str, float]:
-        """By the names of the weights."""
-        options = self.options()
-        return {name: momentum_of(options[n]) for n in self.cycled if "betas" in options[n] for name in self.members[n]}
+    @property
+    def cycles_momentum(self) -> bool:
+        return bool(self._momenta)
 
     def note_step(self) -> None:
         # Schedulers look at this to warn of the order of calls.
@@ -129,13 +190,21 @@ class Optimizers:
             optimizer._opt_called = True
 
     def scheduled(self) -> list[dict[str, Any]]:
-        """What a checkpoint keeps."""
-        keys = [("lr", "betas", "momentum") if number in self.cycled else ("lr",) for number in range(len(self.first))]
-        return [{key: options[key] for key in own if key in options} for own, options in zip(keys, self.options())]
+        """What a checkpoint keeps of each group."""
+        found: list[dict[str, Any]] = []
+        for number, options in enumerate(self._options()):
+            found.append({"lr": float(options["lr"])})
+            if number in self._momenta and "betas" in options:
+                found[-1]["betas"] = tuple(map(float, options["betas"]))
+            elif number in self._momenta:
+                found[-1]["momentum"] = float(options["momentum"])
+            if number in self._decays:
+                found[-1]["weight_decay"] = float(options["weight_decay"])
+        return found
 
     def restore(self, scheduled: Sequence[Mapping[str, Any]]) -> None:
-        require(len(scheduled) == len(self.first), "the checkpoint is of an optimizer with other groups")
-        for options, saved in zip(self.options(), scheduled):
+        require(len(scheduled) == len(self._options()), "the checkpoint is of an optimizer with other groups")
+        for options, saved in zip(self._options(), scheduled):
             options.update(saved)
 
 
@@ -143,8 +212,11 @@ class Optimizers:
 class GroupedOptimizer(Optimizer):
     """With a given group for each trained weight."""
 
-    given: Mapping[str, Group] = field(default_factory=dict)
+    given: Mapping[str, ParamGroup] = field(default_factory=dict)
 
-    def groups(self, ops: Sequence[Op]) -> dict[str, Group]:
-        names = (name_of(op) for op in ops if is_weight(op))
-        return {name: self.given[owner_of(name)] for name in names if owner_of(name) in self.given}
+    def groups(self, ops: Sequence[Op]) -> dict[str, ParamGroup]:
+        found: dict[str, ParamGroup] = {}
+        for name in (name_of(op) for op in ops if is_weight(op) and op.flag("trainable")):
+            # A packed weight may be declared in parts, `<name>:<start>`.
+            found[name] = self.given.get(name) or self.given[name.rpartition(":")[0]]
+        return found

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ..dialects.opdef.buffers import is_overwritten
 from ..dialects.opdef.calls import constant_of
@@ -13,7 +13,7 @@ from . import remove_useless_comm
 from .dce import remove_unused_ops
 from .framework.base import Pass
 from .framework.hazards import drops_stop_gradient, may_change, replace_by_operand
-from .framework.patterns import rewrite_block
+from .framework.patterns import rewrite_block, typed_pattern
 from .optimize_collectives.patterns import FOLDS
 
 
@@ -34,7 +34,7 @@ def _may_bypass(inner: Op, op: Op, rewriter: PatternRewriter) -> bool:
 class FoldTransposes(RewritePattern):
     """Makes two transposes in a row one."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: TransposeOp, rewriter: PatternRewriter, /) -> None:
         inner = op.x.owner
         if isinstance(inner, TransposeOp) and _may_bypass(inner, op, rewriter):
@@ -44,7 +44,7 @@ class FoldTransposes(RewritePattern):
 class FoldReshapes(RewritePattern):
     """Makes two reshapes in a row one."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         inner, result = op.x.owner, spec_of(op.out)
         # In a shape, Paddle reads 0 as "copy the size".
@@ -55,7 +55,7 @@ class FoldReshapes(RewritePattern):
 class RemoveIdentityOp(RewritePattern):
     """Removes a reshape, transpose or scale that changes nothing."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshapeOp | TransposeOp | ScaleOp, rewriter: PatternRewriter, /) -> None:
         spec = spec_of(op.x)
         if isinstance(op, ScaleOp):

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ..analysis.sharding.reshard_plan import plan_reshard
 from ..core.diagnostics import PirError
@@ -10,14 +10,14 @@ from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import spec_of
 from ..dialects.pir.module import all_blocks
 from .framework.base import Pass
-from .framework.patterns import LoweringRewriter, rewrite_block
+from .framework.patterns import LoweringRewriter, rewrite_block, typed_pattern
 from .partition import partition
 
 
 class ExpandReshard(RewritePattern):
     """Replaces a `dist.reshard` by the steps that bring the busiest rank the fewest bytes."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         b, value, target = Emitter(), op.x, spec_of(op.out)
         if spec_of(value).dist is None:

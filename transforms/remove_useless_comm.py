@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ..analysis.execution.communication import group_size, rings_of
 from ..dialects.opdef.operation import Op
@@ -10,7 +10,7 @@ from ..dialects.pd_op import AllGatherOp, CAllgatherOp, CastOp, ShareDataInplace
 from ..dialects.pir.module import all_blocks, program_of
 from .framework.base import Pass
 from .framework.hazards import replace_by_operand
-from .framework.patterns import DefinitionPattern, LoweringRewriter, rewrite_block
+from .framework.patterns import DefinitionPattern, LoweringRewriter, rewrite_block, typed_pattern
 
 
 def _has_one_rank(op: Op) -> bool:
@@ -21,7 +21,7 @@ def _has_one_rank(op: Op) -> bool:
 class RemoveAllGather(RewritePattern):
     """Removes an all-gather among one rank."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: AllGatherOp | CAllgatherOp, rewriter: PatternRewriter, /) -> None:
         if _has_one_rank(op):
             replace_by_operand(op, rewriter)
@@ -41,7 +41,7 @@ class RemoveCollectiveOfOne(DefinitionPattern):
 class RemoveIdentityCast(RewritePattern):
     """Removes a cast to the dtype that the operand has."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
         replace_by_operand(op, rewriter)
 
@@ -49,7 +49,7 @@ class RemoveIdentityCast(RewritePattern):
 class RemoveShareData(RewritePattern):
     """Removes a `share_data_` of a value that nothing else uses."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ShareDataInplaceOp, rewriter: PatternRewriter, /) -> None:
         if op.x.has_one_use():
             replace_by_operand(op, rewriter)

@@ -9,10 +9,10 @@ from ..analysis.sharding.cuts import balanced_cuts, spine_of
 from ..analysis.sharding.meshes import tensor_inputs
 from ..analysis.sharding.stages import stage_at
 from ..analysis.slots import operand_places, result_slots, written_values
-from ..analysis.training import maker_of, users_of_op
+from ..analysis.training import maker_of, readers_of, users_of_op
 from ..core.diagnostics import PirError, counted
 from ..dialects.dist.mesh import MAX_RANKS, Mesh
-from ..dialects.dist.placement import OpDistAttr, TensorDistAttr
+from ..dialects.dist.placement import REPLICATE, OpDistAttr, Shard, TensorDistAttr
 from ..dialects.opdef.buffers import is_overwritten
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
@@ -236,6 +236,32 @@ def assign_stages(
     set_body(block, ops)
 
 
+def _scatter_between_stages(block: Block, axis: int) -> None:
+    """Each rank sends a part of the sequence, since the network is slower than gathering it again inside a node."""
+    editor = Editor(block)
+    for op in editor.ops:
+        if op.role != "forward" or not op.operand_values or op.definition.has_lists or len(op.results) != 1:
+            continue
+        value = op.results[0]
+        spec = spec_of(value)
+        if not spec or not spec.dist or spec.ndim < 3 or is_overwritten(value):
+            continue
+        if spec.dist.placements[axis] is not REPLICATE:
+            continue
+        scattered = spec.dist.with_axis(axis, Shard(1))
+        receivers: dict[Mesh, list[Op]] = {}
+        for reader in sorted(readers_of(value), key=editor.position.__getitem__):
+            if editor.meshes[reader] is not spec.dist.mesh:
+                receivers.setdefault(editor.meshes[reader], []).append(reader)
+        for mesh, readers in receivers.items():
+            sent = editor.after(op).raw("dist.reshard", [value], [spec.with_dist(scattered)])
+            b = editor.before(readers[0], struct_name=None, fwd_recompute_id=None)
+            arrived = b.raw("dist.reshard", sent.results, [spec.with_dist(TensorDistAttr(mesh, scattered.placements))])
+            whole = b.raw("dist.reshard", arrived.results, [spec.with_dist(TensorDistAttr(mesh, spec.dist.placements))])
+            redirect(value, whole.results[0], readers.__contains__)
+    editor.finish()
+
+
 @dataclass(frozen=True)
 class SplitStages(Pass):
     """Cuts a program on one mesh, or for one device, into pipeline stages of equal FLOPs, at narrow places.
@@ -251,6 +277,7 @@ class SplitStages(Pass):
     chunks: int = option(1, "how many runs of layers each stage gets, for the interleaved schedule")
     layers: str | None = option(None, "the repeated layers of each run, as in 7,8,8,7, in place of equal FLOPs")
     v_shape: bool = option(False, "deal every second round out backwards, for the schedule zero-bubble-v")
+    scatter: str | None = option(None, "a mesh axis whose ranks each send only a part of a tensor that they all hold")
 
     def __post_init__(self) -> None:
         self.check(self.stages > 0 and self.chunks > 0, "stages and chunks start at 1")
@@ -276,3 +303,5 @@ class SplitStages(Pass):
             raise PirError("layers= needs a forward program", op, "run --split-stages before --backward")
         stages = [meshes[0].shifted(stage * width) for stage in range(self.stages)]
         assign_stages(block, stages, self.chunks, runs, self.v_shape)
+        if self.scatter in meshes[0].names:
+            _scatter_between_stages(block, meshes[0].names.index(self.scatter))

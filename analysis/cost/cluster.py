@@ -116,6 +116,7 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
     file = TomlFile(path)
     top = file.table(file.data, "", ("preset", *_TABLES))
     with file.at("preset"):
+        require(any(top.values()), "the cluster file is empty")
         preset = str(top.get("preset", "a100")).lower()
         require(preset in PRESETS, f"the presets are {', '.join(PRESETS)}")
     base = PRESETS[preset]

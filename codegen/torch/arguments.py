@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -18,22 +17,25 @@ from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp
 from ...dialects.pir.module import specs_in
 from ...kernels.dtypes import numpy_dtype
 from .buffers import Buffers
-from .homes import Homes
-from .library import functions
-from .literals import Code, dtype_literal, literal
+from .library import signature_of
+from .persistent import PersistentBuffers
+from .statements import Outers
+from .syntax import Code, Number, call, code, dtype_literal, inlined, literal, text
 from .tables import Tables
-from .values import Values
+
+# Every type of float holds numbers up to this size, if not exactly.
+_FITS_EVERY_FLOAT = 6e4
 
 
 class Context(Protocol):
     """What the writer of a job knows."""
 
-    values: Values
-    homes: Homes
+    outers: Outers
+    persistent: PersistentBuffers
     buffers: Buffers
     tables: Tables
 
-    def name(self, value: SSAValue) -> Any: ...
+    def code_for(self, value: SSAValue) -> Any: ...
 
     def offset(self, offset: Offset) -> Code: ...
 
@@ -41,117 +43,154 @@ class Context(Protocol):
 
     def is_spent(self, op: Op, value: SSAValue) -> bool: ...
 
-    def random_id(self, op: Op) -> Code: ...
+    def random_id(self, op: Op) -> Number: ...
 
 
 def number_in(value: SSAValue) -> Any:
-    """The one number that fills a constant."""
+    """The one number that fills a constant, or None."""
     op = producer(value)
     if isinstance(op, FullOp):
         return call_of(op).value
-    number = call_of(op).arguments["value"] if isinstance(op, FullLikeOp) and spec_of(value).is_static else NotConstant
-    return None if number is NotConstant else number
+    if isinstance(op, FullLikeOp) and spec_of(value).is_static and call_of(op).arguments["value"] is not NotConstant:
+        return call_of(op).value
+    return None
 
 
 def as_element(number: Any, spec: Spec) -> Any:
     """Paddle converts a setting to the tensor's dtype before it computes, and PyTorch refuses one that overflows."""
-    if not isinstance(number, int | float) or spec.dtype in ("float64", "complex64", "complex128"):
+    if isinstance(number, Code) or not isinstance(number, int | float):
         return number
-    if spec.is_float:
+    if spec.dtype in ("float64", "complex64", "complex128"):
+        return number
+    if spec.dtype == "bool":
+        return bool(number)
+    if not spec.is_float:
+        bounds = np.iinfo(numpy_dtype(spec.dtype))
+        return int(min(max(number, bounds.min), bounds.max))
+    if abs(number) > _FITS_EVERY_FLOAT:
         with np.errstate(over="ignore"):
-            return float(np.array(float(number)).astype(numpy_dtype(spec.dtype))) if abs(number) > 6e4 else number
-    high = (1 << 8 * spec.itemsize - spec.dtype.startswith("int")) - 1
-    return bool(number) if spec.dtype == "bool" else int(min(max(number, -high - 1), high))
+            return float(np.array(float(number)).astype(numpy_dtype(spec.dtype)))
+    return number
 
 
 class Arguments:
-    """`a["x"]` is the expression for an operand, a setting or an attribute, so a template can be formatted with it.
+    """`a["x"]` is an operand, a setting or an attribute: plain data, with `Code` for what is known only at run time.
 
     Besides those, `shape` and `dtype` are the first result's, `dtypes` all results', `wanted` says which are not null,
-    `device` is the rank's, and `random` is the op's generator.
+    `device` is the rank's, `compiled` its compiler, and `random` is the op's generator.
     """
 
     def __init__(self, op: Op, context: Context) -> None:
-        self.op, self.c, self.context = op, call_of(op), context
+        self.op = op
+        self.c = call_of(op)
+        self.context = context
         self.out: Spec = next(filter(None, specs_in(op.results)), None) or Spec((), "float32")
 
-    def __getitem__(self, name: str) -> str:
-        return literal(self.value(name))
+    def code(self, template: str, **more: object) -> Code:
+        """The template's fields are the op's arguments, or among `more`."""
+        return code(template, self, **more)
 
-    def value(self, name: str) -> Any:
-        """As plain data, in which expressions are `Code`."""
-        definition, kinds = self.op.definition, specs_in(self.op.results)
-        if name in ("shape", "dtype"):
-            return self.out.shape if name == "shape" else dtype_literal(self.out.dtype)
-        if name in ("wanted", "dtypes"):
-            return [kind is not None if name == "wanted" else kind and dtype_literal(kind.dtype) for kind in kinds]
-        if name == "device":
-            return self.context.values.outer("rank.device", "device")
-        if name == "compiled":
-            return Code("rank.compiled")
-        if name == "random":
-            return self._generator()
+    def __getitem__(self, name: str) -> Any:
+        match name:
+            case "shape":
+                return self.out.shape
+            case "dtype":
+                return dtype_literal(self.out.dtype)
+            case "dtypes":
+                return [spec and dtype_literal(spec.dtype) for spec in specs_in(self.op.results)]
+            case "wanted":
+                return [spec is not None for spec in specs_in(self.op.results)]
+            case "device":
+                return self.context.outers.of(text("rank.device"), "device")
+            case "compiled":
+                return text("rank.compiled")
+            case "random":
+                return self._generator()
+        definition = self.op.definition
         if name not in definition.operand_index:
             return self.resolved(self.c.arguments[name])
-        operand, port = self.op.operand(name), definition.operands[definition.operand_index[name]]
-        if operand is None or not port.is_setting:
-            return operand and self.context.name(operand)
+        operand = self.op.operand(name)
+        if operand is None:
+            return None
+        port = definition.operands[definition.operand_index[name]]
+        if not port.is_setting:
+            return self.context.code_for(operand)
         if self.c.arguments[name] is not NotConstant:
             return self.c.arguments[name]
-        if isinstance(maker := producer(operand), FullIntArrayOp):
+        return self._read_on_host(operand, port.mark)
+
+    def _read_on_host(self, setting: SSAValue, mark: str | None) -> Any:
+        if isinstance(maker := producer(setting), FullIntArrayOp):
             return self.resolved(maker.attr("value"))
-        tensors = self.context.name(operand)
-        if port.mark != "ints":
-            return Code(f"{tensors}.item()" if port.mark == "float" else f"int({tensors})")
-        return Code(
-            f"[n for part in {literal(tensors if is_list(operand) else [tensors])} for n in part.flatten().tolist()]"
-        )
+        tensors = self.context.code_for(setting)
+        if mark == "float":
+            return code("{x}.item()", x=tensors)
+        if mark != "ints":
+            return call("int", tensors)
+        if not is_list(setting):
+            tensors = [tensors]
+        return code("[n for part in {parts} for n in part.flatten().tolist()]", parts=tensors)
 
     def resolved(self, value: Any) -> Any:
+        """With the code for the running rank's value in the place of each `Offset`."""
         if isinstance(value, tuple):
             return tuple(map(self.resolved, value))
-        return self.context.offset(value) if isinstance(value, Offset) else value
+        if isinstance(value, Offset):
+            return self.context.offset(value)
+        return value
 
-    def element(self, name: str) -> str:
-        return literal(as_element(self.value(name), self.out))
+    def element(self, name: str) -> Any:
+        return as_element(self[name], self.out)
 
     def may_overwrite(self, name: str) -> bool:
         operand = self.op.operand(name)
         return operand is not None and spec_of(operand) is self.out and self.context.may_overwrite(self.op, operand)
 
-    def constant(self, elements: Sequence[Any], shape: Sequence[int] | None = None) -> str:
+    def constant(self, elements: Sequence[Any], shape: Sequence[int] | None = None) -> Code:
         """A tensor of the result's type. It is made once, since a copy from the host would make the step wait."""
-        entry = self.context.values.inlined(literal(self.resolved(tuple(elements))))
-        spec = self.out if shape is None else self.out.with_shape(list(shape))
-        name = self.context.tables.constant(entry, spec)
-        return self.context.values.outer(f"rank.constants[{name}]", "constant", spec) + ".clone()"
+        spec = self.out
+        if shape is not None:
+            spec = spec.with_shape(list(shape))
+        number = self.context.tables.constant(inlined(literal(self.resolved(tuple(elements)))), spec)
+        constant = self.context.outers.of(code("rank.constants[{number}]", number=number), "constant", spec)
+        return code("{constant}.clone()", constant=constant)
 
-    def call(self, name: str, **given: object) -> str:
-        """Of the embedded function. Its parameters are named as the op's, or given, or among the names above."""
-        signature, ports = functions()[name].args, self.op.definition.operand_index
-        defaults = dict(zip([p.arg for p in signature.args][::-1], map(ast.literal_eval, signature.defaults[::-1])))
-        texts, is_positional, known = list[str](), True, {**self.c.arguments, **given}
-        for parameter in (parameter.arg for parameter in signature.args):
-            if parameter in defaults and known.get(parameter, defaults[parameter]) == defaults[parameter]:
-                is_positional = False
+    def call(self, function: str, **given: object) -> Code:
+        """Calls one of the runtime's operations, whose parameters are named as the op's arguments or are `given`."""
+        signature = signature_of(function)
+        known = {**self.c.arguments, **given}
+        tensors = {port.name for port in self.op.definition.operands if not port.is_setting}
+        positional: list[object] = []
+        named: dict[str, object] = {}
+        for index, name in enumerate(signature.parameters):
+            if name in signature.defaults and known.get(name, signature.defaults[name]) == signature.defaults[name]:
                 continue
-            if parameter == "reuse":
-                value = self.may_overwrite(signature.args[0].arg)
+            if name in given:
+                value = given[name]
+            elif name == "reuse":
+                value = self.may_overwrite(signature.parameters[0])
             else:
-                value = given[parameter] if parameter in given else self.value(parameter)
-            is_tensor = parameter in ports and not self.op.definition.operands[ports[parameter]].is_setting
-            is_positional = is_positional and is_tensor
-            texts.append(literal(value) if is_positional else f"{parameter}={literal(value)}")
-        return f"{name}({',¶'.join(texts)})"
+                value = self[name]
+            if name in tensors and index == len(positional):
+                positional.append(value)
+            else:
+                named[name] = value
+        return call(function, *positional, **named)
+
+    def key(self) -> Code:
+        """The seed of the op's random numbers in the running micro-batch."""
+        return call("rank.key", self.context.random_id(self.op))
 
     def _generator(self) -> Code:
-        given, ports = self.c.arguments, self.op.definition.operand_index
+        given = self.c.arguments
+        ports = self.op.definition.operand_index
         seeds = [name for name in ("seed_tensor", "fixed_seed_offset") if name in ports and self.op.operand(name)]
         if seeds:
-            key = f"int({self[seeds[0]]}.sum())"
+            key = code("int({seed}.sum())", seed=self[seeds[0]])
         elif given.get("fix_seed", bool(given.get("seed"))):
             key = self["seed"]
         else:
-            key = f"rank.key({self.context.random_id(self.op)})"
-        offset = self.op.attr("rng_offset")
-        return Code(f"rank.random({key}{f', {literal(self.resolved(offset))}' if offset else ''})")
+            key = self.key()
+        if offset := self.op.attr("rng_offset"):
+            return call("rank.random", key, self.resolved(offset))
+        return call("rank.random", key)

@@ -1,4 +1,4 @@
-"""How collectives, sends and exchanges are written in an exported program."""
+"""How collectives, sends and exchanges are written in PyTorch."""
 
 from __future__ import annotations
 
@@ -10,49 +10,85 @@ from ...dialects.opdef.operation import Op, kind_of, spec_of
 from ...dialects.pir import AllToAllVOp
 from ...dialects.pir.module import ranks_of
 from .arguments import Arguments
-from .literals import dtype_literal, literal
-from .tables import Tables
+from .syntax import Code, call, code, dtype_literal
 
 
 def _moves(op: Op, rank: int) -> list[tuple[int, Box | None, Box | None]]:
-    src, dst = op.attr("src"), op.attr("dst")
+    """Each has a peer, the box that it takes of the rank's operand, and the box that it fills of its result."""
+    source = op.attr("src")
+    target = op.attr("dst")
 
     def within(box: Box | None, layout: Spec) -> Box | None:
-        return None if box is None else relative(box, tile(layout.shape, layout.placed, rank))
+        if box is None:
+            return None
+        return relative(box, tile(layout.shape, layout.placed, rank))
 
-    moves = [
-        (event.members[1], within(event.box, src), None)
-        if event.kind == "send"
-        else (event.members[0], None, within(event.box, dst))
-        for event in events_of(op, rank, {})
-    ]
-    own = [t.box for t in transfers_to(src, dst, rank) if t.sender == rank] if rank in dst.placed.mesh else []
-    return moves + [(rank, within(box, src), within(box, dst)) for box in own]
+    moves: list[tuple[int, Box | None, Box | None]] = []
+    for event in events_of(op, rank, {}):
+        sender, receiver = event.members
+        if event.kind == "send":
+            moves.append((receiver, within(event.box, source), None))
+        else:
+            moves.append((sender, None, within(event.box, target)))
+    if rank in target.placed.mesh:
+        kept = [transfer.box for transfer in transfers_to(source, target, rank) if transfer.sender == rank]
+        moves += [(rank, within(box, source), within(box, target)) for box in kept]
+    return moves
 
 
-def spelt_communication(a: Arguments, program: Op, tables: Tables) -> str:
-    op, ranks, rings = a.op, ranks_of(program), rings_of(program)
-    kind, wait = op.definition.communicates, "" if op.flag("async_op") else ".wait()"
-    if kind == "exchange":
-        x, result = kind_of(op.operand_values[0]) and a.context.name(op.operand_values[0]), spec_of(op.results[0])
-        moves = tables.per_rank("MOVES", {rank: _moves(op, rank) for rank in ranks})
-        return f"rank.exchange({x}, {literal(result and result.shape)}, {dtype_literal(op.attr('src').dtype)}, {moves})"
-    if kind in ("send", "recv"):
-        peer = tables.per_rank("PEERS", {rank: events_of(op, rank, rings)[0].members[kind == "send"] for rank in ranks})
-        if kind == "send":
-            return (
-                f"rank.send({a['x']}{'.clone()' if a.context.buffers.is_written(op.operand_values[0]) else ''}, {peer})"
-            )
-        return f"rank.receive({a['shape']}, {a['dtype']}, {peer}){wait}"
-    event, group = events_of(op, ranks[0], rings)[0], op.attr("group")
-    named = tables.group(
-        group or event.members, group.label if group else "ring", lambda: group.rings if group else [event.members]
-    )
-    if isinstance(op, AllToAllVOp):
-        call = "all_to_all_v({x}, {ids}, {experts_per_rank}, {returns})".format_map(a)
-    elif kind == "all_reduce":
-        is_in_place = a.may_overwrite("x") or op.results[0] in a.context.homes.buckets.spans
-        call = f"all_reduce({a['x']}, {literal(event.reduction)}{', reuse=True' if is_in_place else ''})"
+def _exchange(a: Arguments, program: Op) -> Code:
+    """A rank that only sends has no result, and one that only receives has no operand."""
+    op = a.op
+    x = None
+    if kind_of(op.operand_values[0]):
+        x = a.context.code_for(op.operand_values[0])
+    result = spec_of(op.results[0])
+    moves = a.context.tables.per_rank("MOVES", {rank: _moves(op, rank) for rank in ranks_of(program)})
+    return call("rank.exchange", x, result and result.shape, dtype_literal(op.attr("src").dtype), moves)
+
+
+def _peer(a: Arguments, program: Op, position: int) -> Code:
+    rings = rings_of(program)
+    peers = {rank: events_of(a.op, rank, rings)[0].members[position] for rank in ranks_of(program)}
+    return a.context.tables.per_rank("PEERS", peers)
+
+
+def _collective(a: Arguments, program: Op) -> Code:
+    op = a.op
+    event = events_of(op, ranks_of(program)[0], rings_of(program))[0]
+    if group := op.attr("group"):
+        name = a.context.tables.group(group, group.label, lambda: group.rings)
     else:
-        call = f"{kind}({a['x']}{', ' + a['root'] if kind == 'broadcast' else ''})"
-    return f"{named}.{call}{wait}"
+        name = a.context.tables.group(event.members, "ring", lambda: [event.members])
+    kind = op.definition.communicates
+    assert kind is not None
+    if isinstance(op, AllToAllVOp):
+        started = a.code("all_to_all_v({x}, {ids}, {experts_per_rank}, {returns})")
+    elif kind == "all_reduce" and (a.may_overwrite("x") or op.results[0] in a.context.persistent.buckets.spans):
+        started = call(kind, a["x"], event.reduction, reuse=True)
+    elif kind == "all_reduce":
+        started = call(kind, a["x"], event.reduction)
+    elif kind == "broadcast":
+        started = call(kind, a["x"], a["root"])
+    else:
+        started = call(kind, a["x"])
+    return code("rank.groups[{name}].{started}", name=name, started=started)
+
+
+def lowered_communication(a: Arguments, program: Op) -> Code:
+    kind = a.op.definition.communicates
+    if kind == "exchange":
+        return _exchange(a, program)
+    if kind == "send":
+        x = a["x"]
+        if a.context.buffers.is_written(a.op.operand_values[0]):
+            # The send returns before the tensor has left.
+            x = a.code("{x}.clone()")
+        return call("rank.send", x, _peer(a, program, 1))
+    if kind == "recv":
+        started = call("rank.receive", a["shape"], a["dtype"], _peer(a, program, 0))
+    else:
+        started = _collective(a, program)
+    if a.op.flag("async_op"):
+        return started
+    return code("{started}.wait()", started=started)

@@ -1,4 +1,4 @@
-"""Writes a dense module as `program.py`, which needs only PyTorch, and the script that trains it."""
+"""Writes a dense module as `program.py`, and for an export also the runtime and the script that trains it."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ from os import PathLike
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block as IrBlock
 
+from ... import torch_runtime
 from ...analysis.execution.buckets import Buckets
 from ...analysis.execution.matching import check_communication
-from ...analysis.execution.order import Execution, read_values
+from ...analysis.execution.order import Execution
 from ...analysis.execution.runs import Layers
-from ...analysis.execution.storage import Buffer, Storage
+from ...analysis.execution.storage import Buffer
 from ...analysis.execution.timeline import UPDATE_JOBS
-from ...analysis.layers import LayerNamed, layer_names
+from ...analysis.layers import layer_names
 from ...core.caching import without_collection
 from ...core.diagnostics import PirError, refuse_ops
 from ...core.replacing import write_folder
 from ...dialects.dist.mesh import name_ranks
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, producer
+from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import (
     all_ops,
     body_ops,
     inside,
-    layout_of,
     name_of,
     programs_of,
     random_ids,
@@ -34,174 +34,216 @@ from ...dialects.pir.module import (
     require_layouts,
     startup_of,
 )
-from ...transforms.propagate.startup import ops_that_set
 from ...transforms.tune_for_torch import tuned
 from .buffers import Buffers
-from .homes import Homes
-from .jobs import Jobs
-from .library import FOLDER, prelude
-from .literals import Code, comment, identifier, index, indexed, literal, ranks_literal
-from .loops import finished
+from .jobs import JobFunctions
+from .library import exported_package, runtime_files
+from .lowerings import has_steady_betas
+from .persistent import PersistentBuffers
 from .plugins import plugin_sources
-from .spellings import has_steady_betas
-from .statements import Writer, can_be_written
+from .printing import printed
+from .startup import Startup
+from .statements import Outers
+from .syntax import BREAK, Assign, Block, Code, Names, Number, call, identifier, numbered, ranks_literal, text
 from .tables import Tables
-from .values import Values
+from .writer import Writer, can_be_written
 
 _HINT = "define a formula, register a kernel with pir_opt.api.torch_kernel, or use --backend sim"
-_HEADER = '''"""A distributed training step, written by pir-opt. Its jobs are at the end of this file.
+_ABOUT = '''"""A distributed training step, written by pir-opt. Its jobs are at the end of this file.
 
     torch.distributed.init_process_group(...)
     program = Program(device="cpu")
     program.load(weights)
     outputs = program.step(feeds)
-"""'''
+"""
+
+import math
+'''
+_FINDING_THE_RUNTIME = """import sys
+from pathlib import Path
+
+# The runtime lies beside this file.
+sys.path.append(str(Path(__file__).parent))
+"""
+_IMPORTS = """
+import torch
+import torch.nn.functional as F
+
+from {runtime}.collectives import scope
+from {runtime}.manifest import Manifest, Sharding, Stage, Variable
+from {runtime}.operations.everything import *
+from {runtime}.program import BaseProgram"""
+_TRAIN = '''"""Trains the program in this folder, with one process for each rank:
+
+    torchrun --nproc-per-node N train.py --params P.npz --feeds F.npz -o OUT.npz
+
+Arrays are global, and the first axis of a feed or an output counts micro-batches.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent))
+
+from {runtime}.program import program_in
+from {runtime}.script import main
 
 
-def _head(name: str, about: str) -> str:
-    return f"def {name}(rank, saved):\n    {comment(about)}"
+def program_class():
+    return program_in(Path(__file__).with_name("program.py"))
 
 
-class _Stage:
-    """The functions of the ranks that share one program."""
+if __name__ == "__main__":
+    main(program_class(), __doc__)
+'''
 
-    def __init__(
-        self, program: Op, suffix: str, tables: Tables, jobs: Jobs, ids: Mapping[Op, int], named: LayerNamed
+
+class _ModuleWriter:
+    """Writes the programs of all stages, which share their tables and their layers' functions."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.tables = Tables(programs_of(module))
+        self.functions = JobFunctions()
+        self.outers = Outers()
+        self.random_ids = random_ids(module)
+        self.layer_named = layer_names(list(all_ops(module)))
+        self.micro_batches = 1
+
+    def _startup_function(
+        self, name: str, about: str, program: Op, startup: Startup, layers: Layers, derives: bool
     ) -> None:
-        self.program, self.suffix, self.tables, self.jobs, self.ids = program, suffix, tables, jobs, ids
-        self.execution, self.who = Execution(inside(program)), name_ranks(ranks_of(program))
-        self.keys: dict[Any, str] = {value: tables.key(op, program) for value, op in self.execution.variables.items()}
-        self.layers = Layers.of_main(self.execution.ops, named)
-        self.homes = Homes(jobs.values, self.keys, self.layers, Buckets(self.execution))
-        self._write_startup(body_ops(startup_of(inside(program))))
-        self.names = {job: f"run_{identifier(job)}{suffix}" for job in self.execution.parts}
-        if len(set(self.names.values())) < len(self.names):
-            self.names = {job: f"{name}_job{index}" for index, (job, name) in enumerate(self.names.items())}
-        self._write_jobs()
+        ops = startup.ops
+        variables: Mapping[Buffer, str] = startup.read
+        if derives:
+            ops = startup.deriving_ops
+            variables = startup.loaded
 
-    def _write_startup(self, ops: Sequence[Op]) -> None:
-        """`derive` repeats the part that reads other variables, for when those are loaded."""
-        by_name: dict[str, list[SSAValue]] = {}
-        for value in self.keys:
-            by_name.setdefault(name_of(producer(value)), []).append(value)
-        targets = {
-            op: list(
-                {
-                    self.keys[v]: None
-                    for v in by_name.get(name_of(op), ())
-                    if op.attr("layout") in (None, layout_of(producer(v)))
-                }
-            )
-            for op in ops
-            if op.definition.declares or op.definition.publishes
+        def publish(op: Op, value: Code) -> list[Code]:
+            return [call("rank.set", numbered(key), value) for key in startup.targets[op]]
+
+        own_layers = Layers(ops, {op: layers.of(declaration) for op, declaration in startup.declarations.items()})
+        persistent = PersistentBuffers(self.outers, variables, own_layers, Buckets(Execution(IrBlock())))
+        writer = Writer(program, Buffers(ops, {}), persistent, own_layers, self.tables, self.random_ids)
+        self.functions.add(writer.jobs({name: ops}, publish), [[name]], {name: (name, about)})
+
+    def _job_functions(
+        self, program: Op, execution: Execution, persistent: PersistentBuffers, layers: Layers, names: Mapping[str, str]
+    ) -> Op | None:
+        """Returns the first op that needs the host."""
+
+        def publish(op: Op, value: Code) -> list[Code]:
+            self.tables.key(op, program)
+            return [call("rank.output", numbered(name_of(op)), value)]
+
+        buffers = Buffers(execution.ops, {op: job for job, ops in execution.parts.items() for op in ops})
+        writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
+        parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, execution.early))
+        who = name_ranks(ranks_of(program))
+        heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}
+        self.functions.add(parts, _job_orders(execution), heads)
+        return writer.first_on_host
+
+    def stage(self, program: Op, suffix: str) -> Code:
+        """Writes the functions of the ranks that share one program, and returns their entry in the manifest."""
+        execution = Execution(inside(program))
+        self.micro_batches = max(self.micro_batches, execution.micro_batches)
+        keys: dict[Any, str] = {value: self.tables.key(op, program) for value, op in execution.variables.items()}
+        layers = Layers.of_main(execution.ops, self.layer_named)
+        persistent = PersistentBuffers(self.outers, keys, layers, Buckets(execution))
+
+        who = name_ranks(ranks_of(program))
+        startup = Startup(body_ops(startup_of(inside(program))), program, keys, self.tables)
+        self._startup_function(f"startup{suffix}", f"Sets the variables, on {who}.", program, startup, layers, False)
+        about = f"Sets what follows from loaded variables, on {who}."
+        self._startup_function(f"derive{suffix}", about, program, startup, layers, True)
+        names = _job_names(list(execution.parts), suffix)
+        first_on_host = self._job_functions(program, execution, persistent, layers, names)
+
+        schedule: list[tuple[Code, Number | None]] = []
+        for job in execution.jobs:
+            if job.name in UPDATE_JOBS:
+                schedule.append((text(names[job.name]), None))
+            else:
+                schedule.append((text(names[job.name]), Number(job.micro_batch)))
+        powers = []
+        for op in filter(has_steady_betas, execution.ops):
+            own_keys = [numbered(keys[op.operand(name)]) for name in ("beta1_pow", "beta2_pow")]
+            powers.append((*own_keys, call_of(op).beta1, call_of(op).beta2))
+        optional = {
+            "buckets": persistent.bucket_members(),
+            "gradients": persistent.gradient_types(),
+            "powers": powers,
+            "needs_host": first_on_host and first_on_host.name,
         }
-        read: dict[Buffer, str] = {
-            op.results[0]: (targets[op] or [self.tables.key(op, self.program)])[0]
-            for op in ops
-            if op.definition.declares
-        }
-        storage, setters = Storage(ops), [op for op in ops if op.definition.publishes and targets[op]]
-        stands_for = {storage.of(op.operand_values[0]): targets[op][0] for op in reversed(setters)} | read
-        sources: dict[Buffer, set[str]] = {}
-        for op in (op for op in ops if not op.definition.is_plumbing and not op.definition.publishes):
-            inputs = [b for b in storage.flat(read_values(op)) if b not in storage.written_by(op)]
-            found = {key for b in inputs for key in ([stands_for[b]] if b in stands_for else sources.get(b, ()))}
-            for buffer in storage.flat(op.results):
-                sources.setdefault(buffer, set()).update(found)
-        rows, derived = self.tables.rows["variables"], set[Op]()
-        for op in setters:
-            names = tuple(sorted({rows[key][0] for key in sources.get(storage.of(op.operand_values[0]), ())}))
-            if names:
-                derived.add(op)
-            for key in targets[op]:
-                rows[key][3:] = [True, names] if names else [True]
+        functions = (text(f"startup{suffix}"), text(f"derive{suffix}"))
+        given = {name: value for name, value in optional.items() if value}
+        return Code((BREAK, call("Stage", ranks_literal(ranks_of(program)), *functions, schedule, **given)))
 
-        def publish(op: Op, value: str) -> list[str]:
-            return [f"rank.set({indexed(key)}, {value})" for key in targets[op]]
 
-        by_variable = {
-            op: self.layers.of(producer(by_name[name_of(op)][0])) for op in targets if name_of(op) in by_name
-        }
-        known = {buffer: key for buffer, key in stands_for.items() if not sources.get(buffer)}
-        repeated = [
-            op
-            for op in ops_that_set(ops, derived)
-            if known.keys().isdisjoint(storage.flat(op.results)) or op.definition.is_plumbing
-        ]
-        for name, part, variables, about in (
-            ("startup", ops, read, "Sets the variables"),
-            ("derive", repeated, known, "Sets what follows from loaded variables"),
-        ):
-            layers = Layers(part, by_variable)
-            homes = Homes(self.jobs.values, variables, layers, Buckets(Execution(Block())))
-            parts = Writer(self.program, Buffers(part, {}), homes, layers, self.tables, self.ids).jobs(
-                {name: part}, publish
-            )
-            head = _head(f"{name}{self.suffix}", f"{about}, on {self.who}.")
-            self.jobs.add({name: head}, parts, [[name]])
+def _job_names(jobs: Sequence[str], suffix: str) -> dict[str, str]:
+    """Jobs are numbered only where their names would be the same in Python."""
+    stems = {job: f"run_{identifier(job)}{suffix}" for job in jobs}
+    if len(set(stems.values())) == len(jobs):
+        return stems
+    names = Names("job")
+    return {job: names.new(stem) for job, stem in stems.items()}
 
-    def _write_jobs(self) -> None:
-        execution = self.execution
-        buffers = Buffers(execution.ops, {op: name for name, ops in execution.parts.items() for op in ops})
-        writer = Writer(self.program, buffers, self.homes, self.layers, self.tables, self.ids)
 
-        def publish(op: Op, value: str) -> list[str]:
-            self.tables.key(op, self.program)
-            return [f"rank.output({indexed(name_of(op))}, {value})"]
+def _job_orders(execution: Execution) -> list[tuple[str, ...]]:
+    """The distinct orders in which a micro-batch passes the jobs."""
+    by_micro_batch: dict[int, list[str]] = {}
+    for job in execution.jobs_for():
+        order = by_micro_batch.setdefault(job.micro_batch, [])
+        if job.name not in UPDATE_JOBS:
+            order.append(job.name)
+    # The update follows only the last micro-batch, so for the others it is as good as last too.
+    updates = [job for job in execution.parts if job in UPDATE_JOBS]
+    return list({(*order, *updates) for order in by_micro_batch.values()})
 
-        parts = writer.jobs(execution.last_parts, publish, execution.early)
-        orders: dict[int, list[str]] = {}
-        for job in execution.jobs_for():
-            orders.setdefault(job.micro_batch, []).append(job.name)
-        # The update follows only the last micro-batch, so for the others it is as good as last too.
-        updates = [name for name in execution.parts if name in UPDATE_JOBS]
-        distinct = {(*(name for name in order if name not in updates), *updates) for order in orders.values()}
-        heads = {job: _head(name, f"The job '{job}' of {self.who}.") for job, name in self.names.items()}
-        self.jobs.add(heads, self.jobs.with_stretches(parts), list(distinct))
-        self.needs_host = writer.needs_host and writer.needs_host.name
 
-    def entry(self) -> str:
-        schedule = [
-            (Code(self.names[job.name]), None if job.name in UPDATE_JOBS else index(job.micro_batch))
-            for job in self.execution.jobs
-        ]
-        powers = [
-            (*(indexed(self.keys[op.operand(f"beta{n}_pow")]) for n in (1, 2)), call_of(op).beta1, call_of(op).beta2)
-            for op in filter(has_steady_betas, self.execution.ops)
-        ]
-        fields = dict(zip(("schedule", "buckets", "gradients", "powers"), (schedule, *self.homes.tables(), powers)))
-        lines = [
-            f"{name}={literal(value)}," for name, value in (fields | {"needs_host": self.needs_host}).items() if value
-        ]
-        first = f"{ranks_literal(ranks_of(self.program))}, startup{self.suffix}, derive{self.suffix},"
-        return "\n".join(["    Stage(", *(f"        {line}" for line in [first, *lines]), "    ),"])
+def _require_writable(module: ModuleOp) -> None:
+    require_layouts(module)
+    missing = [op for op in all_ops(module) if not can_be_written(op)]
+    refuse_ops(missing, "no lowering to PyTorch", _HINT)
+    if missing:
+        raise PirError(f"{missing[0].name} has no lowering to PyTorch", missing[0], _HINT)
+    # Real ranks cannot tell a deadlock from a slow peer, so it is ruled out first.
+    check_communication(module)
 
 
 @without_collection()
-def program_text(module: ModuleOp) -> str:
-    """It lowers the module if need be."""
+def program_text(module: ModuleOp, is_exported: bool = False) -> str:
+    """It lowers the module if need be. The program imports the installed runtime, or if it is exported a copy."""
     module = tuned(module)
+    _require_writable(module)
+    writer = _ModuleWriter(module)
     programs = programs_of(module)
-    require_layouts(module)
-    missing = [op for op in all_ops(module) if not can_be_written(op)]
-    refuse_ops(missing, "no spelling in PyTorch", _HINT)
-    for op in missing:
-        raise PirError(f"{op.name} has no spelling in PyTorch", op, _HINT)
-    # Real ranks cannot tell a deadlock from a slow peer, so rule it out first.
-    check_communication(module)
-    tables, jobs, ids, named = Tables(programs), Jobs(Values()), random_ids(module), layer_names(list(all_ops(module)))
-    stages = [
-        _Stage(program, f"_stage{number}" if programs[1:] else "", tables, jobs, ids, named)
-        for number, program in enumerate(programs)
+    if len(programs) == 1:
+        stages = [writer.stage(programs[0], "")]
+    else:
+        stages = [writer.stage(program, f"_stage{number}") for number, program in enumerate(programs)]
+    tables = map(text, ("GROUPS", "VARIABLES", "FEEDS", "OUTPUTS", "constants", "ALIASES", "STORED", "MASTERS"))
+    manifest = Assign(("plan",), call("Manifest", writer.micro_batches, text("STAGES"), *tables))
+
+    header = _ABOUT + _IMPORTS.format(runtime=torch_runtime.__name__)
+    if is_exported:
+        header = _ABOUT + _FINDING_THE_RUNTIME + _IMPORTS.format(runtime=exported_package())
+    functions = [writer.tables.constants_function(), *writer.functions.functions()]
+    sections = [
+        header,
+        *plugin_sources(all_ops(module)),
+        printed(writer.tables.statements()),
+        *(printed([function]) for function in functions),
+        printed([Assign(("STAGES",), Code(("[", *(Code((stage, ",")) for stage in stages), "]")))]),
+        printed([Block(text("class Program(BaseProgram)"), (manifest,))]),
     ]
-    count = max(stage.execution.micro_batches for stage in stages)
-    plan = ["STAGES = [", *(stage.entry() for stage in stages), "]", "", "", "class Program(Trainer):"]
-    plan.append(
-        f"    plan = Plan({count}, STAGES, GROUPS, VARIABLES, FEEDS, OUTPUTS, constants, ALIASES, STORED, MASTERS)"
-    )
-    own = finished("\n\n\n".join(["\n".join(tables.lines()), *jobs.functions(), "\n".join(plan)]))
-    return "\n\n\n".join([f"{_HEADER}\n\n{prelude(own)}", *plugin_sources(all_ops(module)), f"{own}\n"])
+    return "\n\n\n".join(sections) + "\n"
 
 
 def write_torch_folder(path: str | PathLike[str], module: ModuleOp) -> None:
-    write_folder(path, [("program.py", program_text(module)), ("train.py", (FOLDER / "train.py").read_text("utf-8"))])
+    files = {
+        "program.py": program_text(module, is_exported=True),
+        "train.py": _TRAIN.format(runtime=exported_package()),
+    }
+    files |= {f"{exported_package()}/{name}": source for name, source in runtime_files().items()}
+    write_folder(path, files.items())

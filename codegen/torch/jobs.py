@@ -1,6 +1,6 @@
-"""Writes jobs as Python: a function for each kind of layer, and loops that call those.
+"""Forms the functions of the jobs: one for each kind of layer, and loops that call those.
 
-A tensor that leaves its layer's function goes through `saved`, under its layer's number, until its last use.
+A tensor that leaves its layer's function goes through the dict `saved`, under its layer's number, until its last use.
 """
 
 from __future__ import annotations
@@ -8,186 +8,230 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...analysis.layers import OUTSIDE, Layer
-from ...dialects.opdef.traits import is_in_startup
-from .literals import comment, identifier, index, indexed, literal
-from .loops import Template, affine, free_names, indented, rolled_lines, with_rolled_lists
-from .stretches import Stretches
-from .values import LocalNames, Statement, Values, assignment, references, substituted
+from ...analysis.layers import OUTSIDE
+from .loops import STATEMENT_VARIABLES, Template, counted, rolled
+from .regions import Regions
+from .statements import LayerPart, Statement
+from .syntax import (
+    Assign,
+    Block,
+    Code,
+    Comment,
+    Function,
+    Items,
+    Names,
+    Number,
+    Tensor,
+    call,
+    code,
+    deletion,
+    inlined,
+    listed,
+    numbered,
+    replaced,
+    text,
+)
 
-# More targets than this, from more than one layer, are stored by a loop.
+# More results than this, from more than one layer, are stored by a loop.
 _MOST_TARGETS = 4
+JobParts = Mapping[str, Sequence[LayerPart]]
 
 
-class Part(NamedTuple):
-    """The statements of one run."""
-
-    layer: Layer
-    statements: Sequence[Statement]
-    # Whether it belongs to the update, and so only the last micro-batch runs it.
-    is_early: bool = False
-
-    @property
-    def stem(self) -> str:
-        """For the names of its functions."""
-        op = self.statements[-1].op
-        phase = "startup" if is_in_startup(op) else op.role.replace("optimize", "update")
-        return identifier(f"{phase}_{self.layer.family.rpartition('.')[2]}")
-
-
-class _Call(NamedTuple):
-    pieces: tuple[str, ...]
-    number: int
-
-
-def _cause(statement: Statement) -> str:
-    """Without the numbers of layers, so that it holds for all."""
+def _cause(statement: Statement) -> Comment:
+    """Why a collective is there, without the numbers of layers, so that it holds for all of them."""
     cause = statement.op.attr("cause") or f"{statement.op.definition.short_name}, as in the source"
-    return comment(re.sub(r"(?<=[._])\d+(?=[._,])", "*", cause))
+    return Comment(re.sub(r"(?<=[._])\d+(?=[._,])", "*", cause))
+
+
+def _spans_layers(statement: Statement) -> bool:
+    """Whether it unpacks a long list for several layers, as the split of a bucket does."""
+    node = statement.nodes[0]
+    if not isinstance(node, Assign) or not node.unpacks or len(node.targets) != len(statement.makes):
+        return False
+    return len(statement.makes) > _MOST_TARGETS and len({tensor.layer for tensor in statement.makes}) > 1
+
+
+def _shared_tensors(jobs: JobParts) -> set[Tensor]:
+    """The tensors that are not local to one part."""
+    shared: set[Tensor] = set()
+    parts = [part for own in jobs.values() for part in own]
+    makers = {tensor: part for part in parts for statement in part.statements for tensor in statement.makes}
+    for part in parts:
+        for statement in part.statements:
+            shared.update(tensor for tensor in statement.reads if makers.get(tensor, part) is not part)
+            if _spans_layers(statement):
+                shared.update(statement.makes)
+    return shared
 
 
 class _Bodies:
-    """The lines of the jobs that share one `saved`. `orders` are the orders in which those run."""
+    """Gives the tensors of the jobs that share one `saved` their places, and frees each after its last use."""
 
-    def __init__(self, values: Values, jobs: Mapping[str, Sequence[Part]], orders: Sequence[Sequence[str]]) -> None:
-        self.values, self.keys, self.counts = values, dict[int, str](), Counter[tuple[str, int | None]]()
-        self.homes = {n: part for parts in jobs.values() for part in parts for s in part.statements for n in s.makes}
-        self.lasts: dict[int, dict[str, Statement]] = {}
-        self.shared: set[int] = set()
-        for job, parts in jobs.items():
-            for part in parts:
-                for statement in part.statements:
-                    for number in self._mentions(statement):
-                        self.lasts.setdefault(number, {})[job] = statement
-                        if self.homes[number] is not part or self._is_wide(statement):
-                            self.shared.add(number)
+    def __init__(self, jobs: JobParts, orders: Sequence[Sequence[str]]) -> None:
+        """`orders` are the orders in which the jobs may run."""
         self.orders = orders
+        self.shared = _shared_tensors(jobs)
+        self.keys: dict[Tensor, tuple[str, Number]] = {}
+        self.counts: Counter[tuple[str, int | None]] = Counter()
+        self.made: set[Tensor] = set()
+        # For each tensor, the last statement of each job that mentions it.
+        self.last_mentions: dict[Tensor, dict[str, Statement]] = {}
+        for job, parts in jobs.items():
+            for statement in (statement for part in parts for statement in part.statements):
+                self.made.update(statement.makes)
+                for tensor in (*statement.reads, *statement.makes):
+                    self.last_mentions.setdefault(tensor, {})[job] = statement
 
-    def _mentions(self, statement: Statement) -> list[int]:
-        found = (*references(self.values.inlined(statement.text)), *statement.makes)
-        return [number for number in dict.fromkeys(found) if number in self.homes]
+    def _ends_at(self, tensor: Tensor, statement: Statement) -> bool:
+        """If the jobs that read it come in several orders, a tensor is freed only with its micro-batch."""
+        by_job = self.last_mentions[tensor]
+        if tensor not in self.made or statement not in by_job.values():
+            return False
+        last_jobs = {next(job for job in reversed(order) if job in by_job) for order in self.orders}
+        return len(last_jobs) == 1 and by_job[last_jobs.pop()] is statement
 
-    def _is_wide(self, statement: Statement) -> bool:
-        made = statement.makes
-        is_list = statement.unpacks and len(made) == len(statement.targets) > _MOST_TARGETS
-        return is_list and len({self.values[number].layer for number in made}) > 1
-
-    def _is_last(self, number: int, statement: Statement) -> bool:
-        """If the jobs that read it come in several orders, it goes only with its micro-batch."""
-        lasts = self.lasts[number]
-        finals = {next(job for job in reversed(order) if job in lasts) for order in self.orders}
-        return len(finals) == 1 and lasts[finals.pop()] is statement
-
-    def _key(self, number: int) -> str:
-        if number not in self.keys:
-            stem, _, layer, _ = self.values[number]
-            place = None if layer == OUTSIDE else layer.number
-            self.counts[stem, place] += 1
-            count = self.counts[stem, place]
-            # Outside the layers, the count is what a loop runs over, as it does over buckets.
-            name, at = (f"{stem}_", count) if place is None else (f"{stem}_{count}", place)
-            self.keys[number] = f"({literal(name)}, {index(at)})"
-        return self.keys[number]
-
-    def lines(self, part: Part) -> list[str]:
-        local, lines = LocalNames(self.values), list[str]()
-
-        def name(number: int) -> str:
-            return f"saved[{self._key(number).strip('()')}]" if number in self.shared else local[number]
-
-        for statement in part.statements:
-            text = self.values.inlined(statement.text)
-            done = [number for number in self._mentions(statement) if self._is_last(number, statement)]
-            uses = Counter(references(text))
-            # What is taken out for a call can be freed inside it.
-            taken = {n for n in done if n in self.shared and uses[n] == 1 and not re.search(r"\n|⟫ = ", text)}
-            text = substituted(text, lambda n, taken=taken: f"saved.pop({self._key(n)})" if n in taken else name(n))
-            if self._is_wide(statement):
-                text = f"saved.update(zip(⟦{'¦'.join(map(self._key, statement.makes))}⟧,¶{text}))"
+    def _key(self, tensor: Tensor) -> tuple[str, Number]:
+        if tensor not in self.keys:
+            if tensor.layer == OUTSIDE:
+                # Here a loop runs over the count, as it does over buckets.
+                self.counts[tensor.stem, None] += 1
+                self.keys[tensor] = (f"{tensor.stem}_", Number(self.counts[tensor.stem, None]))
             else:
-                targets = ["_" if n is None or n in done else name(n) for n in statement.targets]
-                text, taken = assignment(targets, statement.unpacks, text), taken | {*statement.makes}
-            lines += [_cause(statement)] if statement.op.definition.communicates else []
-            lines.append(with_rolled_lists(text))
-            freed = [name(number) for number in done if number not in taken]
-            lines += [f"del {', '.join(freed)}"] if freed else []
-        return lines
+                number = tensor.layer.number
+                self.counts[tensor.stem, number] += 1
+                self.keys[tensor] = (f"{tensor.stem}_{self.counts[tensor.stem, number]}", Number(number))
+        return self.keys[tensor]
+
+    def _place(self, tensor: Tensor, local_names: Names) -> Code:
+        if tensor in self.shared:
+            return code("saved[{key}]", key=listed(self._key(tensor)))
+        return text(local_names.of(tensor))
+
+    def _placed(self, statement: Statement, local_names: Names) -> list[Any]:
+        done = [t for t in dict.fromkeys((*statement.reads, *statement.makes)) if self._ends_at(t, statement)]
+        node, *others = inlined(statement.nodes)
+        if others or not isinstance(node, Assign) or not all(t is None or t in statement.makes for t in node.targets):
+            nodes = list(replaced((node, *others), Tensor, lambda tensor: self._place(tensor, local_names)))
+            freed = done
+        else:
+            # What is taken out of `saved` for a call can be freed inside that call.
+            taken = {tensor for tensor in done if tensor in self.shared and statement.reads.count(tensor) == 1}
+
+            def read(tensor: Tensor) -> Code:
+                if tensor in taken:
+                    return call("saved.pop", self._key(tensor))
+                return self._place(tensor, local_names)
+
+            value = replaced(node.value, Tensor, read)
+            freed = [tensor for tensor in done if tensor not in taken]
+            if _spans_layers(statement):
+                keys = Items(code("({key})", key=listed(self._key(tensor))) for tensor in statement.makes)
+                nodes = [call("saved.update", call("zip", keys, value))]
+            else:
+                kept = {t: self._place(t, local_names) for t in statement.makes if t not in done}
+                nodes = [Assign(tuple(map(kept.get, node.targets)), value, node.unpacks)]
+                freed = [tensor for tensor in freed if tensor not in statement.makes]
+        if statement.op.definition.communicates:
+            nodes.insert(0, _cause(statement))
+        if freed:
+            nodes.append(deletion([self._place(tensor, local_names) for tensor in freed]))
+        return nodes
+
+    def of(self, part: LayerPart) -> tuple[Any, ...]:
+        local_names = Names()
+        nodes = tuple(node for statement in part.statements for node in self._placed(statement, local_names))
+        if part.is_early:
+            return (Block(text("if rank.is_last"), nodes),)
+        return nodes
 
 
-class Jobs:
+class _LayerFunction:
+    """The layers whose code differs only in its numbers. Those numbers become the function's parameters."""
+
+    def __init__(self, name: str, template: Template) -> None:
+        self.name = name
+        self.template = template
+        # For each call, the numbers in its code.
+        self.calls: list[tuple[int, ...]] = []
+        # For each parameter, its value in each call.
+        self.parameters: dict[str, Sequence[int]] = {}
+
+    def _expression_for(self, values: Sequence[int]) -> Any:
+        """For a number that has these values in the calls. It makes a new parameter only if none will do."""
+        if len(set(values)) == 1:
+            return Number(values[0])
+        for name, known in self.parameters.items():
+            other = next(index for index, value in enumerate(known) if value != known[0])
+            factor = (values[other] - values[0]) // (known[other] - known[0])
+            constant = values[0] - factor * known[0]
+            if all(factor * a + constant == b for a, b in zip(known, values)):
+                return counted(factor, name, constant)
+        name = f"number{len(self.parameters)}"
+        if len(self.parameters) < len(STATEMENT_VARIABLES):
+            name = STATEMENT_VARIABLES[len(self.parameters)]
+        self.parameters[name] = values
+        return counted(1, name, 0)
+
+    def definition(self) -> Function:
+        columns = list(zip(*self.calls))
+        expressions = {column: self._expression_for(column) for column in dict.fromkeys(columns)}
+        body = self.template.filled(expressions[column] for column in columns)
+        return Function(self.name, ("rank", "saved", *self.parameters), (body,))
+
+    def call(self, index: int) -> tuple[Code]:
+        numbers = [Number(values[index]) for values in self.parameters.values()]
+        return (call(self.name, text("rank"), text("saved"), *numbers),)
+
+
+class _LayerCall(NamedTuple):
+    function: _LayerFunction
+    index: int
+
+
+class JobFunctions:
     """For all programs of a module, since their stages share the layers' functions."""
 
-    def __init__(self, values: Values) -> None:
-        self.values, self.stretches = values, Stretches(values)
-        # For each layer's text: the stem of its name, and the numbers in it, call by call.
-        self._layers: dict[tuple[str, ...], tuple[str, list[tuple[int, ...]]]] = {}
-        self._jobs: list[tuple[str, list[str | _Call]]] = []
+    def __init__(self) -> None:
+        self.regions = Regions()
+        self._names = Names("kind")
+        self._layers: dict[Any, _LayerFunction] = {}
+        # Each job's function, whose body is still a list of layers' calls and of what lies between them.
+        self._jobs: list[Function] = []
 
-    def with_stretches(self, jobs: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
-        shared = _Bodies(self.values, jobs, []).shared
-        return {
-            job: [
-                part._replace(statements=list(self.stretches.gathered(part.statements, part.stem, shared)))
-                for part in parts
-            ]
-            for job, parts in jobs.items()
-        }
+    def with_regions(self, jobs: JobParts) -> JobParts:
+        shared = _shared_tensors(jobs)
+        return {job: [self.regions.outlined(part, shared) for part in parts] for job, parts in jobs.items()}
 
-    def add(
-        self, heads: Mapping[str, str], jobs: Mapping[str, Sequence[Part]], orders: Sequence[Sequence[str]]
-    ) -> None:
-        """`heads` has the first lines of each job's function."""
-        bodies = _Bodies(self.values, jobs, orders)
+    def _call_of(self, part: LayerPart, body: tuple[Any, ...]) -> _LayerCall:
+        label = numbered(f"{part.layer.family}.{part.layer.number}")
+        template = Template.of(Block(code("with scope({label})", label=label), body))
+        function = self._layers.get(template.form)
+        if function is None:
+            function = self._layers[template.form] = _LayerFunction(self._names.new(part.stem), template)
+        function.calls.append(template.numbers)
+        return _LayerCall(function, len(function.calls) - 1)
+
+    def add(self, jobs: JobParts, orders: Sequence[Sequence[str]], heads: Mapping[str, tuple[str, str]]) -> None:
+        """`heads` has the name of each job's function, and a comment on it."""
+        bodies = _Bodies(jobs, orders)
         for job, parts in jobs.items():
-            items: list[str | _Call] = []
+            name, about = heads[job]
+            items: list[Any] = [(Comment(about),)]
             for part in parts:
-                text = "\n".join(bodies.lines(part))
-                text = f"if rank.is_last:\n{indented(text)}" if part.is_early else text
                 if part.layer == OUTSIDE:
-                    items.append(text)
+                    items.append(bodies.of(part))
                 else:
-                    label = indexed(f"{part.layer.family}.{part.layer.number}")
-                    template = Template.of(f"with scope({label}):\n{indented(text)}")
-                    calls = self._layers.setdefault(template.pieces, (part.stem, []))[1]
-                    calls.append(template.numbers)
-                    items.append(_Call(template.pieces, len(calls) - 1))
-            self._jobs.append((heads[job], items))
+                    items.append(self._call_of(part, bodies.of(part)))
+            self._jobs.append(Function(name, ("rank", "saved"), tuple(items)))
 
-    def functions(self) -> list[str]:
-        texts, calls, counts = list(self.stretches.functions), dict[_Call, str](), Counter[str]()
-        for pieces, (stem, rows) in self._layers.items():
-            counts[stem] += 1
-            parameters, expressions = _parameters(rows, free_names("".join(pieces)))
-            name, body = f"{stem}{counts[stem]}", Template(pieces, ()).filled(expressions)
-            texts.append(f"def {name}({', '.join(['rank', 'saved', *parameters])}):\n{indented(_with_state(body))}")
-            for number, arguments in enumerate(zip(*parameters.values()) if parameters else [()] * len(rows)):
-                calls[_Call(pieces, number)] = f"{name}({', '.join(['rank', 'saved', *map(index, arguments)])})"
-        for head, items in self._jobs:
-            lines = rolled_lines([item if isinstance(item, str) else calls[item] for item in items])
-            texts.append(head + "\n" + indented(_with_state("\n".join(lines) or "pass")))
-        return texts
-
-
-def _with_state(body: str) -> str:
-    return f"state = rank.state\n{body}" if "state[" in body else body
-
-
-def _parameters(rows: Sequence[Sequence[int]], names: list[str]) -> tuple[dict[str, Sequence[int]], list[str]]:
-    """The fewest parameters, with their values by call, and each number of the text in terms of one of them."""
-    parameters, expressions = dict[str, Sequence[int]](), dict[Sequence[int], str]()
-    for column in dict.fromkeys(zip(*rows)):
-        found = (text for name, base in parameters.items() if (text := _in_terms_of(name, base, column)))
-        expressions[column] = index(column[0]) if len(set(column)) == 1 else next(found, "")
-        if not expressions[column]:
-            expressions[column] = names.pop(0) if names else f"number{len(parameters)}"
-            parameters[expressions[column]] = column
-    return parameters, [expressions[column] for column in zip(*rows)]
-
-
-def _in_terms_of(name: str, base: Sequence[int], column: Sequence[int]) -> str | None:
-    other = next(at for at, number in enumerate(base) if number != base[0])
-    factor = (column[other] - column[0]) // (base[other] - base[0])
-    constant = column[0] - factor * base[0]
-    return affine(factor, name, constant) if all(factor * a + constant == b for a, b in zip(base, column)) else None
+    def functions(self) -> list[Function]:
+        functions = [*self.regions.functions, *(layer.definition() for layer in self._layers.values())]
+        for job in self._jobs:
+            items = list(job.body)
+            for index, item in enumerate(items):
+                if isinstance(item, _LayerCall):
+                    items[index] = item.function.call(item.index)
+            functions.append(job._replace(body=tuple(rolled(items, STATEMENT_VARIABLES))))
+        return functions

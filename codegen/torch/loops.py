@@ -1,156 +1,124 @@
-"""Finds the loops in lines that repeat but for some numbers.
-
-Until it is `finished`, a program's text holds marks. None is ASCII, and `literal` lets nothing else through.
-
-    «3»      a number that may change from one repeat to the next
-    ƒ"..."   a string with such numbers, as in ƒ"layers.{«3»}.bias"
-    ⟦a¦b⟧    a list whose items may repeat
-    ¶        a space at which a long line may be broken
-"""
+"""Finds the loops among statements, or among a list's items, that repeat but for their numbers."""
 
 from __future__ import annotations
 
-import re
-import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-_NUMBER = re.compile(r"«(-?\d+)»")
-_LIST = re.compile(r"⟦([^⟦⟧]*)⟧")
-_STRING = re.compile(r'ƒ"([^"]*)"')
-_NAMES = "ijklmnpqrstuvw"
-# How many of a line's later twins are tried as the start of the next repeat.
+from .syntax import Code, Counted, Loop, Number, call, replaced
+
+# Statements and comprehensions have variables of their own, so that neither hides the other's.
+STATEMENT_VARIABLES = "ijklmn"
+_ITEM_VARIABLES = "pqrstu"
+# So many of a node's later twins are tried as the start of the next repeat.
 _MOST_PERIODS = 40
-_WIDTH = 120
+_BLANK = Number(0)
 
 
 class Template(NamedTuple):
-    pieces: tuple[str, ...]
+    """A node, taken apart into its numbers and the rest."""
+
+    form: Any
     numbers: tuple[int, ...]
 
     @staticmethod
-    def of(text: str) -> Template:
-        found = _NUMBER.split(text)
-        return Template(tuple(found[::2]), tuple(map(int, found[1::2])))
+    def of(node: Any) -> Template:
+        numbers: list[int] = []
 
-    def filled(self, expressions: Sequence[str]) -> str:
-        return "".join(piece + expression for piece, expression in zip(self.pieces, [*expressions, ""]))
+        def blank(number: Number) -> Number:
+            numbers.append(int(number))
+            return _BLANK
+
+        return Template(replaced(node, Number, blank), tuple(numbers))
+
+    def filled(self, numbers: Iterable[Any]) -> Any:
+        remaining = iter(numbers)
+        return replaced(self.form, Number, lambda _: next(remaining))
 
 
-def affine(factor: int, name: str, constant: int) -> str:
-    term = name if abs(factor) == 1 else f"{abs(factor)} * {name}"
-    return f"«{constant}»" if not factor else f"{term} + «{constant}»" if factor > 0 else f"«{constant}» - {term}"
-
-
-def free_names(text: str, taken: str = "") -> list[str]:
-    """For variables around the text's own loops."""
-    return [name for name in _NAMES if name not in taken and f" {name} in range(" not in text]
+def counted(factor: int, variable: str, constant: int) -> Counted | Number:
+    """`factor * variable + constant`. An inner loop may still count through the constant."""
+    if factor == 0:
+        return Number(constant)
+    return Counted(factor, variable, Number(constant))
 
 
 class _Repeats:
-    def __init__(self, items: Sequence[str]) -> None:
-        self.items, self.templates = items, list(map(Template.of, items))
-        kinds: dict[tuple[str, ...], int] = {}
-        self.kinds = [kinds.setdefault(template.pieces, len(kinds)) for template in self.templates]
-        self.next_twin, latest = [len(items)] * len(items), dict[int, int]()
-        for index in reversed(range(len(items))):
-            self.next_twin[index], latest[self.kinds[index]] = latest.get(self.kinds[index], len(items)), index
+    def __init__(self, nodes: Sequence[Any]) -> None:
+        self.templates = list(map(Template.of, nodes))
+        self.length = len(nodes)
+        numbers: dict[Any, int] = {}
+        # Twins have the same form, and so the same number here.
+        self.forms = [numbers.setdefault(template.form, len(numbers)) for template in self.templates]
+        self.next_twin = [self.length] * self.length
+        latest: dict[int, int] = {}
+        for index in reversed(range(self.length)):
+            self.next_twin[index] = latest.get(self.forms[index], self.length)
+            latest[self.forms[index]] = index
 
     def strides(self, index: int, period: int) -> list[int]:
+        """How much each of a node's numbers has grown one period later."""
         return [b - a for a, b in zip(self.templates[index].numbers, self.templates[index + period].numbers)]
 
     def _count(self, start: int, period: int) -> int:
         end = start + period
-        while end < len(self.items) and self.kinds[end] == self.kinds[end - period]:
-            if end >= start + 2 * period and self.strides(end - period, period) != self.strides(
-                end - 2 * period, period
-            ):
+        while end < self.length and self.forms[end] == self.forms[end - period]:
+            is_third_repeat = end >= start + 2 * period
+            if is_third_repeat and self.strides(end - period, period) != self.strides(end - 2 * period, period):
                 break
             end += 1
         return (end - start) // period
 
     def best(self, start: int) -> tuple[int, int]:
-        """The period and the count that save the most items. Any two look like a loop, so two single items are none."""
-        found, twin = (1, 1), start
+        """The period and the count of the loop that saves the most nodes."""
+        best = (1, 1)
+        saved = 0
+        twin = start
         for _ in range(_MOST_PERIODS):
             twin = self.next_twin[twin]
-            period, saved = twin - start, found[0] * (found[1] - 1)
-            if 2 * period > len(self.items) - start or saved >= len(self.items) - start - period:
+            period = twin - start
+            left = self.length - start
+            if 2 * period > left or saved >= left - period:
                 break
             count = self._count(start, period)
+            # Any two twins look like a loop, so two single nodes are left as they are.
             if period * (count - 1) > saved and period * count > 2:
-                found = period, count
-        return found
+                best = (period, count)
+                saved = period * (count - 1)
+        return best
 
-    def loop(self, start: int, period: int, count: int, name: str) -> tuple[str, list[str]]:
-        """Its range and its body. The variable is one of the numbers, if all others follow from that."""
-        rows = [(self.templates[index], self.strides(index, period)) for index in range(start, start + period)]
-        moving = [pair for template, strides in rows for pair in zip(strides, template.numbers) if pair[0]]
+    def loop(self, start: int, period: int, count: int, variable: str) -> tuple[Code, list[Any]]:
+        """Its range and its body. The variable is one of the numbers, if all others follow from that one."""
+        templates = self.templates[start : start + period]
+        strides = [self.strides(index, period) for index in range(start, start + period)]
+        moving = [pair for own, template in zip(strides, templates) for pair in zip(own, template.numbers) if pair[0]]
         step, first = min(moving, key=lambda pair: abs(pair[0]), default=(1, 0))
-        step, first = (1, 0) if any(stride % step for stride, _ in moving) else (step, first)
-        body = [
-            template.filled([affine(s // step, name, n - s // step * first) for s, n in zip(strides, template.numbers)])
-            for template, strides in rows
-        ]
-        stop = first + step * (count - 1) + (1 if step > 0 else -1)
-        return f"range(«{first}», «{stop}»{'' if step == 1 else f', {step}'})", body
+        if any(stride % step for stride, _ in moving):
+            step, first = 1, 0
+        body = []
+        for own, template in zip(strides, templates):
+            factors = [stride // step for stride in own]
+            numbers = [counted(f, variable, number - f * first) for f, number in zip(factors, template.numbers)]
+            body.append(template.filled(numbers))
+        last = first + step * (count - 1)
+        if step == 1:
+            return call("range", Number(first), Number(last + 1)), body
+        return call("range", Number(first), Number(last + step // abs(step)), step), body
 
 
-def _rolled(items: Sequence[str], write: Callable[[str, list[str]], str], taken: str) -> Iterator[str]:
-    repeats, start = _Repeats(items), 0
-    while start < len(items):
+def rolled(nodes: Sequence[Any], variables: str = _ITEM_VARIABLES) -> list[Any]:
+    """The same nodes, with a `Loop` in the place of each run of repeats."""
+    if not variables:
+        return list(nodes)
+    repeats = _Repeats(nodes)
+    result: list[Any] = []
+    start = 0
+    while start < len(nodes):
         period, count = repeats.best(start)
-        names = free_names("".join(items[start : start + period]), taken) if count > 1 else []
-        if names:
-            bounds, body = repeats.loop(start, period, count, names[0])
-            yield write(f"for {names[0]} in {bounds}", list(_rolled(body, write, taken + names[0])))
+        if count == 1:
+            result.append(nodes[start])
         else:
-            yield from items[start : start + period * count]
+            bounds, body = repeats.loop(start, period, count, variables[0])
+            result.append(Loop(variables[0], bounds, tuple(rolled(body, variables[1:]))))
         start += period * count
-
-
-def indented(text: str) -> str:
-    return textwrap.indent(text, "    ")
-
-
-def rolled_lines(statements: Sequence[str]) -> list[str]:
-    return list(_rolled(statements, lambda head, body: "\n".join([f"{head}:", *map(indented, body)]), ""))
-
-
-def _comprehension(head: str, body: list[str]) -> str:
-    if len(body) == 1 and not body[0].startswith("*"):
-        return f"*[{body[0]}¶{head}]"
-    return f"*[item {head}¶for item in [{',¶'.join(body)}]]"
-
-
-def with_rolled_lists(text: str) -> str:
-    def roll(found: re.Match[str]) -> str:
-        items = list(_rolled(found[1].split("¦"), _comprehension, ""))
-        return items[0][1:] if len(items) == 1 and items[0].startswith("*") else f"[{',¶'.join(items)}]"
-
-    while "⟦" in text:
-        text = _LIST.sub(roll, text)
-    return text
-
-
-def _plain_string(found: re.Match[str]) -> str:
-    text = re.sub(r"\{(\d+)\}", r"\1", found[1])
-    return f'f"{text}"' if "{" in text else f'"{text}"'
-
-
-def _broken(line: str) -> str:
-    first, *rest = line.split("¶")
-    lines, indent = [first], " " * (len(first) - len(first.lstrip()) + 4)
-    for piece in rest:
-        if len(lines[-1]) + len(piece) >= _WIDTH:
-            lines.append(indent + piece)
-        else:
-            lines[-1] += piece if lines[-1].endswith("(") else f" {piece}"
-    return "\n".join(lines)
-
-
-def finished(text: str) -> str:
-    """Python, without marks."""
-    text = with_rolled_lists(text).replace(" + «0»", "").replace(" + «-", " - «")
-    text = _STRING.sub(_plain_string, text.replace("«", "").replace("»", ""))
-    return "\n".join(map(_broken, text.split("\n")))
+    return result

@@ -15,42 +15,44 @@ from ...dialects.opdef.schema import OpSchema
 from ...dialects.pir.module import specs_in
 from ...kernels.torch_kernels import differentiated_kernel, incoming_names, torch_kernel_for
 from .arguments import Arguments
-from .literals import Code, dtype_literal, identifier, literal
+from .syntax import Code, call, dtype_literal, identifier, text
 
 _HINT = "define it at the top level of a file, and let it use only modules, functions and literals"
 
 
 def plugin_for(definition: OpSchema) -> tuple[str, Callable[..., Any]] | None:
-    """Its name in the program, and the kernel."""
-    own = torch_kernel_for(definition)
-    owner, function = (definition, own) if own else (definition.forward, differentiated_kernel(definition))
-    return (f"kernel_of_{identifier(owner.name)}", function) if owner and function else None
+    """The user's kernel for an op, and its name in the program. A gradient op may use that of its forward op."""
+    if kernel := torch_kernel_for(definition):
+        return f"kernel_of_{identifier(definition.name)}", kernel
+    if definition.forward and (kernel := differentiated_kernel(definition)):
+        return f"kernel_of_{identifier(definition.forward.name)}", kernel
+    return None
 
 
-def spelt_plugin(a: Arguments, name: str, function: Callable[..., Any]) -> str:
-    definition, texts = a.op.definition, list[str]()
-    for parameter in inspect.signature(function).parameters:
-        require(
-            parameter in ("attrs", "results", *a.c.arguments),
-            f"its kernel takes '{parameter}', which the op does not have",
-        )
-        if parameter in definition.operand_index:
-            texts.append(f"{parameter}={a[parameter]}")
-        elif parameter in definition.attrs:
-            texts.append(f"{parameter}={literal(a.resolved(a.c.arguments[parameter]))}")
-        elif parameter == "results":
-            kinds = [spec and Code(f"Spec{literal((spec.shape, spec.dtype))}") for spec in specs_in(a.op.results)]
-            texts.append(f"results={literal(kinds)}")
-        else:
-            items = (f"{literal(key)}: {literal(a.resolved(a.c.arguments[key]))}" for key in definition.attrs)
-            texts.append(f"attrs={{{', '.join(items)}}}")
-    call, specs = f"{name}({', '.join(texts)})", specs_in(a.op.results)
-    if not torch_kernel_for(definition):
+def _argument(a: Arguments, parameter: str) -> object:
+    definition = a.op.definition
+    if parameter in definition.operand_index:
+        return a[parameter]
+    if parameter in definition.attrs:
+        return a.resolved(a.c.arguments[parameter])
+    if parameter == "results":
+        return [spec and call("Spec", spec.shape, spec.dtype) for spec in specs_in(a.op.results)]
+    require(parameter == "attrs", f"its kernel takes '{parameter}', which the op does not have")
+    return {name: a.resolved(a.c.arguments[name]) for name in definition.attrs}
+
+
+def lowered_plugin(a: Arguments, name: str, function: Callable[..., Any]) -> Code:
+    definition = a.op.definition
+    specs = specs_in(a.op.results)
+    arguments = {parameter: _argument(a, parameter) for parameter in inspect.signature(function).parameters}
+    if torch_kernel_for(definition):
+        results = call(name, **arguments)
+    else:
         wanted = [spec and port.name.removesuffix("_grad") for port, spec in zip(definition.results, specs)]
-        grads = [incoming and a.value(incoming) for incoming in incoming_names(definition)]
-        call = f"by_autograd({', '.join([name, literal(wanted), literal(grads), *texts])})"
-    kinds = [spec and (spec.shape, dtype_literal(spec.dtype)) for spec in specs]
-    return f"conformed({literal(definition.name)},¶{call},¶{literal(kinds)})"
+        gradients = [incoming and a[incoming] for incoming in incoming_names(definition)]
+        results = call("by_autograd", text(name), wanted, gradients, **arguments)
+    types = [spec and (spec.shape, dtype_literal(spec.dtype)) for spec in specs]
+    return call("conformed", definition.name, results, types)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

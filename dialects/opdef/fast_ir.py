@@ -5,7 +5,6 @@ Only this file knows the layout of those objects, and only `operation.py` import
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
 from xdsl.irdl import IRDLOperation
-from xdsl.rewriter import InsertPoint
 
 from ...core.interning import QuickMeta
 from ..dist.tensors import Kind
@@ -189,15 +187,13 @@ class LinkedOp(IRDLOperation, metaclass=QuickMeta):
             after._prev_op = before
         self.discard()
 
-    # The op before this one, if the latest `InsertPoint` between the two was made with `after`.
+    # The op before this one, if that was the later of the two to anchor an `InsertPoint`.
     _followed: LinkedOp | None = None
 
     def parent_block(self) -> Block | None:
-        """An `InsertPoint` knows "after one op" only as "before the next". This call is all that shows which it is."""
-        caller = sys._getframe(1).f_code
-        if caller is InsertPoint.before.__code__:
-            self._followed = None
-        elif caller is InsertPoint.after.__code__ and isinstance(self._next_op, LinkedOp):
+        """An `InsertPoint` stores "after one op" as "before the next". But it asks the op that was meant for its block."""
+        self._followed = None
+        if isinstance(self._next_op, LinkedOp):
             self._next_op._followed = self
         return self.parent
 

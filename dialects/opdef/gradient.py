@@ -89,6 +89,12 @@ class Gradient(OpSchema):
     def workspace(self, c: Call) -> int:
         return self._forward.workspace(c)
 
+    def needs_host(self, c: Call) -> bool:
+        return self._forward.grad_needs_host(c)
+
+    def is_pure(self, c: Call) -> bool:
+        return self._forward.grad_is_pure(c)
+
 
 def gradient_of(forward: OpSchema) -> OpSchema:
     fields = {

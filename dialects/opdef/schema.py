@@ -247,6 +247,18 @@ class OpSchema:
     def is_random(self, c: Call) -> bool:
         return False
 
+    def needs_host(self, c: Call) -> bool:
+        """Whether the op seeds a generator or reads a tensor on the host each time that it runs."""
+        return self.is_random(c)
+
+    def is_pure(self, c: Call) -> bool:
+        """Whether the op may be compiled as one function with its neighbours."""
+        return not (self.needs_host(c) or self.communicates or self.declares or self.publishes)
+
+    def reads_on_device(self, c: Call, setting: str) -> bool:
+        """Whether the op uses that setting as a tensor, where it is computed at run time. Otherwise the host reads it."""
+        return False
+
     def index_limits(self, c: Call) -> dict[str, int]:
         """For each operand that holds indices, the bound that they stay below."""
         return {}
@@ -258,6 +270,12 @@ class OpSchema:
     def constant(self, c: Call) -> tuple[float, ...] | None:
         """The flat elements of the result, where the attributes alone give them."""
         return None
+
+    def grad_needs_host(self, g: Call) -> bool:
+        return False
+
+    def grad_is_pure(self, g: Call) -> bool:
+        return not self.grad_needs_host(g)
 
     def grad_infer(self, g: Call) -> Inferred:
         """Overrides the gradient op's `infer`, which by default gives each gradient its operand's type."""

@@ -159,6 +159,13 @@ class FlashAttn(OpDef):
     def is_random(self, c: Call) -> bool:
         return c.dropout > 0 and not c.is_test
 
+    def is_pure(self, c: Call) -> bool:
+        """Dropout seeds a generator. Packing and a soft cap take a kernel that compiles by itself."""
+        return not (self.is_random(c) or c.soft_cap or has_segments(c))
+
+    def grad_is_pure(self, g: Call) -> bool:
+        return not (g.dropout or g.soft_cap or has_segments(g))
+
     def grad_infer(self, g: Call) -> Inferred:
         require(same_shape(g.out_grad.shape, g.out.shape), f"out_grad is {g.out_grad}, but out is {g.out}")
         return [g.q, g.k, g.v]

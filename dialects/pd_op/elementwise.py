@@ -321,6 +321,9 @@ class Scale(Elementwise):
     signature = "x, scale:float -> out"
     attrs = {"bias": Attr("f32", 0.0), "bias_after_scale": Attr("bool", True)}
 
+    def reads_on_device(self, c: Call, setting: str) -> bool:
+        return c.x.is_float
+
     def linear_in(self, c: Call) -> Sequence[str]:
         scale = c.arguments["scale"]
         exact = is_fractional(c.x) or (scale is not NotConstant and scale % 1 == 0)

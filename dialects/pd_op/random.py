@@ -75,6 +75,10 @@ class Seed(OpDef):
     def is_random(self, c: Call) -> bool:
         return c.seed == 0
 
+    def is_pure(self, c: Call) -> bool:
+        """Its result lies on the host."""
+        return False
+
 
 def _check_dropout(c: Call) -> None:
     require(c.x.is_float, f"x should hold floats, not {c.x.dtype}")
@@ -104,6 +108,13 @@ class Dropout(OpDef):
     def is_random(self, c: Call) -> bool:
         return not c.is_test and c.arguments["p"] != 0
 
+    def needs_host(self, c: Call) -> bool:
+        return True
+
+    def is_pure(self, c: Call) -> bool:
+        """The mask is drawn apart, and applying it is pure."""
+        return True
+
     def grad_infer(self, g: Call) -> Inferred:
         if not g.is_test:
             fits = g.mask is not None and same_shape(g.mask.shape, g.out_grad.shape)
@@ -131,6 +142,12 @@ class FusedDropoutAdd(OpDef):
 
     def is_random(self, c: Call) -> bool:
         return not c.is_test and c.p != 0
+
+    def needs_host(self, c: Call) -> bool:
+        return True
+
+    def grad_needs_host(self, g: Call) -> bool:
+        return True
 
     def grad_infer(self, g: Call) -> Inferred:
         return [g.out_grad, g.out_grad]

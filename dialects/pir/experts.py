@@ -147,6 +147,10 @@ class AllToAllV(Communication):
     may_be_redefined = True
     restated = ("rows",)
 
+    def needs_host(self, c: Call) -> bool:
+        """The host has to know how many rows go to each rank."""
+        return True
+
     def infer(self, c: Call) -> Inferred:
         require_indices("ids", c.ids)
         require(c.ids.is_static and c.experts_per_rank > 0, "needs ids of a static shape, and experts on each rank")

@@ -136,6 +136,13 @@ class _Head(OpDef):
     restated = ("vocab_size",)
     position = "start_index"
 
+    def is_pure(self, c: Call) -> bool:
+        """It loops over chunks of the rows, and compiles the body of that loop by itself."""
+        return False
+
+    def grad_is_pure(self, g: Call) -> bool:
+        return False
+
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"label": vocab_size_of(c)}
 

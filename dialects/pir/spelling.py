@@ -12,7 +12,7 @@ MARKS = (
     *("op_dist_attr", "op_role", "job", "chunk_id", "struct_name", "fwd_recompute_id", "bwd_recompute_id"),
     *("stop_gradient", "trainable", "persistable", "is_parameter", "need_clip", "anchored", "repeatable", "regather"),
     *("layout", "layouts", "group", "async_op", "starts_early", "bucket", "cause", "rng_id", "rng_shape", "rng_offset"),
-    *("l1_decay", "l2_decay", "aliases", "stored_as", "is_constant", "in_float32", "gradient_scale"),
+    *("l1_decay", "l2_decay", "aliases", "stored_as", "is_constant", "in_float32", "tp_style", "gradient_scale"),
 )
 # Paddle's own, which are close to some op's.
 _PADDLES = ("is_distributed", "use_calc_stream", "use_model_parallel", "ring_id", "rank", "ranks")

@@ -39,7 +39,7 @@ _NUMBERS = ("bool", "i32", "i64", "f32", "f64")
 _PRIVATE = frozenset(
     ("layout", "layouts", "group", "src", "dst", "cause", "master_grad_cast", "regather", "repeatable")
 )
-_PRIVATE |= {"aliases", "stored_as", "is_constant", "in_float32", "gradient_scale"}
+_PRIVATE |= {"aliases", "stored_as", "is_constant", "in_float32", "tp_style", "gradient_scale"}
 
 
 def our_definition(name: str) -> OpSchema:

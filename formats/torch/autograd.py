@@ -86,7 +86,7 @@ class _Detaching(TorchFunctionMode):
             # What is written into a buffer must not bring a gradient along.
             args, kwargs = tree_map(lambda x: x.detach() if _has_gradient(x) else x, (args, kwargs))
         result = func(*args, **kwargs or {})
-        if not all(x.requires_grad for x in tracked):
+        if not all(x.requires_grad or isinstance(x, torch.nn.Parameter) for x in tracked):
             _refuse("the model turns a tensor's gradient off in place")
         if torch.is_grad_enabled() or not tracked:
             return result
@@ -164,8 +164,12 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     return _with_own_backward(function, args)
 
 
+def _has_hooks(weight: Any) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def refuse_hooks(model: torch.nn.Module) -> None:
-    hooked = [name for name, weight in model.named_parameters() if weight._backward_hooks]
+    hooked = [name for name, weight in model.named_parameters() if _has_hooks(weight)]
     hooked += [name or "the model" for name, m in model.named_modules() if m._backward_hooks or m._backward_pre_hooks]
     require(not hooked, f"backward hooks cannot be imported, so remove those on {', '.join(hooked)}")
 

@@ -60,7 +60,7 @@ def _forward(torch: Any, layer: Any, hidden_states: Any, top_k_index: Any, top_k
         y = product(inner.unflatten(0, ids.shape), down, "down_proj")
     if getattr(layer, "has_post_expert_norm", False):
         y = layer._apply_post_expert_norm(y.flatten(0, 1), ids.flatten()).unflatten(0, ids.shape)
-    return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    return (y * top_k_weights[..., None].to(y.dtype)).sum(1, dtype=y.dtype).to(hidden_states.dtype)
 
 
 @contextmanager

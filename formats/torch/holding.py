@@ -23,23 +23,21 @@ class Held(NamedTuple):
     table: dict[str, Any]
     key: str
     tensor: Tensor
+    # Whether it is a parameter or a buffer, and whether it is in the `state_dict` too.
+    is_registered: bool
     is_saved: bool
 
 
 def held_by(model: nn.Module) -> list[Held]:
-    return [
-        Held(
-            f"{path}.{key}".lstrip("."),
-            table,
-            key,
-            tensor,
-            table is not vars(module) and key not in module._non_persistent_buffers_set,
-        )
-        for path, module in model.named_modules(remove_duplicate=False)
-        for table in (module._parameters, module._buffers, vars(module))
-        for key, tensor in table.items()
-        if isinstance(tensor, Tensor)
-    ]
+    found: list[Held] = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        for table in (module._parameters, module._buffers, vars(module)):
+            is_registered = table is not vars(module)
+            for key, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    is_saved = is_registered and key not in module._non_persistent_buffers_set
+                    found.append(Held(f"{path}.{key}".lstrip("."), table, key, tensor, is_registered, is_saved))
+    return found
 
 
 @contextmanager
@@ -55,8 +53,11 @@ def swapped(held: Collection[Held], new: Mapping[int, Tensor]) -> Iterator[None]
             one.table[one.key] = one.tensor
 
 
-def _like(tensor: Tensor, new: Tensor) -> Tensor:
-    return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+def like(tensor: Tensor, new: Tensor) -> Tensor:
+    """`new` as a parameter, if `tensor` is one."""
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(new, tensor.requires_grad)
+    return new
 
 
 def _initialize(chain: list[nn.Module]) -> None:
@@ -67,16 +68,20 @@ def _initialize(chain: list[nn.Module]) -> None:
         owner: Any = next((outer for outer in chain[index:] if hasattr(type(outer), "_init_weights")), None)
         if owner is not None:
             owner._init_weights(module)
+    adapters: Any = next((module.peft_config for module in chain if hasattr(module, "peft_config")), None)
     for layer in (module for module in chain if hasattr(module, "reset_lora_parameters")):
         adapted: Any = layer
         for adapter in adapted.active_adapters:
-            adapted.reset_lora_parameters(adapter, True)
+            adapted.reset_lora_parameters(adapter, adapters[adapter].init_lora_weights)
 
 
 def initial_values(model: nn.Module, names: Collection[str], seed: int = 0) -> Iterator[tuple[str, Tensor]]:
     """For those of the tensors that an initializer sets. One module's are in memory at a time."""
     held = held_by(model)
-    blanks = {id(one.tensor): _like(one.tensor, torch.empty_like(one.tensor, device="meta")) for one in held}
+    blanks = {
+        id(one.tensor): like(one.tensor, torch.empty(one.tensor.shape, dtype=one.tensor.dtype, device="meta"))
+        for one in held
+    }
     wanted = (one for one in held if one.name in names)
     with swapped(held, blanks):
         for number, (path, group) in enumerate(itertools.groupby(wanted, lambda one: one.name.split(".")[:-1])):
@@ -86,7 +91,7 @@ def initial_values(model: nn.Module, names: Collection[str], seed: int = 0) -> I
             for fill in (0, 1)[: 2 - all(one.tensor.is_floating_point() for one in own)]:
                 for one in own:
                     shape, dtype = one.tensor.shape, one.tensor.dtype
-                    one.table[one.key] = _like(
+                    one.table[one.key] = like(
                         one.tensor, torch.full(shape, torch.nan if dtype.is_floating_point else fill, dtype=dtype)
                     )
                 with torch.no_grad(), torch.random.fork_rng([]):
@@ -99,7 +104,16 @@ def initial_values(model: nn.Module, names: Collection[str], seed: int = 0) -> I
                     yield one.name, first
 
 
-def stand_ins(model: nn.Module, held: Collection[Held], widens: bool) -> dict[int, Tensor]:
+def _traced_type(tensor: Tensor, arithmetic: torch.dtype | None) -> torch.dtype:
+    """Weights are traced in the type of the arithmetic. Buffers, such as running statistics, are kept in float32."""
+    if arithmetic is None or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return tensor.dtype
+    if isinstance(tensor, nn.Parameter):
+        return arithmetic
+    return torch.float32
+
+
+def stand_ins(model: nn.Module, held: Collection[Held], arithmetic: torch.dtype | None) -> dict[int, Tensor]:
     """On the host, so that a model on any device is traced as one on a CPU. Weights take no memory there.
 
     A model on `meta` has lost what it computed when it was built, so its initializers compute that again.
@@ -108,14 +122,14 @@ def stand_ins(model: nn.Module, held: Collection[Held], widens: bool) -> dict[in
     found = {id(lost[name].tensor): value for name, value in initial_values(model, lost)} if lost else {}
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     for tensor in (one.tensor for one in held):
-        dtype = torch.float32 if widens and tensor.is_floating_point() and tensor.itemsize == 2 else tensor.dtype
+        dtype = _traced_type(tensor, arithmetic)
         if id(tensor) in found:
             found[id(tensor)] = found[id(tensor)].to(dtype)
-        elif tensor.is_cpu and dtype == tensor.dtype:
-            continue
-        elif tensor.is_meta or isinstance(tensor, nn.Parameter):
+        elif tensor.is_meta or isinstance(tensor, nn.Parameter) or hasattr(tensor, "device_mesh"):
+            shape = tensor.shape
             with mode:
-                found[id(tensor)] = _like(tensor, torch.empty(tensor.shape, dtype=dtype))
+                blank = torch.empty(shape, dtype=dtype)
+            found[id(tensor)] = like(tensor, blank)
         else:
             found[id(tensor)] = tensor.detach().to("cpu", dtype)
     return found

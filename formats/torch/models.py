@@ -16,18 +16,23 @@ from torch._subclasses import FakeTensor
 from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError, require, warn
+from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of, users_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import extend_startup, is_variable, is_weight, name_of, new_module, without_dead_ops
 from ...dialects.pir.verify import verify_module
 from ..stored_forms import as_attribute, whole_piece
-from .autograd import INCOMING_GRADIENT
+from .autograd import INCOMING_GRADIENT, refuse_hooks
+from .changing import Changing
 from .complex import from_pairs
 from .graph import Graph, position
 from .holding import Held, held_by, refuse_shared_memory, stand_ins, swapped
+from .numbers import FEED_PREFIX, Dependence
+from .plans import own_styles
 from .stored import stored_forms, without_adapter
-from .tracing import exported
+from .tracing import Outputs, exported
+from .wide_weights import with_wide_weights
 
 # A constant of up to so many elements is written into the startup program.
 _LARGEST_CONSTANT = 1 << 17
@@ -37,6 +42,7 @@ class Imported(NamedTuple):
     module: ModuleOp
     # The variables that have values. They are the model's own tensors, where it holds them.
     tensors: dict[str, Tensor]
+    dependence: Dependence
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
@@ -101,9 +107,14 @@ def _startup(ops: Sequence[Op], tensors: Mapping[str, Tensor]) -> list[Op]:
 
 
 class _Reader:
-    def __init__(self, program: Any, held: Sequence[Held], traced: Mapping[int, Tensor]) -> None:
-        self.program, self.held, self.traced = program, {one.name: one for one in held}, traced
-        self.graph, self.nodes = Graph(), {node.name: node for node in program.graph.nodes}
+    def __init__(self, program: Any, held: Sequence[Held], traced: Mapping[int, Tensor], live: Collection[str]) -> None:
+        """The values of the `live` tensors are not known before a step."""
+        self.program = program
+        self.held = {one.name: one for one in held}
+        self.traced = traced
+        self.live = live
+        self.graph = Graph()
+        self.nodes = {node.name: node for node in program.graph.nodes}
         self.first_names = {id(one.tensor): one.name for one in reversed(held)}
         self.has_loop = any(str(node.target) == "while_loop" for node in self.nodes.values())
         self.declared: dict[str, Term] = {}
@@ -114,7 +125,8 @@ class _Reader:
     def variable(self, target: str, kind: str) -> Any:
         own = self.held.get(target.removeprefix("model."))
         tensor = self.traced.get(id(own.tensor), own.tensor) if own else self.program.constants[target]
-        has_values = not (tensor.is_meta or isinstance(tensor, FakeTensor))
+        is_live = own is not None and self.first_names[id(own.tensor)] in self.live
+        has_values = not (tensor.is_meta or isinstance(tensor, FakeTensor) or is_live)
         if self.has_loop and kind == "CONSTANT_TENSOR" and tensor.numel() == 1 and has_values:
             # A loop's count must be known for its gradient.
             return self.graph.number(tensor)
@@ -126,7 +138,7 @@ class _Reader:
             self.declared[name] = self.graph.declare(name, real, kind)
             is_constant = not (is_changed or (own and own.is_saved))
             producer(self.declared[name].value).set_attr("is_constant", is_constant or None)
-            if has_values or (own and not own.tensor.is_meta):
+            if has_values or (own and not own.tensor.is_meta and not is_live):
                 self.tensors[name] = real if has_values or own is None else own.tensor
         term = self.by_target[target] = self.declared[name]
         if is_changed:
@@ -163,27 +175,67 @@ class _Reader:
         return _with_buffers_in_their_layers(ops, self.copies, writes)
 
 
+def _note_weights(ops: list[Op], model: Any, dtype: torch.dtype | None, trained: Collection[str] | None) -> list[Op]:
+    """Says of each weight whether it is trained, in which type it is stored, and how the model would have it split."""
+    weights = dict(model.named_parameters())
+    styles = own_styles(model)
+    declarations = [op for op in ops if is_weight(op)]
+    for op in declarations:
+        op.set_attr("tp_style", styles.get(name_of(op)))
+        if trained is not None:
+            op.set_attr("trainable", (name_of(op) in trained,))
+    if dtype is None or dtype.itemsize != 2:
+        return ops
+    ops = with_wide_weights(ops, lambda op: op.flag("trainable") or weights[name_of(op)].dtype != dtype)
+    for op in declarations:
+        is_narrowed = spec_of(op.results[0]).dtype in LOW and weights[name_of(op)].dtype != dtype
+        if is_narrowed and not op.flag("trainable"):
+            op.set_attr("in_float32", True)
+    return without_dead_ops(ops)
+
+
+def _without_unread_inputs(ops: list[Op]) -> list[Op]:
+    """Weights stay, and so do the tensors of the batch."""
+    kept: list[Op] = []
+    for op in ops:
+        if op.definition.declares and not is_weight(op) and op.results[0].first_use is None:
+            if is_variable(op) or name_of(op).startswith(FEED_PREFIX):
+                continue
+            warn(f"the model does not read '{name_of(op)}'")
+        kept.append(op)
+    return kept
+
+
 def read_model(
-    model: Any, batch: Mapping[str, Any], outputs: Collection[str] | None = (), widens: bool = False, loads: bool = True
+    model: Any,
+    batch: Mapping[str, Any],
+    outputs: Outputs = (),
+    dtype: torch.dtype | None = None,
+    trained: Collection[str] | None = None,
+    loads: bool = True,
+    changing: Changing | None = None,
 ) -> Imported:
-    """With `widens`, 16-bit tensors count as float32. A program that never `loads` need not know checkpoints."""
+    """Traces the model on a batch of these shapes.
+
+    `dtype` is that of the arithmetic, and `trained` names the weights that get gradients. By default both are as the
+    model has them. A program that never `loads` a checkpoint need not know how those hold its weights.
+    """
+    changing = changing or Changing()
+    refuse_hooks(model)
     refuse_shared_memory(model)
     held = held_by(model)
-    traced = stand_ins(model, held, widens)
+    traced = stand_ins(model, held, dtype)
     with swapped(held, traced):
-        program, names = exported(model, batch, outputs)
-    reader = _Reader(program, held, traced)
-    ops = reader.ops([key for key, value in batch.items() if torch.is_tensor(value)], names)
-    unused = {op for op in ops if op.definition.declares and not is_weight(op) and op.results[0].first_use is None}
-    for op in (op for op in ops if op in unused):
-        if is_variable(op):
-            reader.tensors.pop(name_of(op), None)
-        else:
-            warn(f"the model does not read '{name_of(op)}'")
-    ops = [op for op in ops if op not in unused or not is_variable(op)]
+        trace = exported(model, batch, outputs, dtype, changing)
+    reader = _Reader(trace.program, held, traced, changing.tensors)
+    ops = reader.ops(trace.inputs, trace.outputs)
+    ops = _note_weights(ops, model, dtype, trained)
+    ops = _without_unread_inputs(ops)
+    declared = {name_of(op) for op in ops if is_variable(op)}
+    tensors = {name: tensor for name, tensor in reader.tensors.items() if name in declared}
     if loads:
         _note_other_names(ops, model, held)
     module = new_module(ops)
-    extend_startup(module.body.block, _startup(ops, reader.tensors))
+    extend_startup(module.body.block, _startup(ops, tensors))
     verify_module(module)
-    return Imported(module, reader.tensors)
+    return Imported(module, tensors, trace.dependence)

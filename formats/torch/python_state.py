@@ -1,48 +1,117 @@
-"""Finds what a forward pass changes in Python, which a trace would freeze."""
+"""Finds what a forward pass changes in Python, which a trace would freeze, and undoes it."""
 
 from __future__ import annotations
 
 import random
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_PLAIN = (bool, int, float, str, type(None))
+from .reachable import MISSING, Holder, holders_of
 
-
-def _state_of(value: Any) -> object:
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        state: Any = (
-            value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(legacy=False)
-        )
-        return repr(state), np.asarray(state["state"].get("key", ())).tobytes()
-    if isinstance(value, list | tuple | dict) and len(value) < 1000:
-        items = value.values() if isinstance(value, dict) else value
-        return [repr(item) for item in items if isinstance(item, _PLAIN)]
-    return repr(value) if isinstance(value, (*_PLAIN, np.generic)) else None
+_Generator = random.Random | np.random.Generator | np.random.RandomState
 
 
-def python_state(model: Any) -> dict[str, object]:
-    """By what a message would call it."""
-    found = {
-        "Python's random numbers": random.getstate(),
-        "NumPy's random numbers": _state_of(np.random.mtrand._rand),  # pyright: ignore[reportAttributeAccessIssue]
-    }
-    for path, module in model.named_modules():
-        for key, value in vars(module).items():
-            if not key.endswith(("_hooks", "_kwargs", "_called")) and (state := _state_of(value)) is not None:
-                is_random = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
-                found[f"the {'random numbers of' if is_random else 'Python value'} '{f'{path}.{key}'.lstrip('.')}'"] = (
-                    state
+def is_plain(value: Any) -> bool:
+    """Whether equal values of this type cannot be told apart."""
+    return value is None or issubclass(type(value), bool | int | float | str | bytes | np.generic)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state()
+    return generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if is_plain(first) and is_plain(second):
+        return type(first) is type(second) and first == second
+    if type(first) is type(second) and type(first) in (list, tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return False
+
+
+class Change(NamedTuple):
+    holder: Holder
+    key: Any
+    new: Any
+
+    @property
+    def label(self) -> str:
+        return self.holder.label_of(self.key).removeprefix("model.")
+
+    @property
+    def has_tensors(self) -> bool:
+        return any(map(torch.is_tensor, tree_leaves(self.new)))
+
+    def repeat(self) -> None:
+        """For a later trace, in which blanks stand for the tensors of the earlier one."""
+        blanked = tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), self.new)
+        self.holder.put(self.key, blanked)
+
+
+class PythonState:
+    """The values that a model can reach, as they are when this is made."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.entries = {holder: holder.entries() for holder in holders_of(model)}
+        generators: dict[str, Any] = {
+            "Python's random numbers": random,
+            "NumPy's random numbers": np.random.mtrand._rand,  # pyright: ignore[reportAttributeAccessIssue]
+        }
+        for holder, entries in self.entries.items():
+            for key, value in entries.items():
+                if issubclass(type(value), _Generator) and type(value) is not random.SystemRandom:
+                    generators[f"the random numbers of '{Change(holder, key, value).label}'"] = value
+        self.generators = {name: (generator, _state_of(generator)) for name, generator in generators.items()}
+
+    def changes(self) -> list[Change]:
+        found: list[Change] = []
+        for holder, before in self.entries.items():
+            now = holder.entries()
+            if now or before:
+                differing = (
+                    key for key in before | now if not _is_same(before.get(key, MISSING), now.get(key, MISSING))
                 )
-    return found
+                found += [Change(holder, key, now.get(key, MISSING)) for key in differing]
+        return found
+
+    def drawn_from(self) -> list[str]:
+        """The generators of random numbers that have moved on."""
+        found: list[str] = []
+        for name, (generator, state) in self.generators.items():
+            if not all(map(np.array_equal, tree_leaves(state), tree_leaves(_state_of(generator)))):
+                found.append(name)
+        return found
+
+    def restore(self) -> None:
+        for holder in dict.fromkeys(change.holder for change in self.changes()):
+            holder.restore(self.entries[holder])
+        for generator, state in self.generators.values():
+            _set_state(generator, state)
 
 
-def plain_attributes(model: Any) -> dict[Any, dict[str, object]]:
-    return {m: {key: value for key, value in vars(m).items() if isinstance(value, _PLAIN)} for m in model.modules()}
-
-
-def changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
-    return [name for name, state in after.items() if before.get(name, state) != state]
+@contextmanager
+def left_as_it_is(model: torch.nn.Module) -> Iterator[PythonState]:
+    state = PythonState(model)
+    try:
+        yield state
+    finally:
+        state.restore()

@@ -4,11 +4,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from traceback import format_tb
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +18,16 @@ from torch.utils._pytree import tree_leaves
 
 from ...core.diagnostics import PirError, nearest
 from ..frames import last_frame
-from .autograd import autograd_kept, refuse_hooks
+from .autograd import autograd_kept
+from .changing import Changing
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
-from .precision import float32_marked
-from .python_state import changes, plain_attributes, python_state
+from .numbers import Dependence, Numbers
+from .precision import computing_in
+from .python_state import Change, is_plain, left_as_it_is
+
+# The outputs beside a loss: those with these names, those that are one number, or all.
+Outputs = Collection[str] | Literal["scalars", "all"]
 
 
 @contextmanager
@@ -50,83 +54,131 @@ def _refuse_nested_data(batch: Mapping[str, Any]) -> None:
             raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
 
 
-def named_outputs(result: Any, others: Collection[str] | None) -> dict[str, Any]:
-    """Beside a loss come the `others`, or for None all that are one number."""
+def _tensors_in(name: str, value: Any) -> dict[str, Any]:
+    """The items of a tuple are `<name>.0` and so on."""
+    if torch.is_tensor(value):
+        return {name: value}
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    return {inner: x for key, item in items for inner, x in _tensors_in(f"{name}.{key}", item).items()}
+
+
+def named_outputs(result: Any, others: Outputs) -> dict[str, Any]:
     if hasattr(result, "loss") and not isinstance(result, Mapping):
-        result = {name: getattr(result, name) for name in getattr(result, "_fields", None) or vars(result)} | {
-            "loss": result.loss
-        }
-    if isinstance(result, Mapping):
+        fields = getattr(result, "_fields", None) or vars(result)
+        result = {name: getattr(result, name) for name in (*fields, "loss")}
+    if isinstance(result, Mapping) and others == "all":
+        found = {name: x for key, value in result.items() for name, x in _tensors_in(key, value).items()}
+    elif isinstance(result, Mapping):
         found = {key: value for key, value in result.items() if torch.is_tensor(value)}
     elif torch.is_tensor(result) and result.ndim == 0:
         found = {"loss": result}
     else:
         leaves = filter(torch.is_tensor, tree_leaves(result))
         found = {f"out{index or ''}": leaf for index, leaf in enumerate(leaves)}
-    for name in (name for name in others or () if name not in found):
-        raise PirError(f"the model has no output '{name}'", hint=nearest(name, found))
+
+    if others == "all":
+        return found
+    if others == "scalars":
+        others = [name for name, x in found.items() if x.ndim == 0]
+    for name in others:
+        if name not in found:
+            raise PirError(f"the model has no output '{name}'", hint=nearest(name, found))
     if "loss" not in found or found["loss"].ndim:
         return found
-    names = [name for name, x in found.items() if x.ndim == 0] if others is None else others
-    return {name: found[name] for name in ("loss", *names)}
+    return {name: found[name] for name in ("loss", *others)}
 
 
-class _Call(NamedTuple):
+class Trace(NamedTuple):
+    program: Any
+    inputs: list[str]
     outputs: list[str]
-    # What it has changed in Python, and the attributes that it has left, which export puts back.
-    changed: list[str]
-    attributes: dict[Any, dict[str, object]]
+    dependence: Dependence
+    # What the call has changed in Python, which is undone, and the generators that it has drawn from.
+    changes: list[Change]
+    drawn_from: list[str]
 
 
 class _Wrapper(torch.nn.Module):
-    """It returns only tensors."""
+    """Export takes only a module."""
 
-    def __init__(self, model: Any, batch: Mapping[str, Any], others: Collection[str] | None, noted: Any) -> None:
+    def __init__(self, model: Any, call: Any) -> None:
         super().__init__()
         self.model = model
-
-        def forward(**tensors: Any) -> Any:
-            before = python_state(model)
-            with _assignments_kept(model), autograd_kept(), float32_marked():
-                found = named_outputs(model(**{**batch, **tensors}), others)
-            noted(_Call(list(found), changes(before, python_state(model)), plain_attributes(model)))
-            return tuple(found.values())
-
-        self.call = forward
+        self.call = call
 
     def forward(self, **tensors: Any) -> Any:
-        return self.call(**tensors)
+        return self.call(tensors)
 
 
-def exported(model: Any, batch: Mapping[str, Any], others: Collection[str] | None) -> tuple[Any, list[str]]:
-    """The graph, and the names of its outputs."""
-    refuse_hooks(model)
-    _refuse_nested_data(batch)
+def _trace(
+    model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing, earlier: Sequence[Change]
+) -> Trace:
+    """The call begins with the changes that an `earlier` one has left."""
+    numbers = Numbers(changing.values())
+    number_feeds = numbers.blank_feeds()
     # New ones, since export takes two arguments that are one tensor for one input.
-    tensors = {key: torch.empty(x.shape, dtype=x.dtype) for key, x in batch.items() if torch.is_tensor(x)}
-    calls: list[_Call] = []
-    wrapper = _Wrapper(model, batch, others, calls.append)
+    feeds = {key: torch.empty(x.shape, dtype=x.dtype) for key, x in batch.items() if torch.is_tensor(x)}
+    traces: list[Trace] = []
 
-    def is_repeated(program: Any) -> bool:
-        """What the first call sets is harmless if the second leaves it, and computes the same."""
+    def call(tensors: Mapping[str, Any]) -> Any:
+        arguments = {**batch, **{key: tensors[key] for key in feeds}}
         with ExitStack() as stack:
-            for module, attributes in calls[0].attributes.items():
-                stack.enter_context(patch.dict(vars(module), attributes))
-            again = torch.export.export(wrapper, (), tensors, strict=False)
-        return not calls[-1].changed and str(again.graph) == str(program.graph)
+            stack.enter_context(changing.taken_out(numbers))
+            state = stack.enter_context(left_as_it_is(model))
+            if earlier:
+                for change in earlier:
+                    change.repeat()
+                state = stack.enter_context(left_as_it_is(model))
+            with _assignments_kept(model), autograd_kept(), computing_in(dtype):
+                with numbers.tracing({name: tensors[name] for name in number_feeds}):
+                    found = named_outputs(model(**arguments), others)
+            inputs = [*feeds, *number_feeds]
+            traces.append(Trace(None, inputs, list(found), numbers.dependence, state.changes(), state.drawn_from()))
+        return tuple(found.values())
 
+    # Export replaces each list and dict of the model by a copy. Without the lazy module, it would also write the whole
+    # graph's code anew for each `no_grad` in it.
+    with left_as_it_is(model), torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
+        program = torch.export.export(_Wrapper(model, call), (), feeds | number_feeds, strict=False)
+    return traces[-1]._replace(program=program)
+
+
+def _computation(trace: Trace) -> list[str]:
+    """The nodes that the outputs need, without their names."""
+    graph = trace.program.graph
+    needed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in needed or str(node.target).partition(".")[2].partition(".")[0].endswith("_"):
+            needed.update([node, *node.all_input_nodes])
+    numbers = {node: number for number, node in enumerate(node for node in graph.nodes if node in needed)}
+    return [f"{node.target} {torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__)}" for node in numbers]
+
+
+def _frozen(first: Trace, second: Trace) -> list[str]:
+    """What a trace would freeze. A setting that the first call makes is harmless, as is a cache or an unread tensor."""
+    is_different = _computation(first) != _computation(second)
+    frozen = [change for change in second.changes if is_plain(change.new) or is_different]
+    if is_different and not any(change.has_tensors for change in first.changes):
+        frozen += first.changes
+    return [f"the Python value '{label}'" for label in dict.fromkeys(change.label for change in frozen)]
+
+
+def exported(model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing) -> Trace:
+    _refuse_nested_data(batch)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
-            # Export would otherwise write the whole graph's code anew for each `no_grad` in it.
-            with torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
-                program = torch.export.export(wrapper, (), tensors, strict=False)
-                frozen = [] if not calls[0].changed or is_repeated(program) else calls[0].changed
+            trace = _trace(model, batch, others, dtype, changing, ())
+            frozen = trace.drawn_from
+            if trace.changes and not frozen:
+                frozen = _frozen(trace, _trace(model, batch, others, dtype, changing, trace.changes))
             if frozen:
-                hint = "draw with torch.rand, and count in a buffer"
-                raise PirError(
-                    f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze", hint=hint
-                )
-            return program.run_decompositions(decomposition_table(torch)), calls[0].outputs
+                message = f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze"
+                raise PirError(message, hint="draw with torch.rand, and count in a buffer")
+            return trace._replace(program=trace.program.run_decompositions(decomposition_table(torch)))
     except PirError:
         raise
     except GuardOnDataDependentSymNode as error:

@@ -1,4 +1,4 @@
-"""Lowers the most promising layouts, and lets each real price correct the rough ones of its neighbours."""
+"""Lowers the most promising layouts, and lets each real estimate correct the rough ones of its neighbours."""
 
 from __future__ import annotations
 
@@ -7,140 +7,159 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ...core.diagnostics import PirError
-from .candidates import refinements
-from .layout import Layout
-from .model import Model
-from .stages import Price
+from ...transforms.layout.keys import ParallelLayout
+from .candidates import Fixed, refinements, with_narrow_accumulators
+from .estimate import Estimate
+from .estimator import Estimator
 
-# How far a rough price may be off, once corrected, in time and in memory.
-_TIME_MARGIN, _MEMORY_MARGIN = 1.04, 1.03
-_SHORTLIST, _MOST_RANKED = 3000, 15_000
+Estimates = dict[ParallelLayout, Estimate]
+# How far a rough estimate may be off once it is corrected, in time and in memory.
+_TIME_MARGIN = 1.04
+_MEMORY_MARGIN = 1.03
+# Before it is corrected, a layout may fit if it seems to need up to this multiple of the memory.
+_MAY_FIT = 1.3
+_SHORTLIST = 3000
+_MOST_RANKED = 15_000
 # 16-bit accumulators cost precision, so they must save at least this share of the time.
 _NARROW_SAVING = 0.01
 
 
-def _distance(first: Layout, second: Layout) -> float:
-    """Layouts that differ only in their chunks share a sample."""
+def _distance(first: ParallelLayout, second: ParallelLayout) -> float:
+    """The number of keys that differ. The chunks count less, since such layouts share a proxy."""
     return sum(map(operator.ne, first, second)) - 0.7 * (first.vpp != second.vpp)
 
 
-def _corrected(rough: Price, anchor: Price, real: Price, distance: float) -> Price:
+def _corrected(rough: Estimate, anchor: Estimate, real: Estimate, distance: float) -> Estimate:
     """Bad news about the time counts less from afar, so that other kinds of layout still get their turn."""
     slower = real.step_seconds / anchor.step_seconds
     factor = min(slower, slower ** (0.6 ** max(distance - 0.5, 0)))
-    return Price(rough.step_seconds * factor, rough.needed * real.needed // max(anchor.needed, 1))
+    needed = rough.needed_bytes * real.needed_bytes // max(anchor.needed_bytes, 1)
+    return Estimate(rough.step_seconds * factor, needed)
 
 
-class _Search:
-    def __init__(self, model: Model) -> None:
-        self.model, self.limit = model, model.cluster.usable_memory
-        self.rough: dict[Layout, Price] = {}
-        self.priced: dict[Layout, Price] = {}
-        # The shortlisted layouts that are not priced yet, and how far each is from the one that corrected it.
-        self.guesses: dict[Layout, Price] = {}
-        self.distances: dict[Layout, float] = {}
+def _fastest_first(rough: Estimates, most_bytes: float) -> list[ParallelLayout]:
+    return sorted((layout for layout in rough if rough[layout].needed_bytes < most_bytes), key=rough.__getitem__)
+
+
+class _BestFirst:
+    def __init__(self, estimator: Estimator, rough: Estimates) -> None:
+        self.estimator = estimator
+        self.limit = estimator.cluster.usable_memory
+        self.rough = rough
+        self.estimated: Estimates = {}
         self.failures: list[PirError] = []
+        # The lowerings so far.
         self.spent = 0.0
-
-    def fitting_times(self) -> list[float]:
-        return sorted(price.step_seconds for price in self.priced.values() if price.needed <= self.limit)
-
-    def shortlist(self, rough: Mapping[Layout, Price]) -> None:
-        """Those that may fit, by time, and some of the smallest in case none of them does."""
-        possible = sorted((one for one in rough if rough[one].needed < 1.3 * self.limit), key=rough.__getitem__)
-        safe = [one for one in possible if rough[one].needed < 0.8 * self.limit]
-        smallest = sorted(rough, key=lambda one: (rough[one].needed, rough[one].step_seconds))
-        self.rough |= rough
-        self.guesses = {one: rough[one] for one in (*possible[:_SHORTLIST], *safe[: _SHORTLIST // 10], *smallest[:20])}
+        # The shortlist has the layouts that may fit, and some of the smallest in case none of them does.
+        smallest = sorted(rough, key=lambda layout: (rough[layout].needed_bytes, rough[layout].step_seconds))
+        shortlist = _fastest_first(rough, _MAY_FIT * self.limit)[:_SHORTLIST]
+        shortlist += _fastest_first(rough, 0.8 * self.limit)[: _SHORTLIST // 10]
+        shortlist += smallest[:20]
+        # For those that are not lowered yet: the corrected estimate, and the distance to the layout that corrected it.
+        self.guesses = {layout: rough[layout] for layout in shortlist}
         self.distances = dict.fromkeys(self.guesses, math.inf)
 
-    def most_promising(self, bound: float) -> Layout:
-        """The fastest within a bound on the memory, or else the smallest."""
-        guesses = self.guesses
+    def _most_promising(self, most_bytes: float) -> ParallelLayout:
+        """The fastest within the memory, or else the smallest."""
 
-        def seconds(layout: Layout) -> float:
-            return guesses[layout].step_seconds * (1 + _NARROW_SAVING * (layout.accumulate != "f32"))
+        def rank(layout: ParallelLayout) -> tuple[float, float]:
+            guess = self.guesses[layout]
+            seconds = guess.step_seconds
+            if layout.accumulate != "f32":
+                seconds *= 1 + _NARROW_SAVING
+            return max(guess.needed_bytes, most_bytes), seconds
 
-        return min(guesses, key=lambda one: (max(guesses[one].needed, bound), seconds(one)))
+        return min(self.guesses, key=rank)
 
-    def price(self, layout: Layout) -> None:
+    def _lower(self, layout: ParallelLayout) -> None:
         del self.guesses[layout]
-        self.spent += self.model.cost_of_pricing(layout)
+        self.spent += self.estimator.effort(layout)
         try:
-            self.priced[layout] = self.model.price(layout)
+            real = self.estimated[layout] = self.estimator.estimate(layout)
         except PirError as error:
             self.failures.append(error)
-        else:
-            self._correct_by(layout)
-
-    def _correct_by(self, anchor: Layout) -> None:
+            return
         for other in self.guesses:
-            distance = _distance(other, anchor)
+            distance = _distance(other, layout)
             if distance <= self.distances[other]:
                 self.distances[other] = distance
-                self.guesses[other] = _corrected(self.rough[other], self.rough[anchor], self.priced[anchor], distance)
+                self.guesses[other] = _corrected(self.rough[other], self.rough[layout], real, distance)
+
+    def explore(self, top: int) -> None:
+        budget = self.estimator.budget
+        while self.guesses and self.spent < 2 * max(budget, top):
+            times = sorted(one.step_seconds for one in self.estimated.values() if one.needed_bytes <= self.limit)
+            if times and self.spent >= 1.25 * max(budget, top):
+                return
+            most_bytes = self.limit * _MEMORY_MARGIN
+            if len(times) < top and self.spent >= budget / 2:
+                # Late in the search, a plan that fits matters more than one that just might.
+                most_bytes = self.limit * 0.97
+            layout = self._most_promising(most_bytes)
+            guess = self.guesses[layout]
+            if guess.needed_bytes > self.limit * _MEMORY_MARGIN and (times or len(self.estimated) > 1):
+                return
+            if len(times) >= top and (self.spent >= budget or guess.step_seconds > times[0] * _TIME_MARGIN):
+                return
+            self._lower(layout)
 
 
-def _explore(search: _Search, top: int) -> None:
-    budget, limit = search.model.budget, search.limit
-    while search.guesses and search.spent < 2 * max(budget, top):
-        times = search.fitting_times()
-        # Late in the search, a plan that fits matters more than one that just might.
-        is_late = len(times) < top and search.spent >= budget / 2
-        layout = search.most_promising(limit * (0.97 if is_late else _MEMORY_MARGIN))
-        guess = search.guesses[layout]
-        is_hopeless = guess.needed > limit * _MEMORY_MARGIN and (times or len(search.priced) > 1)
-        is_enough = len(times) >= top and (search.spent >= budget or guess.step_seconds > times[0] * _TIME_MARGIN)
-        if is_hopeless or is_enough or (times and search.spent >= 1.25 * max(budget, top)):
-            return
-        search.price(layout)
+def _merit_of_degrees(estimator: Estimator, alike: Sequence[ParallelLayout]) -> tuple[float, float]:
+    """The best rough memory and time among a few typical layouts with the same degrees."""
+    sizes = sorted({layout.micro_batch for layout in alike})
+    sizes = sizes[:: max(len(sizes) // 2, 2)]
+    chunk_counts = sorted({layout.vpp for layout in alike})
+    vpp = chunk_counts[len(chunk_counts) // 2]
+    sp = max(layout.sp for layout in alike)
+    typical = [
+        layout
+        for layout in alike
+        if layout.sp == sp
+        and layout.vpp == vpp
+        and layout.micro_batch in sizes
+        and layout.zero in (1, 3)
+        and layout.recompute != "selective"
+    ]
+    merits = []
+    for layout in typical or alike[:8]:
+        estimate = estimator.rough_estimate(with_narrow_accumulators(estimator, layout) or layout)
+        merits.append((max(estimate.needed_bytes, 1.1 * estimator.cluster.usable_memory), estimate.step_seconds))
+    return min(merits)
 
 
-def _promising(model: Model, layouts: Sequence[Layout], limit: int) -> Sequence[Layout]:
-    """Of very many, those whose degrees do best with a few choices of the other keys."""
+def _promising(estimator: Estimator, layouts: Sequence[ParallelLayout]) -> Sequence[ParallelLayout]:
+    """Of very many layouts, those whose degrees do best."""
     if len(layouts) <= _MOST_RANKED:
         return layouts
-    by_degrees = defaultdict[object, list[Layout]](list)
-    for one in layouts:
-        by_degrees[one.dp, one.tp, one.pp, one.cp, one.ep].append(one)
-
-    def merit(alike: Sequence[Layout]) -> tuple[float, float]:
-        sizes, sp = sorted({one.micro_batch for one in alike}), max(one.sp for one in alike)
-        chunks = sorted({one.vpp for one in alike})
-        tried = [
-            one
-            for one in alike
-            if (one.sp, one.vpp) == (sp, chunks[len(chunks) // 2])
-            and one.micro_batch in sizes[:: max(len(sizes) // 2, 2)]
-            and (one.zero, one.recompute) in ((1, "none"), (1, "full"), (3, "none"), (3, "full"))
-        ]
-        prices = (model.rough_price(model.narrowed(one) or one) for one in tried or alike[:8])
-        return min((max(price.needed, 1.1 * limit), price.step_seconds) for price in prices)
-
-    ranked = sorted(by_degrees.values(), key=merit)
+    by_degrees: Mapping[object, list[ParallelLayout]] = defaultdict(list)
+    for layout in layouts:
+        by_degrees[layout.dp, layout.tp, layout.pp, layout.cp, layout.ep].append(layout)
+    ranked = sorted(by_degrees.values(), key=lambda alike: _merit_of_degrees(estimator, alike))
     return list(itertools.islice(itertools.chain(*ranked), _MOST_RANKED))
 
 
-def best_first(model: Model, layouts: Sequence[Layout], top: int, fixed: Mapping[str, Any]) -> dict[Layout, Price]:
-    """The layouts that were priced. If none fits, they include the one that comes nearest."""
-    search = _Search(model)
-    layouts = _promising(model, layouts, search.limit)
-    rough, may_narrow = {layout: model.rough_price(layout) for layout in layouts}, "accumulate" not in fixed
-    near = sorted((one for one in rough if rough[one].needed < 1.3 * search.limit), key=rough.__getitem__)
-    near = near[: _SHORTLIST // 3]
-    rough |= {own: model.rough_price(own) for one in near for own in refinements(model, one, fixed) if own != one}
-    # Those that may be too large get a second chance, with 16-bit accumulators.
-    large = (one for one, price in rough.items() if may_narrow and 0.85 < price.needed / search.limit < 1.6)
-    narrowed = {one: model.rough_price(one) for one in filter(None, map(model.narrowed, large))}
-    search.shortlist(rough | narrowed)
-    _explore(search, top)
-    if not search.priced:
+def best_first(estimator: Estimator, layouts: Sequence[ParallelLayout], top: int, fixed: Fixed) -> Estimates:
+    """The layouts that were lowered and estimated. If none fits, they include the one that comes nearest."""
+    limit = estimator.cluster.usable_memory
+    rough = {layout: estimator.rough_estimate(layout) for layout in _promising(estimator, layouts)}
+    for layout in _fastest_first(rough, _MAY_FIT * limit)[: _SHORTLIST // 3]:
+        for refined in refinements(estimator, layout, fixed)[1:]:
+            rough[refined] = estimator.rough_estimate(refined)
+
+    # The layouts that may be too large get a second chance, with 16-bit accumulators.
+    narrow: Estimates = {}
+    if "accumulate" not in fixed:
+        for layout, estimate in rough.items():
+            if 0.85 < estimate.needed_bytes / limit < 1.6 and (other := with_narrow_accumulators(estimator, layout)):
+                narrow[other] = estimator.rough_estimate(other)
+
+    search = _BestFirst(estimator, rough | narrow)
+    search.explore(top)
+    if not search.estimated:
         raise search.failures[0]
-    wide = {one: price for one, price in search.priced.items() if one not in narrowed}
-    bar = min((price.step_seconds for price in wide.values() if price.needed <= search.limit), default=math.inf)
-    return wide | {
-        one: price for one, price in search.priced.items() if price.step_seconds < bar * (1 - _NARROW_SAVING)
-    }
+    wide = {layout: estimate for layout, estimate in search.estimated.items() if layout not in narrow}
+    best_wide = min((one.step_seconds for one in wide.values() if one.needed_bytes <= limit), default=math.inf)
+    bar = best_wide * (1 - _NARROW_SAVING)
+    return wide | {layout: estimate for layout, estimate in search.estimated.items() if estimate.step_seconds < bar}

@@ -5,18 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...core.diagnostics import PirError, counted
-from ...dialects.pir.verify import MAX_MICRO_BATCHES
-from .layout import DEFINING, RECOMPUTE, Layout
-from .model import Model
+from ...transforms.layout.keys import DEFINING, RECOMPUTE, ParallelLayout
+from .estimator import Estimator
 
-# Beyond this, context parallelism is tried only while each rank keeps a long sequence.
-_USUAL_CP, _LONG = 8, 2048
-# A device is as busy as it gets with fewer tokens than this, and tensor parallelism is lost over more nodes.
-_MOST_TOKENS, _NODES_FOR_TP = 1 << 15, 4
+# The keys that the user has fixed, by the names of the layout's fields.
+Fixed = Mapping[str, Any]
+# Beyond this degree, context parallelism is tried only while each rank keeps a long sequence.
+_USUAL_CP = 8
+_LONG_SEQUENCE = 2048
+# A device is as busy as it gets with fewer tokens than this.
+_MOST_TOKENS = 1 << 15
+# Tensor parallelism is lost over more nodes than this.
+_MOST_NODES_FOR_TP = 4
 
 
 def _divisors(number: int) -> list[int]:
@@ -25,112 +29,113 @@ def _divisors(number: int) -> list[int]:
 
 
 def _chunk_counts(layers: int, stages: int) -> list[int]:
-    """Those that leave the chunks nearly even."""
-    if stages == 1:
-        return [1]
-    return sorted(
-        {1, *(n for run in range(1, layers + 1) if (n := round(layers / stages / run)) and n * stages <= layers + 2)}
-    )
+    """The counts that leave the chunks nearly even."""
+    counts = {1}
+    if stages > 1:
+        for layers_in_chunk in range(1, layers + 1):
+            count = round(layers / stages / layers_in_chunk)
+            if count and count * stages <= layers + 2:
+                counts.add(count)
+    return sorted(counts)
 
 
-def _objection(model: Model, layout: Layout, devices: int) -> str | None:
-    if layout.stage_size * layout.pp != devices:
-        return f"dp * tp * pp * cp is not {devices}"
-    if layout.dp % layout.ep:
-        return "ep does not divide dp"
-    if model.global_batch % (layout.dp * layout.micro_batch):
-        return f"dp times micro-batch does not divide the global batch of {model.global_batch}"
-    if layout.micro_batches(model.global_batch) > MAX_MICRO_BATCHES:
-        return f"a step would have more than {MAX_MICRO_BATCHES} micro-batches"
-    if layout.pp * layout.vpp > model.layers + 2 or layout.pp > model.layers:
-        return f"there are too many stages and chunks for {counted(model.layers, 'layer')}"
-    if layout.pp == 1 and (layout.vpp > 1 or layout.schedule):
-        return f"{'vpp' if layout.vpp > 1 else 'schedule'} needs a pipeline"
-    if layout.schedule and {work.chunk for work in layout.works(0, 1)} != set(range(layout.vpp)):
-        return f"the schedule {layout.schedule} does not run {counted(layout.vpp, 'chunk')}"
-    if layout.zero_group and (layout.zero_group == 1 or layout.dp * layout.cp % layout.zero_group):
-        return "zero-group is not above 1, or does not divide dp times cp"
-    return model.objection(layout)
+def _micro_batch_sizes(estimator: Estimator, dp: int, ranks_for_a_row: int) -> list[int]:
+    sizes = _divisors(max(estimator.global_batch // dp, 1))
+    if estimator.model.fixed_rows or estimator.model.why_uncut:
+        return sizes
+    return [size for size in sizes if size == 1 or size * estimator.tokens <= _MOST_TOKENS * ranks_for_a_row]
 
 
-def not_to_be_cut(model: Model, fixed: Mapping[str, Any]) -> str | None:
-    """Why the search takes no micro-batches."""
-    if model.why_uncut and "micro_batch" not in fixed:
-        return f"{model.why_uncut}, so micro-batches would change its numbers; fix micro-batch to allow that"
+def _variants(layout: ParallelLayout, choices: Mapping[str, Iterable[Any]], fixed: Fixed) -> list[ParallelLayout]:
+    """The layout under each combination of the choices for keys that are not fixed."""
+    free = {key: values for key, values in choices.items() if key not in fixed}
+    return [layout._replace(**dict(zip(free, values))) for values in itertools.product(*free.values())]
+
+
+def _degrees(estimator: Estimator, devices: int, fixed: Fixed) -> Iterator[ParallelLayout]:
+    """The ways to split the devices, the batch and the layers."""
+
+    def options(key: str, values: list[int]) -> list[int]:
+        if key in fixed:
+            return [fixed[key]]
+        return values
+
+    # With dp fixed, the other degrees have to take all the remaining devices, however unusual that is.
+    tries_all = "dp" in fixed
+    most_tp = _MOST_NODES_FOR_TP * estimator.cluster.devices_per_node
+    tp_degrees = [n for n in _divisors(devices) if tries_all or n <= most_tp]
+    most_cp = max(_USUAL_CP, (estimator.structure.seq or 0) // _LONG_SEQUENCE)
+    for tp, pp in itertools.product(options("tp", tp_degrees), options("pp", _divisors(devices))):
+        rest = max(devices // (tp * pp), 1)
+        for cp in options("cp", [n for n in _divisors(rest) if tries_all or n <= most_cp]):
+            dp = fixed.get("dp", max(rest // cp, 1))
+            choices = {
+                "ep": _divisors(dp),
+                "micro_batch": _micro_batch_sizes(estimator, dp, tp * cp),
+                "vpp": _chunk_counts(estimator.structure.layers, pp),
+            }
+            yield from _variants(ParallelLayout(dp, tp, pp, cp)._replace(**fixed), choices, fixed)
+
+
+def why_no_micro_batches(estimator: Estimator, fixed: Fixed) -> str | None:
+    why_uncut = estimator.model.why_uncut
+    if why_uncut and "micro_batch" not in fixed:
+        return f"{why_uncut}, so micro-batches would change its numbers; fix micro-batch to allow that"
     return None
 
 
-def refinements(model: Model, layout: Layout, fixed: Mapping[str, Any]) -> list[Layout]:
-    """The layout under each value of the searched keys that might pay."""
-    in_node, replicas = model.cluster.devices_per_node // layout.tp, layout.dp * layout.cp
-    may_group = layout.zero > 1 and layout.ep == 1
-    # The weights' gradients would keep all that backward has recomputed or gathered.
-    may_split = layout.pp > 1 and layout.recompute == "none" and layout.zero < 3
-    schedules = {1: ["zero-bubble"], 2: ["zero-bubble-v"]}.get(layout.vpp, []) if may_split else []
-    choices = {
-        "tp_overlap": range(1 + (layout.tp > 1 or layout.ep > 1)),
-        "zero_group": [0, *(n for n in (in_node, 8 * in_node) if may_group and 1 < n < replicas and replicas % n == 0)],
-        "schedule": ["", *schedules],
-    }
-    free = {} if fixed.keys() >= set(DEFINING) else {key: own for key, own in choices.items() if key not in fixed}
-    return [layout._replace(**dict(zip(free, row))) for row in itertools.product(*free.values())]
-
-
-def _shapes(model: Model, devices: int, fixed: Mapping[str, Any]) -> Iterator[Layout]:
-    def options(key: str, values: Any) -> list[int]:
-        return [fixed[key]] if key in fixed else list(values)
-
-    def micro_batches(dp: int, ways: int) -> list[int]:
-        sizes = _divisors(max(model.global_batch // dp, 1))
-        return (
-            [n for n in sizes if n == 1 or model.why_uncut or n * (model.tokens or 1) <= _MOST_TOKENS * ways]
-            if model.has_free_rows
-            else sizes
-        )
-
-    degrees = [n for n in _divisors(devices) if n <= _NODES_FOR_TP * model.cluster.devices_per_node or "dp" in fixed]
-    for tp, pp in itertools.product(options("tp", degrees), options("pp", _divisors(devices))):
-        rest = max(devices // (tp * pp), 1)
-        is_usual = ("dp" in fixed or n <= _USUAL_CP or n * _LONG <= (model.seq or 0) for n in _divisors(rest))
-        for cp in options("cp", itertools.compress(_divisors(rest), is_usual)):
-            dp = fixed.get("dp", max(rest // cp, 1))
-            for ep, micro_batch, vpp in itertools.product(
-                options("ep", _divisors(dp)),
-                options("micro_batch", micro_batches(dp, tp * cp)),
-                options("vpp", _chunk_counts(model.layers, pp)),
-            ):
-                yield Layout(
-                    **{
-                        "dp": dp,
-                        "tp": tp,
-                        "pp": pp,
-                        "cp": cp,
-                        "ep": ep,
-                        "vpp": vpp,
-                        "micro_batch": micro_batch,
-                        **fixed,
-                    }
-                )
-
-
-def candidates(model: Model, devices: int, fixed: Mapping[str, Any]) -> list[Layout]:
+def candidates(estimator: Estimator, devices: int, fixed: Fixed) -> list[ParallelLayout]:
     """Raises an error with the reasons if there is none."""
-    found, reasons = list[Layout](), Counter[str]()
-    for shape in _shapes(model, devices, fixed):
-        is_cut = shape.micro_batches(model.global_batch) > 1
-        if reason := _objection(model, shape, devices) or (is_cut and not_to_be_cut(model, fixed)):
+    found: list[ParallelLayout] = []
+    reasons: Counter[str] = Counter()
+    for degrees in _degrees(estimator, devices, fixed):
+        if degrees.devices != devices:
+            continue
+        reason = estimator.objection(degrees)
+        if not reason and degrees.micro_batches(estimator.global_batch) > 1:
+            reason = why_no_micro_batches(estimator, fixed)
+        if reason:
             reasons[reason] += 1
             continue
-        choices = {
-            "sp": range(1 + (shape.tp > 1)),
-            "zero": range(bool(shape.zero_group), 4 if shape.dp * shape.cp > 1 else 1),
-            "recompute": RECOMPUTE,
-        }
-        free = {key: values for key, values in choices.items() if key not in fixed}
-        layouts = (shape._replace(**dict(zip(free, row))) for row in itertools.product(*free.values()))
-        found += [layout for layout in layouts if not model.objection(layout)]
+        choices: dict[str, Iterable[Any]] = {"sp": [0], "zero": [0], "recompute": RECOMPUTE}
+        if degrees.tp > 1:
+            choices["sp"] = [0, 1]
+        if degrees.zero_group:
+            choices["zero"] = [1, 2, 3]
+        elif degrees.dp * degrees.cp > 1:
+            choices["zero"] = [0, 1, 2, 3]
+        layouts = _variants(degrees, choices, fixed)
+        found += [layout for layout in layouts if not estimator.structure.objection_to_options(layout)]
     if not found:
-        # Most shapes fail on the count of devices, which tells nothing unless all do.
-        telling = [reason for reason, _ in reasons.most_common() if not reason.startswith("dp * ")] or list(reasons)
-        raise PirError(f"there is no such layout for {counted(devices, 'device')}: {'; or '.join(telling[:3])}")
+        commonest = [reason for reason, _ in reasons.most_common(3)] or [f"dp * tp * pp * cp is not {devices}"]
+        raise PirError(f"there is no such layout for {counted(devices, 'device')}: {'; or '.join(commonest)}")
     return found
+
+
+def refinements(estimator: Estimator, layout: ParallelLayout, fixed: Fixed) -> list[ParallelLayout]:
+    """The layout itself, and then with each value of the refining keys that might pay."""
+    if fixed.keys() >= set(DEFINING):
+        return [layout]
+    choices: dict[str, list[Any]] = {"tp_overlap": [0], "zero_group": [0], "schedule": [""]}
+    if layout.tp > 1 or layout.ep > 1:
+        choices["tp_overlap"].append(1)
+    if layout.zero > 1 and layout.ep == 1:
+        in_node = estimator.cluster.devices_per_node // layout.tp
+        replicas = layout.dp * layout.cp
+        choices["zero_group"] += [
+            size for size in (in_node, 8 * in_node) if 1 < size < replicas and not replicas % size
+        ]
+    # With recompute or ZeRO 3, the weights' gradients would keep all that backward has recomputed or gathered.
+    if layout.pp > 1 and layout.recompute == "none" and layout.zero < 3:
+        if layout.vpp == 1:
+            choices["schedule"].append("zero-bubble")
+        elif layout.vpp == 2:
+            choices["schedule"].append("zero-bubble-v")
+    return _variants(layout, choices, fixed)
+
+
+def with_narrow_accumulators(estimator: Estimator, layout: ParallelLayout) -> ParallelLayout | None:
+    """The layout with 16-bit accumulators, if it has any that ZeRO does not shard."""
+    if layout.zero < 2 and layout.accumulate == "f32" and layout.micro_batches(estimator.global_batch) > 1:
+        return layout._replace(accumulate="bf16")
+    return None

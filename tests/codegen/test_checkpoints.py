@@ -81,3 +81,41 @@ def test_the_script_checks_its_output_first_and_keeps_a_finished_one(tmp_path, m
     assert "1 of 12 micro-batches, loss" in capsys.readouterr().err
     train("out.npz")
     assert len(np.load("out.npz")["loss"]) == 12
+
+
+def saved(program, folder, times, **options):
+    for _ in range(times):
+        program.save(folder, **options)
+    return sorted(path.name.removeprefix("checkpoint-") for path in folder.iterdir())
+
+
+def test_save_deletes_only_this_jobs_own_checkpoints(tmp_path):
+    ours, theirs, run = started(tmp_path / "a"), started(tmp_path / "b"), tmp_path / "run"
+    (run / "checkpoint-500").mkdir(parents=True)
+    (run / "checkpoint-500" / "model.safetensors").write_text("another tool's")
+    assert saved(theirs, run, 1) == ["500", "501"]
+    assert saved(ours, run, 3, keep=-1) == ["500", "501", "502", "503", "504"]
+    assert saved(ours, run, 1, keep=1) == ["500", "501", "505"]
+
+
+def test_a_damaged_checkpoint_does_not_count_as_kept(tmp_path):
+    program, run = started(tmp_path / "a"), tmp_path / "run"
+    saved(program, run, 2, extra={"epoch": 1})
+    (run / "checkpoint-2" / "extra.pt").unlink()
+    with pytest.raises(ValueError, match="checkpoint-2 is damaged"):
+        program.resume(run)
+    assert "1" in saved(program, run, 1)
+
+
+def test_a_failed_save_in_the_background_is_raised_and_leaves_no_checkpoint(tmp_path, monkeypatch):
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    def full(*_):
+        raise OSError("no space left")
+
+    program = started(tmp_path / "a")
+    monkeypatch.setattr(FileSystemWriter, "write_data", full)
+    program.save(tmp_path / "run", wait=False)
+    with pytest.raises(OSError, match="no space left"):
+        program.wait()
+    assert not program.resume(tmp_path / "run")

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pir_opt import api
-from pir_opt.codegen.torch.embedded import collectives
-from pir_opt.codegen.torch.embedded.operations import attention, attention_kernels
-from pir_opt.codegen.torch.embedded.operations.attention import Scores
+from pir_opt.torch_runtime import collectives
+from pir_opt.torch_runtime.operations import attention, attention_kernels
+from pir_opt.torch_runtime.operations.attention import Scores
 
 
 class Recording(TorchDispatchMode):
@@ -194,7 +194,7 @@ def test_a_gpu_has_its_own_reduce_scatter(gpu, monkeypatch):
     calls = []
     monkeypatch.setattr(torch.distributed, "reduce_scatter_single", lambda *tensors, **_: calls.append(tensors))
     with FakeTensorMode():
-        group = collectives.Group("handle", [1, 0], 0, torch.device("cuda:0"), "dp")
+        group = collectives.Communicator("handle", [1, 0], 0, torch.device("cuda:0"), "dp")
         out = group.reduce_scatter(torch.empty(6, 2, device="cuda:0")).wait()
     assert [x.shape for x in calls[0]] == [(3, 2), (6, 2)] and out is calls[0][0]
 

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pir_opt import api
 from pir_opt.codegen.torch.export import program_text
-from pir_opt.codegen.torch.literals import index, indexed, literal
-from pir_opt.codegen.torch.loops import finished, rolled_lines
+from pir_opt.codegen.torch.loops import STATEMENT_VARIABLES, rolled
+from pir_opt.codegen.torch.printing import printed
+from pir_opt.codegen.torch.syntax import Number, call, literal, numbered
 
 __all__ = ["forked"]
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4}
@@ -96,9 +97,9 @@ def test_rolled_loops_run_the_same_lines(runs, repeats):
         for kind, step, start, count in runs
         for i in range(count)
     ]
-    items, found = [(indexed(name), index(number)) for name, number in rows], []
-    exec(finished("\n".join(rolled_lines([f"found.append({literal(item)})" for item in items]))), {"found": found})
-    assert found == eval(finished(literal(items))) == rows
+    items, found = [(numbered(name), Number(number)) for name, number in rows], []
+    exec(printed(rolled([call("found.append", item) for item in items], STATEMENT_VARIABLES)), {"found": found})
+    assert found == eval(printed([literal(items)])) == rows
 
 
 def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path):
@@ -186,7 +187,7 @@ def test_a_step_joins_no_bucket_and_reads_nothing_back(micro_batches, tmp_path):
     def run(rank):
         program = kind()
         feeds = feeds_for(program)
-        (bucket,) = {place[0] for place in program.rank.places.values() if place[0].dtype == torch.float32}
+        (bucket,) = {place[0] for place in program.rank.memory.places.values() if place[0].dtype == torch.float32}
         assert bucket.numel() >= sum(x.numel() for name, x in program.tensors("weight") if "embed" not in name)
         with Watch() as watch, torch.profiler.profile() as profile:
             program.step(feeds)

@@ -7,8 +7,7 @@ from op_evaluation import TOLERANCES, program_for
 
 from pir_opt import api
 from pir_opt.codegen.torch.export import program_text
-from pir_opt.codegen.torch.library import functions, prelude
-from pir_opt.codegen.torch.statements import can_be_written
+from pir_opt.codegen.torch.writer import can_be_written
 from pir_opt.dialects.opdef.catalog import known_definitions
 from pir_opt.dialects.opdef.classes import op_class
 from pir_opt.dialects.pir.module import random_ids
@@ -17,24 +16,16 @@ from pir_opt.formats.arrays import storable
 CASES = all_cases()
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    """What all programs share is compiled once."""
-    names = {}
-    exec(prelude("".join(f" {name}(" for name in functions())), names)
-    return names
-
-
 @pytest.mark.parametrize("case", CASES, ids=case_ids(CASES))
-def test_pytorch_gives_the_same_numbers(case, runtime):
+def test_pytorch_gives_the_same_numbers(case):
     module, feeds = program_for(case)
     if case.op == "flash_attn":
         # The log-sum-exp of a query that sees no key is whatever its kernel leaves.
         may_be_blind = "attn_mask" in case.arguments and case.arguments["attn_mask"].dtype == bool
         for op in [op for op in api.ops(module) if op.attr("output_name") == "out1" and may_be_blind]:
             op.remove()
-    expected, names, text = api.run(module, feeds=feeds), dict(runtime), program_text(api.lower(module))
-    exec(text[text.index("\nLAYOUT_0 =" if "\nLAYOUT_0 =" in text else "\nGROUPS =") :], names)
+    expected, names, text = api.run(module, feeds=feeds), {}, program_text(api.lower(module))
+    exec(text, names)
     # Dynamo has to follow each op without a break.
     is_traced = case is next(one for one in CASES if one.op == case.op)
     actual = names["Program"](compile=is_traced and "eager").step(

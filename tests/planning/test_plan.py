@@ -12,11 +12,12 @@ from llama import SIZES, llama
 
 from pir_opt import api
 from pir_opt.formats.decoder_config import decoder_config
-from pir_opt.planning.search.decoder import decoder
-from pir_opt.planning.search.from_config import Decoder
-from pir_opt.planning.search.layout import Layout, fixed_keys
-from pir_opt.planning.search.stages import balanced
-from pir_opt.planning.search.training import TRAINING, lowered
+from pir_opt.planning.search.chunks import balanced_chunks
+from pir_opt.planning.search.decoder import DecoderModel
+from pir_opt.planning.search.estimate import estimate_of
+from pir_opt.planning.search.estimator import Estimator
+from pir_opt.transforms.layout.keys import ParallelLayout, fixed_keys
+from pir_opt.transforms.layout.passes import Recipe
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"intermediate_size": 24, "vocab_size": 30, "initializer_range": 0.3, "model_type": "llama"}
@@ -36,7 +37,7 @@ MODELS = {
 }
 LLAMA_8B = TINY | {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_8B |= {"intermediate_size": 14336, "vocab_size": 128256}
-WHOLE = {key: value for key, value in Layout()._asdict().items() if key not in ("dp", "accumulate")}
+WHOLE = {key: value for key, value in ParallelLayout()._asdict().items() if key not in ("dp", "accumulate")}
 
 
 def gpt2_weights(theirs):
@@ -54,7 +55,7 @@ def gpt2_weights(theirs):
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_config_gives_the_model_of_transformers(kind):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    config, layout = MODELS[kind][0], Layout(**fixed_keys(MODELS[kind][1]))
+    config, layout = MODELS[kind][0], ParallelLayout.of(f"{MODELS[kind][1]} dtype=f32")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     for weight in (weight for weight in model.parameters() if weight.ndim == 1):
@@ -63,9 +64,8 @@ def test_a_config_gives_the_model_of_transformers(kind):
     weights = dict(gpt2_weights(weights)) if kind == "gpt2" else weights
     weights = {name: w.reshape(len(w), 2, -1, 16) if "gate_up" in name else w for name, w in weights.items()}
     ids = torch.randint(30, (2, layout.dp, 8))
-    runs = balanced(2, layout.pp, layout.vpp, 0.0, 0.0)
-    step = api.transform(decoder(decoder_config(config), layout, 8, runs, "float32"), *TRAINING)
-    ranks = lowered(step, layout, 2)
+    (plan,) = api.plan(config, layout.devices, 2 * layout.dp, seq=8, layout=layout.to_dict())
+    step, ranks = plan.source, plan.lowered
     losses = api.run(ranks, weights, {"input_ids": ids, "labels": ids})["loss"]
     assert losses == pytest.approx([model(input_ids=row, labels=row).loss.item() for row in ids], rel=1e-5)
     assert api.check(step, ranks, prove=True).proved
@@ -109,11 +109,12 @@ def test_the_best_plan_is_written_proved_and_priced_alike(tmp_path):
         "pp=2 vpp=2 schedule=zero-bubble-v",
     ],
 )
-def test_a_sample_of_few_layers_prices_the_whole(layout):
-    model = Decoder(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, api.Cluster.load("h100"), 64)
-    layout = Layout(dp=4, **fixed_keys(layout))
-    whole = model.price_of(lowered(model.step(layout), layout, layout.micro_batches(64)))
-    sampled = model.price(layout)
+def test_a_proxy_model_estimates_the_whole(layout):
+    layout = ParallelLayout.of(f"dp=4 {layout}")
+    model = DecoderModel(decoder_config(LLAMA_8B | {"num_hidden_layers": 9}), 2048, layout)
+    estimator = Estimator(model, api.Cluster.load("h100"), 64, layout, Recipe())
+    whole = estimate_of(estimator.compile(layout).ranks, estimator.cluster)
+    sampled = estimator.estimate(layout)
     assert (sampled.step_seconds, sampled.model_flops) == pytest.approx((whole.step_seconds, whole.model_flops), 0.03)
     assert sampled.peak_bytes == pytest.approx(whole.peak_bytes, 0.05)
 
@@ -127,9 +128,9 @@ def test_context_parallelism_halves_the_work_of_causal_attention():
 
 
 def test_stages_count_the_embedding_and_the_head():
-    assert balanced(16, 4, 1, 0.0, 0.0) == (4, 4, 4, 4)
-    assert balanced(14, 4, 1, 0.0, 2.0) == (4, 4, 4, 2)
-    assert balanced(14, 4, 2, 1.0, 1.0) == (1, 2, 2, 2, 2, 2, 2, 1)
+    assert balanced_chunks(16, 4, 1, 0.0, 0.0) == (4, 4, 4, 4)
+    assert balanced_chunks(14, 4, 1, 0.0, 2.0) == (4, 4, 4, 2)
+    assert balanced_chunks(14, 4, 2, 1.0, 1.0) == (1, 2, 2, 2, 2, 2, 2, 1)
 
 
 def test_when_nothing_fits_it_says_what_would():

@@ -11,13 +11,12 @@ import sys
 
 import pytest
 from commands import BIN, ROOT
+from releases import released_files, released_manual, released_text
 from tiny_models import causal_model
 
 from pir_opt import api
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# What each release's manual told its users must keep working.
-RELEASED = sorted((ROOT / "tests" / "stored").glob("*/manual/**/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -30,19 +29,24 @@ def run(command, folder):
     return done.stdout
 
 
-def distinct_pages():
-    """A released page runs unless a later one has the same blocks, and the examples that they name are the same."""
-    found = {}
-    for page in PAGES + RELEASED[::-1]:
-        blocks = tuple(BLOCK.findall(page.read_text()))
-        named = sorted(set(re.findall(r"examples/([\w.]+)", "".join(text for *_, text in blocks))))
-        files = (examples_for(page) / name for name in named)
-        found.setdefault((blocks, *(file.read_bytes() for file in files if file.is_file())), page)
-    return [page for (blocks, *_), page in found.items() if blocks]
+def blocks_of(text):
+    return BLOCK.findall(text)
 
 
-def examples_for(page):
-    return next(folder / "examples" for folder in page.parents if (folder / "examples").is_dir())
+def changed_released_pages():
+    """What the last release's manual told its users must keep working. A page whose blocks are today's has run."""
+    present = [blocks_of(page.read_text()) for page in PAGES]
+    examples_differ = any(released_text(name) != text_at(ROOT / name) for name in released_files("examples"))
+    found = []
+    for name in released_files("README.md", "docs/*.md"):
+        blocks = blocks_of(released_text(name))
+        if blocks and (blocks not in present or (examples_differ and "examples/" in str(blocks))):
+            found.append(name)
+    return found
+
+
+def text_at(path):
+    return path.read_text() if path.exists() else None
 
 
 def save_stand_in(folder):
@@ -53,21 +57,31 @@ def save_stand_in(folder):
     causal_model("llama", layers=1, vocab_size=257, tie_word_embeddings=True)[0].save_pretrained(folder)
 
 
-@pytest.mark.parametrize("page", distinct_pages(), ids=lambda page: str(page.relative_to(ROOT)))
-def test_blocks_run(page, tmp_path):
+def run_with_a_stand_in(page, examples, folder):
     if "examples/fine_tune.py\npir-opt" in page.read_text():
         # A folder of that name comes before the hub's model.
-        save_stand_in(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    run_blocks(page, tmp_path)
+        save_stand_in(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    run_blocks(page, examples, folder)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page.read_text())], ids=lambda page: page.name)
+def test_blocks_run(page, tmp_path):
+    run_with_a_stand_in(page, ROOT / "examples", tmp_path)
+
+
+@pytest.mark.parametrize("name", changed_released_pages())
+def test_the_last_releases_blocks_run(name, tmp_path):
+    manual = released_manual(tmp_path / "manual")
+    run_with_a_stand_in(manual / name, manual / "examples", tmp_path)
 
 
 @pytest.mark.sweep
 def test_the_readme_with_the_hubs_model(tmp_path):
-    run_blocks(ROOT / "README.md", tmp_path)
+    run_blocks(ROOT / "README.md", ROOT / "examples", tmp_path)
 
 
-def run_blocks(page, tmp_path):
-    (tmp_path / "examples").symlink_to(examples_for(page))
+def run_blocks(page, examples, tmp_path):
+    (tmp_path / "examples").symlink_to(examples)
     code, blocks = "", BLOCK.findall(page.read_text())
     for index, (file, language, text) in enumerate(blocks):
         if file:
@@ -82,8 +96,6 @@ def run_blocks(page, tmp_path):
                 run([sys.executable, "-c", code], tmp_path)
         elif language == "console":
             for command, *expected in (entry.splitlines() for entry in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]):
-                # The first release's checker ran two updates.
-                expected = [line.replace("over 2 micro-batches", "over ... micro-batches") for line in expected]
                 pattern = r"[\s\S]*?".join(".*".join(map(re.escape, line.strip().split("..."))) for line in expected)
                 output = run(["bash", "-c", command], tmp_path)
                 assert re.search(pattern, output), output

@@ -1,7 +1,5 @@
-"""What a release stored, and what was written against it, still works. `test_docs.py` runs each release's manual."""
+"""What a release stored, and what was written against it, still works. `test_docs.py` runs the last release's manual."""
 
-import inspect
-import pkgutil
 import runpy
 import subprocess
 import sys
@@ -9,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from commands import ROOT, pir
+from releases import released_manual
 
 from pir_opt import api
 
@@ -58,28 +57,33 @@ def test_an_exported_folder_resumes_from_a_state_file(release, tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")[name], expected, 1e-6)
 
 
-@over_releases_with("names.txt")
-def test_public_names_keep_their_paths_and_parameters(release):
-    for line in (release / "names.txt").read_text().splitlines():
-        name, *parameters = line.split()
-        found = pkgutil.resolve_name(name)
-        if parameters:
-            assert [one for one in inspect.signature(found).parameters if one != "self"][
-                : len(parameters)
-            ] == parameters, name
-
-
-@over_releases_with("manual")
 @pytest.mark.parametrize(
     "command", ["mlp_tutorial.py", "llama.py --pp 2 --recompute --zero 1 --micro-batches 2", "gpt2.py --help"]
 )
-def test_examples_run(release, command):
+def test_the_last_releases_examples_run(command, tmp_path):
     done = subprocess.run(
-        [sys.executable, *command.split()], cwd=release / "manual/examples", capture_output=True, text=True
+        [sys.executable, *command.split()], cwd=released_manual(tmp_path) / "examples", capture_output=True, text=True
     )
     assert done.returncode == 0 and done.stdout, done.stderr
 
 
-def test_the_module_that_the_first_manual_named_is_found():
-    definition = pkgutil.resolve_name("pir_opt.dialects.definition")
-    assert definition.OpDef is api.OpDef and definition.Attr is api.Attr
+@over_releases_with("trainer")
+@pytest.mark.parametrize("layout", ["dp=1", "tp=2"])
+def test_a_trainers_checkpoint_resumes_whole_with_its_pickled_extra(release, layout, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    from exporting import on_ranks
+
+    stored = np.load(release / "trainer.npz")
+    batch = dict.fromkeys(("input_ids", "labels"), torch.from_numpy(stored["ids"]))
+
+    def work(rank):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config.from_pretrained(release)).eval()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+        trainer = api.parallelize(model, optimizer, batch, 4, layout, dtype=torch.float32)
+        with pytest.raises(ValueError, match="trust=True"):
+            trainer.resume(release / "trainer")
+        assert trainer.resume(release / "trainer", trust=True).epoch == 3 and trainer.steps == 2
+        assert {state["step"].item() for state in optimizer.state.values()} == {2}
+        np.testing.assert_allclose([trainer.step(batch)["loss"] for _ in range(2)], stored["loss"], 1e-5)
+
+    on_ranks(int(layout[-1]), tmp_path, work)

@@ -36,13 +36,15 @@ def test_every_package_is_installed():
 def test_xdsl_is_not_patched():
     code = """
 import inspect
-from xdsl import ir
+from xdsl import ir, irdl, pattern_rewriter, rewriter
 from xdsl.dialects import builtin
-classes = [found for module in (ir, builtin) for _, found in inspect.getmembers(module, inspect.isclass)]
-before = [dict(vars(found)) for found in classes]
+modules = [ir, irdl, builtin, pattern_rewriter, rewriter]
+owners = modules + [found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)]
+before = [dict(vars(owner)) for owner in owners]
 from pir_opt import api
 api.lower(api.load("examples/mlp.mlir"))
-assert [found for found, old in zip(classes, before) if vars(found).keys() != old.keys()] == []
+for owner, old in zip(owners, before):
+    assert [name for name in {*old, *vars(owner)} if vars(owner).get(name) is not old.get(name)] == [], owner
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 

@@ -20,10 +20,6 @@ from pir_opt.api import Mesh, Replicate, Shard
 from pir_opt.codegen.torch.export import program_text
 from pir_opt.dialects.opdef.emit import Emitter
 from pir_opt.dialects.pir.module import new_module
-from pir_opt.formats.decoder_config import decoder_config
-from pir_opt.planning.search.decoder import decoder
-from pir_opt.planning.search.layout import Layout
-from pir_opt.planning.search.training import lowering
 
 __all__ = ["forked"]
 
@@ -75,9 +71,8 @@ def test_training_passes_on_uneven_shards_of_a_mesh_out_of_order(passes, forked)
 def test_a_planned_decoder_over_a_split_sequence(forked):
     config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
     config |= {"intermediate_size": 16, "vocab_size": 20, "initializer_range": 0.3}
-    layout = Layout(cp=2, tp=2, sp=1, zero=1)
-    step = api.transform(decoder(decoder_config(config), layout, 8, [1], "float32"), TRAIN)
-    ranks = api.transform(step, *lowering(step, layout, 2))
+    layout = "dp=1 tp=2 pp=1 cp=2 vpp=1 micro-batch=1 sp=1 zero=1 recompute=none dtype=f32"
+    ranks = api.plan(config, 4, 2, seq=8, layout=layout)[0].lowered
     assert_same_numbers(ranks, ranks, 4, backend="torch")
 
 
@@ -212,7 +207,7 @@ def with_an_odd_name():
 
 def test_if_and_while_become_pythons_own(shared, forked):
     module = api.load(shared / "zoo/while_if.json")
-    assert "while going_on" in program_text(api.lower(module))
+    assert "    while " in program_text(api.lower(module))
     assert_same_numbers(module, module, backend="torch")
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from pir_opt import api
 from pir_opt.formats.decoder_config import decoder_config
-from pir_opt.planning.search.decoder import decoder
-from pir_opt.planning.search.layout import Layout, fixed_keys
-from pir_opt.planning.search.training import lowered
+from pir_opt.planning.search.decoder import DecoderModel
+from pir_opt.transforms.layout.keys import ParallelLayout
+from pir_opt.transforms.layout.passes import Recipe, compile_layout
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"vocab_size": 50, "initializer_range": 0.2}
@@ -15,13 +15,12 @@ TRAINING = "backward,optimizer{lr=0.01 epsilon=0.01 clip=0.5}"
 
 def planned(keys, layers=4, micro_batches=2, dtype="float32", seq=16, **config):
     """The step and its lowering."""
-    layout = Layout(**fixed_keys(keys))
+    layout = ParallelLayout.of(keys)._replace(dtype={"float32": "f32", "bfloat16": "bf16"}[dtype])
     config = decoder_config(SIZES | {"model_type": "llama", "num_hidden_layers": layers} | config)
-    chunks = layout.pp * layout.vpp
-    step = api.transform(
-        decoder(config, layout, seq, [layers // chunks] * chunks, dtype), *["float8"][: layout.fp8], TRAINING
-    )
-    return step, lowered(step, layout, micro_batches)
+    model, chunks = DecoderModel(config, seq, layout), layout.pp * layout.vpp
+    optimizer = api.Optimizer(lr=0.01, epsilon=0.01, clip=0.5)
+    recipe = Recipe(micro_batches, optimizer, is_low_already=model.is_low, chunk_layers=[layers // chunks] * chunks)
+    return compile_layout(model.forward(layout.rows, micro_batches), layout, recipe)
 
 
 def causal_model(kind, layers=2, rows=2, seq=16, padded=False, packed=False, **config):

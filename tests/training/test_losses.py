@@ -7,8 +7,8 @@ import pytest
 from exporting import on_ranks, torch
 
 from pir_opt import api
-from pir_opt.planning.search.from_module import with_rows
-from pir_opt.planning.search.row_sums import row_sums
+from pir_opt.planning.search.row_sums import row_use
+from pir_opt.planning.search.traced import with_rows
 
 F = torch.nn.functional
 EXACT = {
@@ -65,8 +65,8 @@ def assert_step_is_pytorchs(model, batch, layout=None, example=None):
 @pytest.mark.parametrize("name", EXACT | INEXACT)
 def test_which_losses_allow_micro_batches(name):
     module, _ = api.from_torch(Regression((EXACT | INEXACT)[name]), with_rows(batch_of(), 251))
-    mixes_rows, merging = row_sums(module, 251)
-    assert not mixes_rows and (merging["loss"] != "none") == (name in EXACT)
+    use = row_use(module, 251, is_prime=True)
+    assert not use.mixes and not use.is_positional and (use.merging["loss"] != "none") == (name in EXACT)
 
 
 @pytest.mark.parametrize("name", ["over the rows", "sum", "floored count"])

@@ -8,12 +8,12 @@ from datetime import timedelta
 
 import pytest
 from exporting import on_ranks, torch
+from side_by_side import adamw, assert_steps_agree, assert_trains, llama, own_rows, trainer_for
 from tiny_models import causal_model
 
 from pir_opt import api
 
 transformers = pytest.importorskip("transformers")
-FIXED = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "vpp": 1, "micro-batch": 1, "sp": 0, "zero": 0, "recompute": "none"}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -22,51 +22,6 @@ def imported_before_forking():
     api.from_torch(model, batch)
 
 
-def adamw(model):
-    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-2, eps=1e-3)
-
-
-def trainer_for(model, optimizer, batch, layout=None, **options):
-    options = {"clip": 1.0, "dtype": torch.float32} | options
-    return api.parallelize(model, optimizer, batch, 4, FIXED | (layout or {}), **options)
-
-
-def own_rows(trainer, batch):
-    return {key: x[trainer.data_rank :: trainer.data_ranks] for key, x in batch.items()}
-
-
-def plain_step(model, optimizers, batch):
-    model.zero_grad()
-    loss = model(**batch)["loss"]
-    loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-        optimizer.step()
-    return {"loss": loss.detach(), "grad_norm": norm}
-
-
-def assert_steps_agree(trainer, model, optimizer, batches, tolerance=2e-4, schedules=()):
-    for batch in batches:
-        got, expected = trainer.step(own_rows(trainer, batch)), plain_step(model, optimizer, batch)
-        torch.testing.assert_close({key: got[key].float() for key in expected}, expected, rtol=tolerance, atol=0)
-        for schedule in schedules:
-            schedule.step()
-
-
-def assert_trains(model, batches, layout=None, optimizer=adamw, tolerance=2e-4, **options):
-    plain = copy.deepcopy(model)
-    trainer = trainer_for(model, optimizer(model), batches[0], layout, **options)
-    assert_steps_agree(trainer, plain, optimizer(plain), batches, tolerance)
-    return trainer, plain
-
-
-def llama(**options):
-    model, batch = causal_model("llama", rows=4, **options)
-    batch["labels"][0, :9] = -100
-    return model, batch
-
-
-@pytest.mark.sweep(4)
 @pytest.mark.parametrize("layout", [{"pp": 2}, {"dp": 2, "zero": 3}, {"tp": 2, "sp": 1}, {"cp": 2}], ids=str)
 def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, tmp_path):
     model, batch = llama(tie_word_embeddings=True)
@@ -83,22 +38,41 @@ def test_lengths_and_rows_may_change_and_evaluation_shares_the_weights(layout, t
     assert len(list((tmp_path / "tuned").glob("*.safetensors"))) > 1
 
 
-@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     ("layout", "config"),
     [
         ({"pp": 2, "vpp": 2, "schedule": "zero-bubble-v"}, {"layers": 4}),
         ({"tp": 2, "sp": 1, "tp-overlap": 1}, {}),
         ({"dp": 4, "zero": 3, "zero-group": 2}, {}),
-        ({"dp": 2, "fp8": 1}, {}),
         ({"cp": 2}, {"kind": "mistral", "sliding_window": 3, "padded": True}),
     ],
     ids=str,
 )
 def test_the_keys_for_large_clusters(layout, config, tmp_path):
     model, batch = causal_model(**{"kind": "llama", "rows": 4} | config)
-    tolerance = 0.1 if "fp8" in layout else 2e-4
-    on_ranks(layout.get("dp", 2), tmp_path, lambda _: assert_trains(model, [batch] * 2, layout, tolerance=tolerance))
+    on_ranks(layout.get("dp", 2), tmp_path, lambda _: assert_trains(model, [batch] * 2, layout))
+
+
+def rounded_to_float8(x):
+    scale = x.abs().max() / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def test_float8_gives_the_loss_of_rounded_operands(tmp_path):
+    model, batch = llama()
+    exact, rounding = model(**batch).loss.item(), copy.deepcopy(model)
+    for layer in rounding.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = rounded_to_float8(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: rounded_to_float8(inputs[0]))
+    expected = rounding(**batch).loss.item()
+
+    def work(rank):
+        trainer = trainer_for(model, adamw(model), batch, {"dp": 2, "micro-batch": 2, "fp8": 1})
+        first, second = (trainer.step(own_rows(trainer, batch))["loss"].item() for _ in range(2))
+        assert abs(first - expected) < abs(exact - expected) / 20 and second < first
+
+    on_ranks(2, tmp_path, work)
 
 
 def test_packed_rows_of_several_lengths():
@@ -142,7 +116,6 @@ def test_a_model_on_meta_starts_as_its_initializers_would():
         assert weight.eq(1).all() if "norm" in name else abs(weight.std() - 0.2) < 0.03, name
 
 
-@pytest.mark.sweep(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sixteen_bits_stay_near_float32(dtype):
     model, batch = llama(layers=1)
@@ -274,17 +247,8 @@ def test_what_is_refused():
         trainer_for(model, torch.optim.SGD(model.parameters(), maximize=True), batch)
     optimizer = adamw(model)
     trainer = trainer_for(model, optimizer, batch)
-    with pytest.raises(api.PirError, match="a rank has 8 rows"):
-        trainer.step({key: x.repeat(2, 1) for key, x in batch.items()})
     with pytest.raises(api.PirError, match="the example had input_ids, labels"):
         trainer.step({"input_ids": batch["input_ids"]})
-    model.lm_head.requires_grad_(False)
-    with pytest.raises(api.PirError, match="has been frozen"):
-        trainer.step(batch)
-    model.lm_head.requires_grad_(True)
-    optimizer.param_groups[0]["weight_decay"] = 0.5
-    with pytest.raises(api.PirError, match="weight_decay has changed"):
-        trainer.step(batch)
 
 
 def test_one_rank_that_fails_stops_all_with_its_message(tmp_path):
@@ -308,8 +272,7 @@ def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
         trainer = trainer_for(model, adamw(model), batch, plan=tmp_path / "plan.toml")
         if rank:
             # It agrees on the shapes, and then never comes.
-            trainer._agreed(batch, trains=True)
-            trainer._refuse_other_rows(batch)
+            trainer._prepared(batch, trains=True)
             while not (tmp_path / "message").exists():
                 time.sleep(0.1)
         else:

@@ -11,7 +11,7 @@ from tiny_models import causal_model, planned
 from pir_opt import api
 from pir_opt.analysis.execution.order import Execution
 from pir_opt.dialects.pir.module import inside, programs_of
-from pir_opt.planning.search import training
+from pir_opt.transforms.layout import passes
 
 __all__ = ["forked"]
 ONE = dict.fromkeys(("dp", "tp", "pp", "cp", "vpp", "micro-batch"), 1) | {"sp": 0, "zero": 0, "recompute": "none"}
@@ -24,7 +24,7 @@ def windowed(size):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(training, "_IN_CHUNKS", api.Overlap(chunks=2))
+    monkeypatch.setattr(passes, "OVERLAP_IN_CHUNKS", api.Overlap(chunks=2))
 
 
 def last_jobs(ranks, stage=0):

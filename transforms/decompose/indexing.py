@@ -7,8 +7,11 @@ from collections.abc import Sequence
 
 from ...core.diagnostics import require
 from ...dialects.dist.tensors import Spec
+from ...dialects.opdef.operation import producer, spec_of
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op import ArangeOp, CastOp, ExpandOp, ReshapeOp, StackOp
 from ...dialects.pd_op.shapes import broadcast_shapes
+from ..editing.matching import number_of
 from .table import decomposition
 
 
@@ -25,16 +28,57 @@ def flat_index(index: Term, shape: Sequence[int]) -> Term:
     return is_valid.choose(total, math.prod(shape)).view(-1)
 
 
+def _numbers_the_rows(index: Term, count: int) -> bool:
+    """Whether it is `arange(count)` along its first dimension, and the same along the others."""
+    op = producer(index.value)
+    if index.shape[:1] != (count,):
+        return False
+    if isinstance(op, ArangeOp):
+        return (number_of(op.start), number_of(op.step)) == (0, 1)
+    if isinstance(op, ExpandOp) and spec_of(op.x).ndim != index.ndim:
+        return False
+    return isinstance(op, CastOp | ExpandOp | ReshapeOp) and _numbers_the_rows(Term(index.b, op.x), count)
+
+
+def places_in_rows(x: Term, indices: Sequence[Term]) -> tuple[Term, Term] | None:
+    """For indices of one shape, as in `x[arange(n), ids]`: `x` with the others' dimensions as one, and the places there.
+
+    Each row then reads only itself, so the rows can stay split.
+    """
+    if len(indices) < 2 or not _numbers_the_rows(indices[0], x.shape[0]):
+        return None
+    count = x.shape[0]
+    indexed = x.shape[1 : len(indices)]
+    rest = x.shape[len(indices) :]
+    places = flat_index(x.call("stack", indices[1:], axis=-1), indexed).view(count, -1, *[1] * len(rest))
+    return x.view(count, math.prod(indexed), *rest), places.broadcast((*places.shape[:2], *rest))
+
+
+def _stacked(index: Term) -> list[Term]:
+    """The coordinates, if the program has just stacked them."""
+    op = producer(index.value)
+    if not isinstance(op, StackOp) or op.axis not in (-1, index.ndim - 1) or not producer(op.x).definition.packs:
+        return []
+    return [Term(index.b, member) for member in producer(op.x).operand_values]
+
+
 @decomposition("gather_nd")
 def gather_nd(x: Term, index: Term) -> Term:
     indexed, rest = x.shape[: index.shape[-1]], x.shape[index.shape[-1] :]
     require(indexed, "its index is empty")
+    shape = (*index.shape[:-1], *rest)
+    coordinates = _stacked(index)
+    if len(coordinates) == 1 and coordinates[0].ndim == 1 and _numbers_the_rows(coordinates[0], x.shape[0]):
+        return x
+    if found := places_in_rows(x, coordinates):
+        table, places = found
+        return table.take_along_axis(places, axis=1).view(*shape)
     table, rows = x.view(math.prod(indexed), *rest), flat_index(index, indexed)
     if len(indexed) == 1:
-        return table.gather(rows, 0).view(*index.shape[:-1], *rest)
-    # As in `x[arange(n), ids]`, the first dimension is often a split batch, and `gather` would need all of it.
+        return table.gather(rows, 0).view(*shape)
+    # The first dimension is often a split batch, and `gather` would need all of it.
     places = rows.along(0, table.ndim).broadcast((*rows.shape, *rest))
-    return table.take_along_axis(places, axis=0).view(*index.shape[:-1], *rest)
+    return table.take_along_axis(places, axis=0).view(*shape)
 
 
 @decomposition("index_select")

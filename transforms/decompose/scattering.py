@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ...core.diagnostics import require
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.shapes import broadcast_shapes
-from .indexing import flat_index
+from .indexing import flat_index, places_in_rows
 from .table import decomposition
 
 
@@ -47,7 +47,12 @@ def index_put(x: Term, indices: Sequence[Term], values: Term, *, accumulate: boo
         return _put_under_mask(x, indices[0], values, accumulate)
     lead = broadcast_shapes(*(index.shape for index in indices))
     indexed, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    rows = flat_index(x.call("stack", [index.to("int64").broadcast(lead) for index in indices], axis=-1), indexed)
+    indices = [index.to("int64").broadcast(lead) for index in indices]
     values = values.view(*values.shape[max(values.ndim - len(lead) - len(rest), 0) :]).broadcast((*lead, *rest))
-    table, reduce = x.view(math.prod(indexed), *rest), "add" if accumulate else "assign"
+    reduce = "add" if accumulate else "assign"
+    if found := places_in_rows(x, indices):
+        table, places = found
+        return table.put_along_axis(places, values.view(*places.shape), axis=1, reduce=reduce).view(*x.shape)
+    table = x.view(math.prod(indexed), *rest)
+    rows = flat_index(x.call("stack", indices, axis=-1), indexed)
     return _put_rows(table, rows, values.view(*rows.shape, *rest), reduce).view(*x.shape)

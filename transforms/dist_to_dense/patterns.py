@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint
 
 from ...core.diagnostics import PirError
@@ -23,7 +23,7 @@ from ...dialects.opdef.local import Local
 from ...dialects.opdef.operation import Op, kind_of, retype, spec_of
 from ...dialects.opdef.schema import Call, NotConstant, OpSchema
 from ...dialects.pir.module import bodies_of, layout_of, program_of, ranks_of, specs_in
-from ..framework.patterns import DefinitionPattern
+from ..framework.patterns import DefinitionPattern, typed_pattern
 from .steps import StepLowering, gather_together, reduce_together
 from .tiles import from_local, rank_for, to_local
 
@@ -52,7 +52,7 @@ def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSA
 class LowerSlice(RewritePattern):
     """Each rank slices its piece out, at an offset that depends on the rank."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.SliceOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.slice)
 
@@ -60,7 +60,7 @@ class LowerSlice(RewritePattern):
 class LowerAllGather(RewritePattern):
     """Paddle's `all_gather` joins equal blocks on dimension 0, so uneven tiles are padded, and others transposed."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.AllGatherOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.all_gather)
 
@@ -68,7 +68,7 @@ class LowerAllGather(RewritePattern):
 class LowerAllReduce(RewritePattern):
     """One `all_reduce` over all the axes that stop being partial."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.AllReduceOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.all_reduce)
 
@@ -76,7 +76,7 @@ class LowerAllReduce(RewritePattern):
 class LowerReduceScatter(RewritePattern):
     """A `reduce_scatter` for sums and averages, and an `all_to_all` with a local reduction for the others."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.ReduceScatterOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.reduce_scatter)
 
@@ -84,7 +84,7 @@ class LowerReduceScatter(RewritePattern):
 class LowerAllToAll(RewritePattern):
     """An `all_to_all` of equal blocks on dimension 0."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.AllToAllOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.all_to_all)
 
@@ -92,7 +92,7 @@ class LowerAllToAll(RewritePattern):
 class LowerExchange(RewritePattern):
     """A `pir.exchange`, in which each rank receives just the boxes that it lacks."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.ExchangeOp | dist.PermuteOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.exchange)
 
@@ -100,7 +100,7 @@ class LowerExchange(RewritePattern):
 class LowerToPartial(RewritePattern):
     """Ranks fill what they do not contribute with the reduction's identity."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.ToPartialOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.to_partial)
 
@@ -108,7 +108,7 @@ class LowerToPartial(RewritePattern):
 class LowerRelabel(RewritePattern):
     """A copy, which `RemoveIdentityCast` drops unless one side is overwritten."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: dist.RelabelOp, rewriter: PatternRewriter, /) -> None:
         _lower(op, rewriter, StepLowering.relabel)
 
@@ -116,7 +116,7 @@ class LowerRelabel(RewritePattern):
 class LowerBucket(RewritePattern):
     """Runs the neighbouring collectives that have one `bucket` number as one collective."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(
         self, op: dist.AllReduceOp | dist.ReduceScatterOp | dist.AllGatherOp, rewriter: PatternRewriter, /
     ) -> None:

@@ -127,3 +127,9 @@ def split_axis(block: Block, name: str, inner: int, outer_name: str) -> None:
         if given := dist_attr_of(op):
             sides = (tuple(map(of_dist, side)) for side in (given.operands, given.results))
             op.set_attr("op_dist_attr", OpDistAttr(of_mesh(given.mesh), next(sides), next(sides), given.chunk_id))
+
+
+def stage_mesh(dp: int, ep: int, cp: int, tp: int) -> Mesh:
+    """The axes that talk most are the innermost. Expert parallelism takes a part of the data-parallel ranks."""
+    sizes = {"dp": dp // ep, "ep": ep, "cp": cp, "tp": tp}
+    return Mesh.of({axis: size for axis, size in sizes.items() if size > 1 or axis == "dp"})

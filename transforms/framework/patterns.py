@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, get_type_hints
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError
 from ...dialects.opdef.operation import Op, replace_uses, walk
 from ...dialects.opdef.schema import OpSchema
 from ...dialects.pir.adoption import adopt
 from ...dialects.pir.module import all_blocks, body_ops
 
+_Pattern = TypeVar("_Pattern", bound=RewritePattern)
+_Root = TypeVar("_Root", bound=Operation)
+
 
 class DefinitionPattern(RewritePattern):
-    """A pattern for every op whose definition has some property, where `op_type_rewrite_pattern` would list classes."""
+    """A pattern for every op whose definition has some property, where `typed_pattern` would list classes."""
 
     @abstractmethod
     def matches(self, definition: OpSchema) -> object: ...
@@ -36,13 +38,16 @@ class DefinitionPattern(RewritePattern):
 def _may_match(pattern: RewritePattern, op: Operation) -> object:
     if isinstance(pattern, DefinitionPattern):
         return isinstance(op, Op) and pattern.matches(op.definition)
-    return isinstance(op, _root_of(type(pattern)))
+    return isinstance(op, getattr(pattern.match_and_rewrite, "root", Operation))
 
 
-@bounded_cache
-def _root_of(pattern: type[RewritePattern]) -> type[Operation]:
-    """`op_type_rewrite_pattern` keeps the annotated class in its closure. Any other pattern sees every op."""
-    return inspect.getclosurevars(pattern.match_and_rewrite).nonlocals.get("expected_type", Operation)
+def typed_pattern(
+    method: Callable[[_Pattern, _Root, PatternRewriter], None],
+) -> Callable[[_Pattern, Operation, PatternRewriter], None]:
+    """xDSL's `op_type_rewrite_pattern`, with a note of the class. A pattern without that note is offered every op."""
+    checked: Any = op_type_rewrite_pattern(method)
+    checked.root = get_type_hints(method)["op"]
+    return checked
 
 
 class LoweringRewriter(PatternRewriter):
@@ -82,7 +87,7 @@ def rewrite_block(
             if op.parent is None:
                 break
             if rewriting is not LoweringRewriter:
-                rewriter.insertion_point = InsertPoint(op.parent, op)
+                rewriter.insertion_point = InsertPoint.before(op)
             try:
                 pattern.match_and_rewrite(op, rewriter)
             except PirError as error:

@@ -13,7 +13,7 @@ from ..editing.normal_form import normalize
 from ..framework.base import Pass, option
 from ..framework.patterns import rewrite_block
 from ..fuse_attention import fuse_attention
-from .activations import FuseGate, FuseSilu
+from .activations import FuseGate, FuseGelu, FuseSilu
 from .head_loss import FuseHeadLoss, SumHeadLoss
 from .norms import FuseRmsNorm, NarrowRmsNorm, ScaleRmsNorm
 from .rotary import FuseRotary
@@ -21,6 +21,7 @@ from .rotary import FuseRotary
 __all__ = [
     "Fuse",
     "FuseGate",
+    "FuseGelu",
     "FuseHeadLoss",
     "FuseRmsNorm",
     "FuseRotary",
@@ -35,7 +36,7 @@ __all__ = [
 def fuse(block: Block, loss: bool = True) -> None:
     """All but attention."""
     normalize(block)
-    patterns = [FuseRmsNorm(), NarrowRmsNorm(), ScaleRmsNorm(), FuseRotary(), FuseSilu(), FuseGate()]
+    patterns = [FuseRmsNorm(), NarrowRmsNorm(), ScaleRmsNorm(), FuseRotary(), FuseSilu(), FuseGelu(), FuseGate()]
     rewrite_block(block, [*patterns, FuseHeadLoss()] if loss else patterns)
     # Each of these needs the ops that the last one left unused to be gone.
     remove_unused_ops(block)

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...analysis.execution.buckets import is_linear_layer
 from ...dialects import pd_op
@@ -44,6 +44,7 @@ from ..editing.matching import (
     scaled_by,
     sole_maker,
 )
+from ..framework.patterns import typed_pattern
 
 
 class _Logits(NamedTuple):
@@ -149,7 +150,7 @@ class FuseHeadLoss(RewritePattern):
     A bias, a scale, a soft cap, casts and a slice of the rows may lie in between, and the labels may be smoothed.
     """
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: CrossEntropyWithSoftmaxOp, rewriter: PatternRewriter, /) -> None:
         if op.soft_label or not op.use_softmax or op.softmax.first_use or op.stops_gradient(1) or not _is_open(op):
             return
@@ -193,7 +194,7 @@ def _is_open(op: CrossEntropyWithSoftmaxOp) -> bool:
 class SumHeadLoss(RewritePattern):
     """Moves the sum or mean over all rows into the fused loss, which can then work its gradients out at once."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: SumOp | MeanOp, rewriter: PatternRewriter, /) -> None:
         rows, axis, fused = spec_of(op.x), call_of(op).arguments["axis"], sole_maker(op.x)
         while isinstance(fused, ReshapeOp | CastOp) and spec_of(fused.out).is_float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
@@ -24,6 +24,7 @@ from ...dialects.pd_op import (
     SquareOp,
 )
 from ..editing.matching import before_widening, either_way, is_plain, number_of, plain_maker, replace_by, sole_maker
+from ..framework.patterns import typed_pattern
 
 _POWERS = {SquareOp: 2, SqrtOp: 0.5, RsqrtOp: -0.5}
 
@@ -57,7 +58,7 @@ def _mean_square_of(value: SSAValue) -> SSAValue | None:
 class FuseRmsNorm(RewritePattern):
     """Makes `x * rsqrt(mean(x * x) + epsilon)` an `rms_norm`."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: MultiplyOp | DivideOp, rewriter: PatternRewriter, /) -> None:
         pairs, power = (either_way(op), -0.5) if isinstance(op, MultiplyOp) else ([(op.x, op.y)], 0.5)
         for x, root in pairs if is_plain(op) and spec_of(op.out).is_float else ():
@@ -78,7 +79,7 @@ def _norm_again(norm: RmsNormOp, x: SSAValue, scale: Term | None, b: Emitter) ->
 class NarrowRmsNorm(RewritePattern):
     """Drops the casts to float32 and back around an `rms_norm`, which computes in float32 by itself."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
         norm, b = sole_maker(op.x), Emitter().like(op)
         if isinstance(norm, RmsNormOp) and op.x is norm.y and is_plain(op):
@@ -90,7 +91,7 @@ class NarrowRmsNorm(RewritePattern):
 class ScaleRmsNorm(RewritePattern):
     """Makes the vector that multiplies an `rms_norm` its scale."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: MultiplyOp, rewriter: PatternRewriter, /) -> None:
         for y, scale in either_way(op) if is_plain(op) else ():
             norm, b = sole_maker(y), Emitter().like(op)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...analysis.slots import members_of
 from ...analysis.training import maker_of, takes_gradient
@@ -15,6 +15,7 @@ from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, ConcatOp, MultiplyOp, ReshapeOp, SplitWithNumOp, StackOp, StridedSliceOp
 from ..editing.matching import before_widening, either_way, is_plain, plain_maker, replace_by, scaled_by, sole_maker
+from ..framework.patterns import typed_pattern
 
 
 def _part(value: SSAValue) -> tuple[SSAValue, range] | None:
@@ -75,7 +76,7 @@ def _rotated(x: Term, sin: Term, cos: Term, pairs_neighbours: bool) -> Term | No
 class FuseRotary(RewritePattern):
     """Makes `x * cos + rotate_half(x) * sin` a `fused_rotary_position_embedding`, if the tables are not learnt."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: AddOp, rewriter: PatternRewriter, /) -> None:
         spec, products = spec_of(op.out), [sole_maker(value) for value in op.operand_values]
         if (

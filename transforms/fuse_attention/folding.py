@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.opdef.calls import call_of
@@ -16,6 +16,7 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import BitwiseAndOp, ExpandOp, FlashAttnOp, LogicalAndOp, TakeAlongAxisOp, WhereOp
 from ...dialects.pd_op.attention import has_segments
 from ..editing.matching import is_plain, number_of, plain_maker
+from ..framework.patterns import typed_pattern
 from .masks import HIDING, Constants
 from .packing import by_index, positions_behind, segments_of
 from .patterns import is_untrained, joined, with_heads
@@ -29,10 +30,11 @@ class RemoveIdentityLookUp(RewritePattern):
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: TakeAlongAxisOp, rewriter: PatternRewriter, /) -> None:
         spec = spec_of(op.arr)
-        if spec.ndim == 1 and not spec.is_float and is_plain(op) and self.constants.counts(op.indices, spec.size):
+        takes_all = op.axis in (-1, spec.ndim - 1) and spec_of(op.indices).shape == spec.shape
+        if takes_all and not spec.is_float and is_plain(op) and self.constants.counts(op.indices):
             rewriter.replace(op, [], [op.arr])
 
 
@@ -88,7 +90,7 @@ class FoldBandMask(RewritePattern):
             op.discard()
         return band
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: FlashAttnOp, rewriter: PatternRewriter, /) -> None:
         mask, c = op.operand("attn_mask"), call_of(op)
         is_folded = c.causal or max(c.window_size_left, c.window_size_right) >= 0 or c.mask_value is not None

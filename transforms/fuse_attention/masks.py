@@ -71,10 +71,10 @@ class Constants:
             self._arrays.update(zip(op.results, BoundKernel(op)(operands)))
         return self._arrays[value]
 
-    def counts(self, value: SSAValue, size: int) -> bool:
-        """Whether it holds 0, 1, 2 and so on."""
+    def counts(self, value: SSAValue) -> bool:
+        """Whether it holds 0, 1, 2 and so on along its last dimension."""
         try:
-            return value in self.values and np.array_equal(self.whole(value), np.arange(size))
+            return value in self.values and bool((self.whole(value) == np.arange(spec_of(value).shape[-1])).all())
         except _TooLarge:
             return False
 

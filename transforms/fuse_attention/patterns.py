@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.dist.tiles import Shape
@@ -35,6 +35,7 @@ from ...dialects.pd_op import (
 from ...dialects.pd_op.attention import attention
 from ...dialects.pd_op.elementwise import Elementwise
 from ..editing.matching import is_plain, number_of, past_casts, scaled_by, sole_maker
+from ..framework.patterns import typed_pattern
 from .masks import HIDING, Constants
 
 
@@ -74,7 +75,7 @@ def _unmerged(b: Emitter, value: SSAValue, lead: Shape) -> SSAValue:
 class UnmergeHeads(RewritePattern):
     """Keeps the batch and the heads apart around a `bmm`, since one merged dimension cannot be split by heads."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         before, after = spec_of(op.x).shape, spec_of(op.out).shape
         is_split = len(before) == 3 and len(after) == 4 and before[1:] == after[2:] and before[0] > 1
@@ -139,7 +140,7 @@ class FuseWrittenOut(RewritePattern):
         # Another mask could hide all keys of the band.
         return is_band and isinstance(producer(past_casts(op.x if fill is op.y else op.y)), _UNMASKED)
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: MatmulOp, rewriter: PatternRewriter, /) -> None:
         if op.transpose_x or op.transpose_y or spec_of(op.x).ndim not in (3, 4) or not is_plain(op):
             return
@@ -213,7 +214,7 @@ def _is_undone(op: TransposeOp) -> bool:
 class GroupHeads(RewritePattern):
     """Gives attention its keys and values as they are before each head is repeated."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: FlashAttnOp, rewriter: PatternRewriter, /) -> None:
         k, v = _before_repeat(op.k), _before_repeat(op.v)
         if k and v and spec_of(k).shape[1] == spec_of(v).shape[1] and is_untrained(op):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import LOW, Spec
@@ -11,6 +11,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, retype, spec_of, users_of
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
 from ..editing.attention import WrittenOut
+from ..framework.patterns import typed_pattern
 
 
 def _is_native(op: Op) -> bool:
@@ -21,7 +22,7 @@ def _is_native(op: Op) -> bool:
 class FitAttention(RewritePattern):
     """Writes attention out where Paddle's kernel cannot do it. Otherwise it gets the types that Paddle infers."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: FlashAttnOp | FlashAttnGradOp, rewriter: PatternRewriter, /) -> None:
         c, b = call_of(op), Emitter().like(op)
         if _is_native(op):

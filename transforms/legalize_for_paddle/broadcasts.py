@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...dialects import pd_op
 from ...dialects.dist.tensors import Spec
@@ -14,7 +14,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import OpSchema
 from ...dialects.opdef.terms import Term
-from ..framework.patterns import DefinitionPattern
+from ..framework.patterns import DefinitionPattern, typed_pattern
 
 
 def _summed(b: Emitter, gradient: SSAValue, like: Spec | None) -> SSAValue:
@@ -55,7 +55,7 @@ class ExpandForWhere(DefinitionPattern):
 class ExpandForMatmulGrad(RewritePattern):
     """Paddle's executor fails on the gradient of a batched product whose batch dimensions broadcast."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: pd_op.MatmulGradOp, rewriter: PatternRewriter, /) -> None:
         x, y, out = map(spec_of, op.operand_values)
         if min(x.ndim, y.ndim) > 2 and x.shape[:-2] != y.shape[:-2] and out.is_static:
@@ -69,7 +69,7 @@ class ExpandForMatmulGrad(RewritePattern):
 class GatherGradByVector(RewritePattern):
     """With a scalar index, Paddle puts the gradient in the wrong place."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: pd_op.GatherGradOp, rewriter: PatternRewriter, /) -> None:
         x, index, gradient, axis = op.operand_values
         if not spec_of(index).ndim:

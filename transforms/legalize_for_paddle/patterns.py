@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...analysis.execution.communication import rings_of
 from ...core.diagnostics import PirError
@@ -19,7 +19,7 @@ from ...dialects.opdef.schema import NotConstant, OpSchema
 from ...dialects.opdef.terms import Term
 from ...dialects.pir import RotateOp, WaitOp
 from ...dialects.pir.module import program_of, specs_in
-from ..framework.patterns import DefinitionPattern
+from ..framework.patterns import DefinitionPattern, typed_pattern
 
 # Paddle's kernels that are built on Eigen stop here.
 _MOST_DIMENSIONS = 6
@@ -67,7 +67,7 @@ class SendAsIntegers(DefinitionPattern):
 class PadByConcat(RewritePattern):
     """Paddle pads only wide numbers, in at most six dimensions."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: pd_op.PadOp, rewriter: PatternRewriter, /) -> None:
         spec, call = spec_of(op.x), call_of(op)
         if (spec.dtype in _PADDED_DTYPES and spec.ndim <= _MOST_DIMENSIONS) or not spec.is_static:
@@ -89,7 +89,7 @@ class PadByConcat(RewritePattern):
 class SliceInThreeDimensions(RewritePattern):
     """Paddle slices at most six dimensions, so those around each axis are merged."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: pd_op.SliceOp, rewriter: PatternRewriter, /) -> None:
         x, call = op.operand_values[0], call_of(op)
         is_known = spec_of(x).is_static and NotConstant not in (call.arguments["starts"], call.arguments["ends"])
@@ -209,7 +209,7 @@ class RefuseExperts(DefinitionPattern):
 
 
 class SpellRotation(RewritePattern):
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: RotateOp, rewriter: PatternRewriter, /) -> None:
         b, size = Emitter().like(op), spec_of(op.x).shape[op.axis]
         out = Term(b, op.x).pick(op.axis, [(place - op.shift) % size for place in range(size)])
@@ -219,7 +219,7 @@ class SpellRotation(RewritePattern):
 class WaitAtOnce(RewritePattern):
     """Paddle's executor places its own waits."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: WaitOp, rewriter: PatternRewriter, /) -> None:
         producer(op.x).set_attr("async_op", None)
         producer(op.x).set_attr("starts_early", None)

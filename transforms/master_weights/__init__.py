@@ -4,14 +4,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from ...analysis.slots import members_of, result_slots, written_values
-from ...analysis.training import maker_of, optimizer_ops, users_of_op
+from ...analysis.training import maker_of, optimizer_ops, readers_of, users_of_op
 from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.operation import Op, is_list, producer, retype, spec_of
 from ...dialects.pd_op import AddNOp, CastOp, CheckFiniteAndUnscaleInplaceOp, FullLikeOp
 from ...dialects.pir import Float8ScaleOp, QuantizeOp, ScaledMatmulOp
-from ...dialects.pir.module import inputs_of, is_weight, name_of
-from ..editing.editor import Editor, master_of
+from ...dialects.pir.module import body_ops, inputs_of, is_weight, name_of
+from ..editing.editor import Editor, master_of, redirect
 from ..framework.base import Pass, option
 from .loss_scaling import add_loss_scaling, give_operand
 
@@ -130,7 +130,7 @@ class _Converter:
                 retype(result, spec_of(result).with_dtype(dtype))
 
 
-def to_mixed_precision(block: Block, low: str, initial_scale: float, frozen: bool = False) -> None:
+def to_mixed_precision(block: Block, low: str, frozen: bool) -> None:
     editor = Editor(block)
     updates = [
         op for op in optimizer_ops(editor.ops, "master-weights") if "master_param" in op.definition.operand_index
@@ -147,8 +147,23 @@ def to_mixed_precision(block: Block, low: str, initial_scale: float, frozen: boo
     for op in converter.computing:
         converter.convert(op)
     editor.finish()
-    if low == "float16" and not any(isinstance(op, CheckFiniteAndUnscaleInplaceOp) for op in editor.ops):
-        add_loss_scaling(block, initial_scale)
+
+
+def _widen_marked_weights(block: Block) -> None:
+    """A frozen weight has no master. If the model holds it in float32, so does the program, and its readers cast it."""
+    marked = [op for op in body_ops(block) if is_weight(op) and op.flag("in_float32")]
+    if not marked:
+        return
+    editor = Editor(block)
+    for weight in marked:
+        value = weight.results[0]
+        spec = spec_of(value)
+        readers = sorted(readers_of(value), key=editor.position.__getitem__)
+        retype(value, spec.with_dtype("float32"))
+        if readers:
+            cast = editor.before(readers[0]).cast(value, dtype=spec.dtype)
+            redirect(value, cast, lambda _: True)
+    editor.finish()
 
 
 @dataclass(frozen=True)
@@ -158,6 +173,9 @@ class MasterWeights(Pass):
     Matrix products run in 16 bits. Reductions, norms, the loss, the update and ops that are marked `in_float32` stay in
     float32. Other ops take the widest of their operands' types. With f16, the loss is scaled dynamically, and an
     overflow on any rank makes all ranks skip the update.
+
+    `convert=false` is for a program that is written or traced in 16 bits. It gets the loss scaling, and a frozen weight
+    that is marked `in_float32` is stored so.
     """
 
     name = "master-weights"
@@ -166,6 +184,7 @@ class MasterWeights(Pass):
     dtype: str = option("bf16", "bf16 or f16")
     loss_scale: float = option(1024.0, "the first loss scale, for f16")
     frozen: bool = option(False, "store the weights that are not trained in 16 bits too")
+    convert: bool = option(True, "convert the ops; without this, they keep the types that the program gives them")
 
     def __post_init__(self) -> None:
         self.check(self.dtype.lower() in _DTYPES, f"dtype is bf16 or f16, not '{self.dtype}'")
@@ -173,4 +192,11 @@ class MasterWeights(Pass):
         self.check_float32("loss_scale")
 
     def run(self, module: ModuleOp) -> None:
-        to_mixed_precision(module.body.block, _DTYPES[self.dtype.lower()], self.loss_scale, self.frozen)
+        block = module.body.block
+        low = _DTYPES[self.dtype.lower()]
+        if self.convert:
+            to_mixed_precision(block, low, self.frozen)
+        else:
+            _widen_marked_weights(block)
+        if low == "float16" and not any(isinstance(op, CheckFiniteAndUnscaleInplaceOp) for op in body_ops(block)):
+            add_loss_scaling(block, self.loss_scale)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...analysis.sharding.reshard_plan import reshard_bytes
 from ...analysis.sharding.strategies import choices_behind, space_of
@@ -18,7 +18,7 @@ from ...dialects.opdef.traits import is_in_startup
 from ...dialects.pir.module import dist_attr_of, program_of
 from ..editing.strategy import run_as
 from ..framework.hazards import comes_before, drops_stop_gradient, may_change, replace_by_operand
-from ..framework.patterns import DefinitionPattern
+from ..framework.patterns import DefinitionPattern, typed_pattern
 
 
 def _may_go(op: Op) -> bool:
@@ -45,7 +45,7 @@ class RaiseStep(DefinitionPattern):
 class RemoveUnusedReshard(RewritePattern):
     """Drops communication whose result nothing reads."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         if op.out.first_use is None:
             rewriter.erase(op)
@@ -54,7 +54,7 @@ class RemoveUnusedReshard(RewritePattern):
 class RemoveIdentityReshard(RewritePattern):
     """Drops a reshard to the placements that its operand has."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         replace_by_operand(op, rewriter)
 
@@ -62,7 +62,7 @@ class RemoveIdentityReshard(RewritePattern):
 class FoldReshardChain(RewritePattern):
     """Goes straight to the last placements, as when an all-reduce and a slice become a reduce-scatter."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         inner = op.x.owner
         if not isinstance(inner, ReshardOp) or not op.x.has_one_use() or not _may_go(inner) or op.flag("repeatable"):
@@ -91,7 +91,7 @@ class FoldReshardChain(RewritePattern):
 class ReuseEqualReshard(RewritePattern):
     """Reads an earlier reshard of the same value to the same placements."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
         source = op.x.owner
         is_regathered = isinstance(source, Op) and source.flag("regather")

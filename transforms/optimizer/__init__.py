@@ -11,7 +11,7 @@ from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.pir.module import is_weight, name_of
 from ..editing.editor import Editor
 from ..framework.base import Pass, option
-from .update import Group, add_update
+from .update import ParamGroup, add_update
 
 KINDS = ("sgd", "momentum", "adam", "adamw", "muon")
 
@@ -72,14 +72,14 @@ class Optimizer(Pass):
             found |= matched
         return found
 
-    def groups(self, ops: Sequence[Op]) -> dict[str, Group]:
+    def groups(self, ops: Sequence[Op]) -> dict[str, ParamGroup]:
         """How each weight is updated."""
         decays = self.kind in ("adamw", "muon")
         if not decays and (self.no_decay or self.weight_decay not in (0, Optimizer.weight_decay)):
             unused = "no-decay" if self.no_decay else "weight-decay"
             warn(f"{unused} has no effect with kind={self.kind}", hint="use kind=adamw")
         names = dict.fromkeys(name_of(op) for op in ops if is_weight(op))
-        usual = Group(
+        usual = ParamGroup(
             self.kind, self.lr, self.momentum, self.beta1, self.beta2, self.epsilon, self.weight_decay * decays
         )
         groups = dict.fromkeys(names, usual._replace(kind="adamw") if self.kind == "muon" else usual)

@@ -23,7 +23,7 @@ _NEAREST_IN_FLOAT32 = 5e-5
 _FEWEST_MATRICES = 4
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     """How some weights are updated."""
 
     kind: str
@@ -40,13 +40,20 @@ class Group(NamedTuple):
     # The variables that hold the rate and, where a schedule changes that too, the momentum or `beta1`.
     rate_variable: str = LEARNING_RATE
     momentum_variable: str | None = None
+    # Where a schedule changes `weight_decay`, the variable that holds it instead.
+    decay_variable: str | None = None
     # For Muon: whether a step has the size of AdamW's, and the attributes of `pir.orthogonalize`.
     matches_adamw: bool = False
     iteration: tuple[tuple[str, Any], ...] = ()
 
 
+def state_name(weight: str, slot: str) -> str:
+    """Paddle's name for a variable of the optimizer, such as a weight's `moment1` or `beta1_pow_acc`."""
+    return f"{weight}_{slot}_0"
+
+
 class _Update:
-    def __init__(self, editor: Editor, groups: Mapping[str, Group]) -> None:
+    def __init__(self, editor: Editor, groups: Mapping[str, ParamGroup]) -> None:
         self.editor, self.groups = editor, groups
         self.widened: dict[str, SSAValue] = {}
         self.weights: dict[str, list[Op]] = {}
@@ -143,11 +150,16 @@ class _Update:
     def exact(self, weight: Op) -> SSAValue:
         return master_of(self.editor, weight) if spec_of(weight.results[0]).dtype in LOW else weight.results[0]
 
-    def state(self, weight: Op, suffix: str) -> SSAValue:
+    def state(self, weight: Op, slot: str) -> SSAValue:
         spec, mesh = spec_of(weight.results[0]), self.editor.meshes.get(weight)
-        return self.editor.variable(
-            f"{name_of(weight)}_{suffix}_0", spec.with_dtype(wide(spec.dtype)), mesh, 0.0, weight
-        )
+        name = state_name(name_of(weight), slot)
+        return self.editor.variable(name, spec.with_dtype(wide(spec.dtype)), mesh, 0.0, weight)
+
+    def decayed(self, weight: Op, group: ParamGroup) -> SSAValue:
+        """The weight times a decay that follows a schedule."""
+        decay = self.editor.scalar(str(group.decay_variable), "float32", self.editor.meshes.get(weight), 0.0, weight)
+        exact = Term(self.emitter(weight), self.exact(weight))
+        return (exact * Term(exact.b, decay).view().to(exact.dtype)).value
 
     def regularized(self, weight: Op, gradient: SSAValue) -> SSAValue:
         """As in Paddle, a weight's own regularizer comes after clipping, and besides AdamW's decay."""
@@ -155,6 +167,8 @@ class _Update:
         l2 = weight.attr("l2_decay", 0) + group.weight_decay * (group.kind not in ("adamw", "muon"))
         if l2:
             gradient = b.add(gradient, b.scale(self.exact(weight), l2))
+        if group.decay_variable and group.kind not in ("adamw", "muon"):
+            gradient = b.add(gradient, self.decayed(weight, group))
         if weight.attr("l1_decay"):
             exact, dtype = self.exact(weight), spec_of(gradient).dtype
             zero = b.zeros_like(exact)
@@ -181,9 +195,12 @@ class _Update:
             step = b.scale(b.cast(b.reshape(matrix, [rows, columns]), dtype=spec_of(gradient).dtype), size)
             if group.weight_decay and group.decays:
                 step = b.add(step, b.scale(self.exact(weight), group.weight_decay))
+            if group.decay_variable:
+                decayed = self.decayed(weight, group)
+                step = self.emitter(weight).add(step, decayed)
             self.step(weight, step, group._replace(kind="sgd"))
 
-    def step(self, weight: Op, gradient: SSAValue, group: Group) -> None:
+    def step(self, weight: Op, gradient: SSAValue, group: ParamGroup) -> None:
         editor, param = self.editor, weight.results[0]
         name, mesh, dtype = name_of(weight), editor.meshes.get(weight), wide(spec_of(param).dtype)
         rate = editor.scalar(group.rate_variable, "float32", mesh, group.lr, weight)
@@ -204,15 +221,26 @@ class _Update:
                 kind = "float64" if 1 - beta < _NEAREST_IN_FLOAT32 else dtype
                 arguments |= {
                     key: beta,
-                    f"{key}_pow": editor.scalar(f"{name}_{key}_pow_acc_0", kind, mesh, beta, weight),
+                    f"{key}_pow": editor.scalar(state_name(name, f"{key}_pow_acc"), kind, mesh, beta, weight),
                 }
             arguments |= {"beta1": varying} if varying else {}
             arguments |= {"coeff": group.weight_decay, "with_decay": group.decays} if group.kind == "adamw" else {}
+            if group.kind == "adamw" and group.decay_variable:
+                self.shrink(b, weight, rate, editor.scalar(group.decay_variable, "float32", mesh, 0.0, weight))
         else:
             self.descent(b, weight, arguments, group, varying or None)
         b.emit(f"pd_op.{group.kind}_", **arguments)
 
-    def descent(self, b: Emitter, weight: Op, arguments: dict[str, Any], group: Group, mu: SSAValue | None) -> None:
+    def shrink(self, b: Emitter, weight: Op, rate: SSAValue, decay: SSAValue) -> None:
+        """AdamW's op takes its decay only as an attribute."""
+        factor = 1 - Term(b, rate).to("float32") * Term(b, decay)
+        if self.skips:
+            factor = Term(b, self.skips).view().choose(1, factor)
+        b.scale_(self.exact(weight), factor.value)
+
+    def descent(
+        self, b: Emitter, weight: Op, arguments: dict[str, Any], group: ParamGroup, mu: SSAValue | None
+    ) -> None:
         """These ops cannot skip. With no gradient, no rate and a momentum of 1 they change nothing."""
         skips = self.skips and Term(b, self.skips).view()
         if skips:
@@ -232,7 +260,7 @@ class _Update:
 
 
 def add_update(
-    editor: Editor, groups: Mapping[str, Group], clip: float | None, skip_nonfinite: bool, grad_norm: bool
+    editor: Editor, groups: Mapping[str, ParamGroup], clip: float | None, skip_nonfinite: bool, grad_norm: bool
 ) -> None:
     existing = next((op for op in editor.ops if op.definition.is_optimizer), None)
     if existing is not None:

@@ -5,14 +5,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError
 from ...core.units import parse_bytes
-from ...dialects.pir.module import (
-    body_ops,
-)
+from ...dialects.pir.module import body_ops
 from ..editing.editor import Editor
 from ..framework.base import Pass, option
 from .budget import within_budget
 from .cloning import clone_segment, segments_in
-from .segments import marked_spans, named_spans, read_patterns
+from .segments import layer_spans, marked_spans, named_spans, read_patterns
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,8 @@ class Recompute(Pass):
     )
     segments: str | None = option(None, "mark the layers whose struct_name matches these globs, in place of any marks")
     budget: int | str | None = option(None, "recompute only enough for the busiest rank's peak to fit, as in 40GB")
-    selective: bool = option(False, "keep the results of fused attention and of most products with weights")
+    selective: bool = option(False, "keep the results of fused attention and of most matmuls with weights")
+    layers: bool = option(False, "where nothing is marked, make each repeated layer a segment")
 
     def __post_init__(self) -> None:
         if self.budget is not None:
@@ -46,6 +45,8 @@ class Recompute(Pass):
             at = body_ops(block)[-1] if editor.ops else None
             raise PirError("there is no backward pass to recompute for", at, "run --backward first")
         spans = named_spans(editor.ops, self.segments) if self.segments else marked_spans(editor.ops)
+        if self.layers and not spans:
+            spans = layer_spans(editor.ops)
         if self.budget is not None:
             segments = within_budget(module, editor, spans, patterns, parse_bytes(self.budget))
         elif spans:

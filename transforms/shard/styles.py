@@ -15,10 +15,10 @@ from ...dialects import pd_op
 from ...dialects.dist.placement import REPLICATE, Placement, Shard, TensorDistAttr
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of
+from ...dialects.opdef.operation import Op, producer, replace_uses, retype, spec_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
-from ...dialects.pd_op import AddOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
+from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
 from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
 from ...dialects.pir.module import is_weight, name_of
 from ...formats.stored_forms import as_attribute, strides_of, whole_piece
@@ -35,13 +35,19 @@ def styled(weight: SSAValue, style: str) -> Placement:
         return Shard(0) if is_colwise else REPLICATE
     # Of a tied weight's two layers, take the one whose vocabulary the style splits.
     for user in sorted(readers_of(weight), key=lambda user: isinstance(user, _LINEAR) != is_colwise):
-        if isinstance(user, QuantizeOp):
+        if isinstance(user, QuantizeOp) or (isinstance(user, CastOp) and _reaches_layer(user)):
             return styled(user.out, style)
         if isinstance(user, _LINEAR | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
             return Shard(int(is_colwise != user.flag("transpose_y")))
+        if ndim == 4 and isinstance(user, ExpertFfnOp):
+            return Shard(2 if is_colwise else 3)
         if ndim == 3 and _reaches_experts(user):
             return Shard(1 if is_colwise != isinstance(user, TransposeOp) else 2)
     raise PirError(f"{style} is for the weights of a linear layer, an embedding or experts", hint="give a shard(d)")
+
+
+def _reaches_layer(cast: CastOp) -> bool:
+    return any(isinstance(user, _LINEAR | EmbeddingOp) or _reaches_experts(user) for user in users_of_op(cast))
 
 
 def _reaches_experts(op: Op) -> bool:
@@ -120,6 +126,25 @@ def unpack_projection(editor: Editor, weight: SSAValue, placed: TensorDistAttr) 
         _unpack(editor, *found, moved)
 
 
+def _declare_gates_apart(editor: Editor, weight: SSAValue) -> bool:
+    """Experts hold their gate and their up matrix as one. With a dimension for the two, a rank can hold part of each."""
+    view, *others = readers_of(weight) or [None]
+    if others or not isinstance(view, ReshapeOp) or spec_of(weight).ndim != 3:
+        return False
+    shape = spec_of(view.out).shape
+    is_read_by_experts = all(isinstance(op, ExpertFfnOp) and op.up is view.out for op in readers_of(view.out))
+    op = producer(weight)
+    if not is_read_by_experts or len(shape) != 4 or shape[1] == 1 or editor.setter_of(name_of(op)):
+        return False
+    # The elements keep their order, so the ways in which files hold the weight stay as they are.
+    ways = op.attr("stored_as", ()) + as_attribute([whole_piece(name_of(op), spec_of(weight).shape)])
+    op.set_attr("stored_as", ways)
+    retype(weight, spec_of(weight).with_shape(shape))
+    replace_uses(view.out, weight)
+    editor.remove(view)
+    return True
+
+
 def declare_parts(block: Block, is_kept: Callable[[str], bool]) -> None:
     """Makes each part of a packed projection a weight of its own, `<name>:<start>`, so that nothing need move."""
     editor = Editor(block)
@@ -148,6 +173,8 @@ def declare_parts(block: Block, is_kept: Callable[[str], bool]) -> None:
         return Term(whole.b, editor.before(op).raw(op.name, [], [whole.spec.with_shape(shape)], attrs).results[0])
 
     for weight in (op.results[0] for op in editor.ops if is_weight(op) and op not in editor.removed):
+        if not is_kept(name_of(producer(weight))) and _declare_gates_apart(editor, weight):
+            continue
         chain, parts = _packed(weight) or ([], {})
         owners = [weight, *(op.y for op in chain if isinstance(op, AddOp))]
         ends = sorted((start, start + spec_of(part).shape[-1]) for part, start in parts.items())

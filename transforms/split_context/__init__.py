@@ -113,9 +113,12 @@ class SplitContext(Pass):
     accepts_scheduled = False
 
     axis: str = option("cp", "the mesh axis")
+    strict: bool = option(True, "refuse a program without causal attention, which is otherwise left as it is")
 
     def run(self, module: ModuleOp) -> None:
         editor = Editor(module.body.block)
+        if not self.strict and not any(isinstance(op, FlashAttnOp) for op in editor.ops):
+            return
         for op in (op for op in editor.ops if op.role != "forward" or op.regions):
             raise PirError("--split-context needs a forward program without regions", op, "run it before --backward")
         meshes = set(editor.meshes.values())
@@ -129,6 +132,8 @@ class SplitContext(Pass):
             )
         axis = mesh.names.index(self.axis)
         attentions = [op for op in editor.ops if is_balanceable(op, mesh.shape[axis])]
+        if not attentions and not self.strict:
+            return
         if not attentions:
             message = (
                 f"no causal attention has a sequence that {2 * mesh.shape[axis]} divides, and at most a mask of keys"

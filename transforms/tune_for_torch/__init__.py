@@ -8,7 +8,7 @@ from ...analysis.execution.matching import Meetings
 from ...dialects.pir.module import all_blocks, inside, programs_of
 from ..dist_to_dense import dist_to_dense, is_lowered
 from ..editing.formulas import ExpandFormula, expand_formulas, runs_in_torch
-from ..framework.base import Pass
+from ..framework.base import Pass, option
 from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
 from .casts import CastAgain
@@ -29,6 +29,8 @@ class TuneForTorch(Pass):
     name = "tune-for-torch"
     accepts_pruned = True
 
+    compiled: bool = option(False, "mark the program as one that `torch.compile` will run, for its estimates")
+
     def run(self, module: ModuleOp) -> None:
         if not is_lowered(module):
             dist_to_dense(module)
@@ -39,6 +41,8 @@ class TuneForTorch(Pass):
             join_products(inside(program))
             rewrite_block(inside(program), [CastAgain()])
             average_at_readers(program, meetings)
+            if self.compiled:
+                program.set_attr("compiled", True)
 
 
 def tuned(module: ModuleOp) -> ModuleOp:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint
 
 from ...analysis.execution.order import read_values
@@ -12,6 +12,7 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, spec_of, users_of
 from ...dialects.pd_op import CastOp
+from ..framework.patterns import typed_pattern
 
 
 def _computes(op: Op) -> bool:
@@ -24,7 +25,7 @@ def _computes(op: Op) -> bool:
 class CastAgain(RewritePattern):
     """Widens a tensor anew for backward, and for each reader in the update. A compiler fuses that into the reader."""
 
-    @op_type_rewrite_pattern
+    @typed_pattern
     def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
         if spec_of(op.x).dtype not in LOW or spec_of(op.out).dtype != "float32" or op.parent is None:
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import runpy
 import sys
 import tempfile
 from collections import ChainMap
@@ -15,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from ....codegen.torch.export import write_torch_folder
+from ....codegen.torch.export import program_text
 from ....codegen.torch.tables import Tables
 from ....core.diagnostics import PirError
 from ....core.extras import require_extra
@@ -25,14 +24,14 @@ from ....kernels.dtypes import Array, numpy_dtype
 from ...inputs import RUN_STATE, Inputs
 from ...results import Holding, Result, collect
 from ..processes import Report, run_processes, threads_for
-from .worker import tiles_of
+from .worker import shards_of
 
 
 def is_launched() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def _holdings(module: ModuleOp, tiles: Sequence[Mapping[str, Array]]) -> Iterator[Holding]:
+def _holdings(module: ModuleOp, shards: Sequence[Mapping[str, Array]]) -> Iterator[Holding]:
     programs = programs_of(module)
     tables, ranks = Tables(programs), sorted(rank for program in programs for rank in ranks_of(program))
     for program in programs:
@@ -41,9 +40,9 @@ def _holdings(module: ModuleOp, tiles: Sequence[Mapping[str, Array]]) -> Iterato
             section = "outputs" if key[0] else "parameters" if is_weight(op) else "state"
             stored = f"outputs/{name_of(op)}" if key[0] else f"variables/{key[1]}"
             for rank in (
-                rank for rank in ranks_of(program) if stored in tiles[ranks.index(rank)] and not op.flag("private")
+                rank for rank in ranks_of(program) if stored in shards[ranks.index(rank)] and not op.flag("private")
             ):
-                array = tiles[ranks.index(rank)][stored].astype(numpy_dtype(layout_of(op).dtype))
+                array = shards[ranks.index(rank)][stored].astype(numpy_dtype(layout_of(op).dtype))
                 yield Holding(
                     section, name_of(op), layout_of(op), rank, list(map(np.asarray, array)) if key[0] else [array]
                 )
@@ -57,16 +56,18 @@ def start_ranks(folder: Path, count: int, report: Report) -> None:
 
 
 def _join_job(folder: Path, job: Mapping[str, Any], params: Any, feeds: Any, report: Report) -> list[Any]:
-    """Only the first rank gets the tiles."""
+    """Only rank 0 gets the shards."""
     import torch.distributed as dist
 
+    from ....torch_runtime.script import process_group
+
     try:
-        with runpy.run_path(str(folder / "train.py"))["process_group"](job["device"]):
-            tiles: Any = [None] * job["processes"] if dist.get_rank() == 0 else None
-            dist.gather_object(tiles_of(folder, job, params, feeds, report), tiles)
+        with process_group(job["device"]):
+            shards: Any = [None] * job["processes"] if dist.get_rank() == 0 else None
+            dist.gather_object(shards_of(folder / "program.py", job, params, feeds, report), shards)
     except SystemExit as stop:
         raise PirError(str(stop)) from None
-    return tiles or []
+    return shards or []
 
 
 def run_in_torch(module: ModuleOp, inputs: Inputs, device: str, variables: bool, report: Report) -> Result:
@@ -78,16 +79,16 @@ def run_in_torch(module: ModuleOp, inputs: Inputs, device: str, variables: bool,
     params, feeds = _Stored(ChainMap(progress, cast("dict[str, Array]", inputs.params))), _Stored(inputs.feeds)
     with tempfile.TemporaryDirectory(prefix="pir-run-") as name:
         folder = Path(name)
-        write_torch_folder(folder / "ranks", module)
+        (folder / "program.py").write_text(program_text(module), "utf-8")
         if is_launched():
-            tiles = _join_job(folder / "ranks", job, params, dict(feeds), report)
+            shards = _join_job(folder, job, params, dict(feeds), report)
         else:
             write_npz(folder / "params.npz", params)
             write_npz(folder / "feeds.npz", feeds)
             (folder / "job.json").write_text(json.dumps(job))
             start_ranks(folder, count, report)
-            tiles = [dict(np.load(folder / f"tiles{index}.npz")) for index in range(count)]
-    return collect(_holdings(module, tiles), {}) if tiles else Result()
+            shards = [dict(np.load(folder / f"shards{index}.npz")) for index in range(count)]
+    return collect(_holdings(module, shards), {}) if shards else Result()
 
 
 class _Stored(Mapping[str, Array]):

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import json
 import os
-import runpy
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,32 +18,35 @@ from ....formats.arrays import write_npz
 from ..processes import LOOPBACK, print_progress
 
 
-def tiles_of(
-    folder: Path, job: Mapping[str, Any], params: Any, feeds: Any, report: Callable[[int], None] | None
+def shards_of(
+    file: Path, job: Mapping[str, Any], params: Any, feeds: Any, report: Callable[[int], None] | None
 ) -> dict[str, Any]:
-    """Runs this rank's part of the job, and returns its tiles by section and key."""
-    script = runpy.run_path(str(folder / "train.py"))
-    program = script["started"](params, job["device"])
-    outputs = program.run(feeds, job["micro_batches"], None if program.rank.world.index else report)
-    state = program.rank.state if job["variables"] else {}
-    sections = {"outputs": outputs, "variables": state}
-    return {
-        f"{section}/{key}": script["as_array"](tile)
-        for section, tiles in sections.items()
-        for key, tile in tiles.items()
-    }
+    """Runs this rank's part of the program in the file, and returns its shards by section and key."""
+    from ....torch_runtime.program import program_in
+    from ....torch_runtime.script import as_array, seed_in, start_from
+
+    program = program_in(file)(job["device"], seed_in(params))
+    start_from(program, params)
+    if not program.rank.world.leads:
+        report = None
+    outputs = program.run(feeds, job["micro_batches"], report)
+    shards = {f"outputs/{name}": as_array(shard) for name, shard in outputs.items()}
+    if job["variables"]:
+        shards |= {f"variables/{key}": as_array(shard) for key, shard in program.rank.state.items()}
+    return shards
 
 
 def _rank(index: int, folder: Path) -> None:
+    from ....torch_runtime.script import process_group
+
     job = json.loads((folder / "job.json").read_text())
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(job["processes"]))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
-    process_group = runpy.run_path(str(folder / "ranks/train.py"))["process_group"]
     try:
         with process_group(job["device"], (folder / "store").as_uri()):
             params, feeds = np.load(folder / "params.npz"), dict(np.load(folder / "feeds.npz"))
-            tiles = tiles_of(folder / "ranks", job, params, feeds, print_progress)
-            write_npz(folder / f"tiles{index}.npz", tiles)
+            shards = shards_of(folder / "program.py", job, params, feeds, print_progress)
+            write_npz(folder / f"shards{index}.npz", shards)
     except SystemExit as stop:
         write_file(folder / "error", str(stop))
         raise

@@ -1,1 +1,0 @@
-"""Code that is copied into exported programs. It needs only PyTorch, and pir-opt itself never imports it."""

@@ -1,0 +1,115 @@
+"""Makes the computing between two collectives a pure function, which `torch.compile` can take whole.
+
+Equal regions share one function, so compiling does not take longer with the model's depth.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ...analysis.execution.views import is_elementwise, is_view
+from ...dialects.opdef.operation import Op
+from ...dialects.pd_op import AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp
+from ...dialects.pir.module import specs_in
+from .statements import LayerPart, Statement
+from .syntax import (
+    BREAK,
+    Code,
+    Function,
+    Names,
+    Outer,
+    Tensor,
+    code,
+    deletion,
+    leaves,
+    listed,
+    replaced,
+    tensors_in,
+    text,
+)
+
+_ONE_KERNEL = (AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp)
+
+
+def _may_fuse(op: Op) -> bool:
+    is_large = any(spec and spec.size > 1 for spec in specs_in([*op.operand_values, *op.results]))
+    return is_large and not is_view(op) and not op.definition.is_product
+
+
+def _is_worth_compiling(statements: Sequence[Statement]) -> bool:
+    """Compiling takes seconds, so it must save a pass over memory: inside one op, or between two."""
+    fusable: set[Tensor] = set()
+    for statement in statements:
+        op = statement.op
+        follows_fusable = not fusable.isdisjoint(statement.reads)
+        if _may_fuse(op):
+            if follows_fusable or not (is_elementwise(op) or isinstance(op, _ONE_KERNEL)):
+                return True
+            fusable.update(statement.makes)
+        elif follows_fusable and is_view(op):
+            fusable.update(statement.makes)
+    return False
+
+
+def _runs(statements: Sequence[Statement]) -> Iterator[list[Statement]]:
+    """Each run is one impure statement, or some pure ones whose parameters can all be worked out before the first."""
+    run: list[Statement] = []
+    made: set[Tensor] = set()
+    for statement in statements:
+        # A dropout's mask is such a parameter, and it may be drawn from a seed that is a tensor.
+        needed_before = tensors_in(tuple(leaves(statement.nodes, Outer)))
+        if run and not (statement.is_pure and run[-1].is_pure and made.isdisjoint(needed_before)):
+            yield run
+            run = []
+            made = set()
+        run.append(statement)
+        made.update(statement.makes)
+    if run:
+        yield run
+
+
+class Regions:
+    def __init__(self) -> None:
+        self.functions: list[Function] = []
+        self._function_names = Names("region")
+        self._name_of_form: dict[object, str] = {}
+
+    def outlined(self, part: LayerPart, shared: Collection[Tensor]) -> LayerPart:
+        """The part with a call in the place of each region. `shared` are the tensors that other parts read."""
+        last_reader = {tensor: statement for statement in part.statements for tensor in statement.reads}
+        statements: list[Statement] = []
+        for run in _runs(part.statements):
+            if not run[0].is_pure or not _is_worth_compiling(run):
+                statements += run
+                continue
+            inside = set(run)
+            made = [tensor for statement in run for tensor in statement.makes]
+            results = [tensor for tensor in made if tensor in shared or last_reader.get(tensor, run[0]) not in inside]
+            statements.append(self._call(run, part.stem, results))
+        return part._replace(statements=statements)
+
+    def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Tensor]) -> Statement:
+        mentions = [leaves(statement.nodes, (Tensor, Outer)) for statement in statements]
+        last_mention = {leaf: index for index, own in enumerate(mentions) for leaf in own}
+        made = {tensor for statement in statements for tensor in statement.makes}
+        parameters = tuple(leaf for leaf in last_mention if leaf not in made)
+        body: list[Any] = []
+        for index, statement in enumerate(statements):
+            body += statement.nodes
+            done = [leaf for leaf in dict.fromkeys(mentions[index]) if last_mention[leaf] == index]
+            freed = [leaf for leaf in done if isinstance(leaf, Tensor) and leaf not in results]
+            if freed and statement is not statements[-1]:
+                body.append(deletion(freed))
+        if results:
+            body.append(code("return ({results})", results=listed(results)))
+
+        function = Function("", parameters, tuple(body))
+        positions = {leaf: position for position, leaf in enumerate(last_mention)}
+        form = (replaced(function, (Tensor, Outer), positions.__getitem__), *(leaf.kind for leaf in parameters))
+        if form not in self._name_of_form:
+            name = self._name_of_form[form] = self._function_names.new(stem)
+            self.functions.append(replaced(function, (Tensor, Outer), Names().of)._replace(name=name))
+        arguments = Code((BREAK, listed(parameters)))
+        call = code("rank.compiled({name})({arguments})", name=text(self._name_of_form[form]), arguments=arguments)
+        return Statement.assigning(statements[0].op, results, call, unpacks=False, is_pure=False)

@@ -1,0 +1,72 @@
+"""Matmuls."""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .common import LOW, Wanted, is_emulated, opaque, rows_of, widened_where_emulated
+
+# PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
+)
+
+
+def suits_onednn(x: Tensor, y: Tensor) -> bool:
+    """A small product does not pay for the call."""
+    return PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() * y.shape[1] >= 1 << 20
+
+
+@opaque(lambda x, y: x.new_empty(len(x), y.shape[1]))
+def onednn_matmul(x: Tensor, y: Tensor) -> Tensor:
+    # It is quick for a dense matrix either way round, but not for a slice of one.
+    y = y if y.T.is_contiguous() else y.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")
+
+
+@widened_where_emulated
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    return x @ y
+
+
+@widened_where_emulated
+def linear(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`, for a matrix `y`."""
+    if suits_onednn(x, y):
+        return onednn_matmul(rows_of(x), y).view(*x.shape[:-1], y.shape[1])
+    return x @ y
+
+
+@opaque(lambda total, x, y, adds: None, mutates=["total"])
+def matmul_into(total: Tensor, x: Tensor, y: Tensor, adds: bool) -> None:
+    """Writes `x @ y` over `total`, or adds it. A GPU widens 16-bit operands inside the product."""
+    if is_emulated(x):
+        x = x.float()
+        y = y.float()
+    if total.dtype == x.dtype and not suits_onednn(x, y):
+        total.addmm_(x, y, beta=int(adds))
+    elif x.is_cuda and x.dtype in LOW:
+        torch.addmm(total, x, y, out_dtype=total.dtype, beta=int(adds), out=total)
+    else:
+        (total.add_ if adds else total.copy_)(linear(x, y))
+
+
+@widened_where_emulated
+def matmul_grad(x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool, wanted: Wanted) -> Any:
+    a = x[None] if x.ndim == 1 else x.mT if transpose_x else x
+    b = y[:, None] if y.ndim == 1 else y.mT if transpose_y else y
+    grad = out_grad.reshape(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    x_grad = y_grad = None
+    if wanted[0]:
+        x_grad = (grad @ b.mT).sum_to_size(a.shape)
+        x_grad = x_grad[0] if x.ndim == 1 else x_grad.mT if transpose_x else x_grad
+    if wanted[1]:
+        y_grad = (a.mT @ grad).sum_to_size(b.shape)
+        y_grad = y_grad[:, 0] if y.ndim == 1 else y_grad.mT if transpose_y else y_grad
+    return x_grad, y_grad

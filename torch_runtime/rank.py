@@ -1,0 +1,208 @@
+"""What a job sees of its rank: variables, feeds, groups and random numbers."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .collectives import Communicator, Started, as_bytes
+from .manifest import Manifest, Sharding, Variable
+from .memory import Memory
+from .world import World
+
+_REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
+
+
+def _hashed(*numbers: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=7).digest(), "big")
+
+
+def _slices(box: Sequence[tuple[int, int]]) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in box)
+
+
+def _are_powers(first: float, second: float, beta1: float, beta2: float) -> bool:
+    """Whether they are the two betas to one whole power."""
+    # The power of the smaller beta may have underflowed.
+    beta, power = max((beta1, first), (beta2, second))
+    if not (0 < power < 1 and 0 < beta < 1):
+        return False
+    steps = round(math.log(power, beta))
+    pairs = ((first, beta1), (second, beta2))
+    return steps > 0 and all(math.isclose(1 - found, 1 - base**steps, rel_tol=1e-4) for found, base in pairs)
+
+
+class Rank:
+    def __init__(
+        self, plan: Manifest, device: torch.device, seed: int, compile: bool | str, pool: MutableMapping[Any, Tensor]
+    ) -> None:
+        self.plan = plan
+        self.device = device
+        self.seed = seed
+        self.compile = compile
+        self.world = World()
+        # A program's ranks need not be numbered from 0, as the processes are.
+        ranks = sorted(rank for stage in plan.stages for rank in stage.ranks)
+        if self.world.size != len(ranks):
+            raise RuntimeError(f"the program needs a process group of {len(ranks)}, but it has {self.world.size}")
+        self.processes = {rank: index for index, rank in enumerate(ranks)}
+        self.number = ranks[self.world.rank]
+        self.stage = next(stage for stage in plan.stages if self.number in stage.ranks)
+        self.groups = self._communicators()
+        handle = None
+        if self.world.size > 1:
+            handle = dist.group.WORLD
+        self.everyone = Communicator(handle, range(self.world.size), self.world.rank, device, "world")
+
+        self.memory = Memory(plan, self.stage, self.number, device, pool)
+        self.state = self.memory.state
+        self.gradients = self.memory.gradients
+        self.span = self.memory.span
+        self.constants = [
+            torch.tensor(elements, dtype=dtype, device=device).reshape(shape)
+            for elements, shape, dtype in plan.constants(self)
+        ]
+        # The variables that `set` may write to.
+        self.settable = self.memory.new
+        # Whether the powers of Adam's betas count whole steps, which is all that PyTorch's fused Adam can be told.
+        self.counts_steps = False
+        self._compiled: dict[Any, Any] = {}
+        self._sends: dict[int, Started] = {}
+
+        # The running micro-batch: its index in the step, whether the update follows it, and the number that seeds it.
+        self.micro_batch = 0
+        self.is_last = False
+        self.draw = 0
+        self.shard_of_feed: Callable[[Variable], Tensor]
+        self.outputs: dict[str, dict[int, Tensor]] = {}
+
+    def _communicators(self) -> dict[str, Communicator]:
+        """Every process must make every group, in one order."""
+        own: dict[str, Communicator] = {}
+        for name, rings in self.plan.groups.items():
+            for ring in rings:
+                processes = [self.processes[rank] for rank in ring]
+                handle = self.world.process_group(processes, name)
+                if self.number in ring:
+                    own[name] = Communicator(handle, processes, ring.index(self.number), self.device, name)
+        return own
+
+    def compiled(self, function: Any, dynamic: bool = False, always: bool = False) -> Any:
+        if not (self.compile or always):
+            return function
+        if function not in self._compiled:
+            backend = "inductor"
+            if isinstance(self.compile, str):
+                backend = self.compile
+            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+        return self._compiled[function]
+
+    def note_powers(self) -> None:
+        """Sets `counts_steps`. It waits for the device."""
+        self.counts_steps = True
+        if self.stage.powers and not self.world.is_dry_run:
+            pairs = [self.state[key].reshape(()).double() for entry in self.stage.powers for key in entry[:2]]
+            found = torch.stack(pairs).view(-1, 2).tolist()
+            self.counts_steps = all(_are_powers(*pair, *entry[2:]) for pair, entry in zip(found, self.stage.powers))
+
+    def on_device(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy. From pinned memory, it does not make the host wait."""
+        is_gpu = self.device.type == "cuda"
+        if is_gpu and shard.is_cpu:
+            shard = torch.empty(shard.shape, dtype=dtype, pin_memory=True).copy_(shard)
+        return shard.to(self.device, dtype, non_blocking=is_gpu, copy=True, memory_format=torch.contiguous_format)
+
+    def on_host(self, seed: int) -> Tensor:
+        return torch.tensor([seed], dtype=torch.int32)
+
+    def feed(self, key: str) -> Tensor:
+        return self.shard_of_feed(self.plan.feeds[key])
+
+    def output(self, name: str, shard: Tensor) -> None:
+        self.outputs.setdefault(name, {})[self.micro_batch] = shard
+
+    def set(self, key: str, shard: Tensor) -> None:
+        if key in self.settable:
+            self.state[key].copy_(shard)
+
+    def key(self, op: int) -> int:
+        """A seed for one op in this micro-batch."""
+        return _hashed(self.seed, op, self.draw) % (2**31 - 1) + 1
+
+    def random(self, key: int, offset: Sequence[int] = ()) -> torch.Generator:
+        """Shards at different offsets draw different numbers, and equal shards the same."""
+        return torch.Generator(self.device).manual_seed(_hashed(key, *offset))
+
+    def send(self, x: Tensor, peer: int) -> None:
+        """It returns at once, unless the peer has yet to take the tensor before."""
+        if peer in self._sends:
+            self._sends.pop(peer).wait()
+        data = as_bytes(x)
+        self._sends[peer] = Started(dist.isend(data, self.processes[peer]), lambda: data, f"the send to rank {peer}")
+
+    def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Started:
+        out = torch.empty(shape, dtype=dtype, device=self.device)
+        return Started(dist.irecv(as_bytes(out), self.processes[peer]), lambda: out, f"the receive from rank {peer}")
+
+    def finish_sends(self) -> None:
+        while self._sends:
+            self._sends.popitem()[1].wait()
+
+    def exchange(self, x: Any, shape: Sequence[int] | None, dtype: torch.dtype, moves: Sequence[Any]) -> Any:
+        """Each move has a peer, the box that it takes of `x`, and the box that it fills of the result."""
+        out: Any = None
+        if shape is not None:
+            out = torch.empty(shape, dtype=dtype, device=self.device)
+        for peer, taken, filled in moves:
+            if filled is None:
+                self.send(x[_slices(taken)].clone(), peer)
+            elif taken is None:
+                out[_slices(filled)] = self.receive(out[_slices(filled)].shape, dtype, peer).wait()
+            else:
+                out[_slices(filled)] = x[_slices(taken)]
+        return out
+
+    def whole(self, sharding: Sharding, shards: Tensor | None, count: int) -> Tensor:
+        """`count` global tensors, on every rank. All ranks call this, with None if they hold no part."""
+        if shards is not None and sharding.is_whole_on(self.world.size):
+            return shards
+        # Each element has one rank that writes it. The terms of a partial lie side by side.
+        partial_axes = [axis for axis, placement in enumerate(sharding.placements) if isinstance(placement, str)]
+        ways = [sharding.mesh[axis] for axis in partial_axes]
+        terms = torch.zeros(*ways, count, *sharding.shape, dtype=sharding.dtype, device=self.device)
+        if shards is not None:
+            coordinates = sharding.coordinates(self.number)
+            is_replica = any(index for index, placement in zip(coordinates, sharding.placements) if placement is None)
+            if not is_replica:
+                terms[*(coordinates[axis] for axis in partial_axes), :, *sharding.box(self.number)] = shards
+        self.everyone.all_reduce(as_bytes(terms), "sum", reuse=True).wait()
+        for dim, axis in reversed(list(enumerate(partial_axes))):
+            reduction = str(sharding.placements[axis])
+            terms = getattr(torch, _REDUCTIONS.get(reduction, reduction))(terms, dim).to(sharding.dtype)
+        return terms
+
+    def device_mesh(self, sharding: Sharding) -> Any:
+        """All ranks call this, the first time."""
+        return self.world.device_mesh(
+            self.device.type, [self.processes[rank] for rank in sharding.ranks], sharding.mesh
+        )
+
+    def as_dtensor(self, sharding: Sharding, shard: Tensor | None) -> Tensor:
+        """It shares the shard's memory. All ranks call this, with None if they are not on the mesh."""
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        mesh = self.device_mesh(sharding)
+        placements: list[Any] = [Replicate()] * len(sharding.mesh)
+        for axis, dim in enumerate(sharding.placements):
+            if isinstance(dim, int):
+                placements[axis] = Shard(dim)
+        if shard is None:
+            shard = torch.empty(0, dtype=sharding.dtype, device=self.device)
+        whole = torch.empty(sharding.shape, device="meta")
+        return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())

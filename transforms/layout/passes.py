@@ -1,0 +1,154 @@
+"""The passes that a layout runs, in their order.
+
+`--layout`, `pir-plan` and `parallelize` all take their passes from `passes_for`. So what is estimated is what is
+written and trained.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ..backward import Backward
+from ..float8 import Float8
+from ..forward_only import ForwardOnly
+from ..framework.base import Pass
+from ..framework.driver import transform
+from ..fuse import Fuse
+from ..gradient_merge import GradientMerge
+from ..master_weights import MasterWeights
+from ..optimize_collectives import OptimizeCollectives
+from ..optimizer import Optimizer
+from ..overlap import Overlap
+from ..pipeline import Pipeline
+from ..recompute import Recompute
+from ..regather import Regather
+from ..shard import ShardByPlan
+from ..shard_layers import ShardLayers
+from ..split_context import SplitContext
+from ..split_stages import SplitStages
+from ..stack_ranks import StackRanks
+from ..tune_for_torch import TuneForTorch
+from ..unpack_weights import UnpackWeights
+from ..zero import Zero
+from .keys import ParallelLayout
+
+DEFAULT_OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
+# A smaller chunk loses more to the latency of its collective than it hides.
+OVERLAP_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB")
+
+
+class Recipe(NamedTuple):
+    """What decides a step besides its layout."""
+
+    micro_batches: int = 1
+    optimizer: Pass = DEFAULT_OPTIMIZER
+    # The type that a layout with `dtype=bf16` computes in. `parallelize` may ask for float16.
+    low_dtype: str = "bfloat16"
+    # Whether the forward program computes in that type already. Otherwise it is in float32, and is converted.
+    is_low_already: bool = False
+    # A plan file takes the place of the layout's own placements and stages.
+    plan_file: str | None = None
+    # How many layers each chunk of a pipeline gets. Without this, the chunks get equal FLOPs.
+    chunk_layers: Sequence[int] = ()
+    # The packed weights that tensor parallelism may not take apart, or None if it may take none apart.
+    packed: Sequence[str] | None = None
+    # Whether the forward program is for one rank's rows, which it must see without those of the others.
+    is_per_rank: bool = False
+    # An evaluation is the forward pass of the step, on weights that lie as they do in training.
+    is_evaluation: bool = False
+
+
+class Passes(NamedTuple):
+    # These turn a forward program for one device into a training step for all devices, with placements.
+    to_step: list[Pass]
+    # These turn the step into the program of each rank. The proof compares their result with the step.
+    to_ranks: list[Pass]
+
+
+def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
+    to_step: list[Pass] = []
+    to_ranks: list[Pass] = []
+
+    # 1. Fuse, while the program is still as the model wrote it.
+    if layout.tp > 1 and recipe.packed is not None and recipe.plan_file is None:
+        to_step.append(UnpackWeights(keep=",".join(recipe.packed)))
+    to_step.append(Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
+    if recipe.is_per_rank:
+        to_step.append(StackRanks(ranks=layout.dp))
+
+    # 2. Place the inputs and the weights, and cut the layers into stages.
+    if recipe.plan_file is not None:
+        to_step.append(ShardByPlan(plan=recipe.plan_file))
+    else:
+        to_step.append(ShardLayers(dp=layout.dp, tp=layout.tp, cp=layout.cp, ep=layout.ep, sp=bool(layout.sp)))
+        if layout.cp > 1:
+            to_step.append(SplitContext(strict=False))
+        if layout.pp > 1:
+            layers = ",".join(map(str, recipe.chunk_layers)) or None
+            to_step.append(SplitStages(layout.pp, layout.vpp, layers, layout.v_shape, scatter="tp"))
+
+    # 3. Differentiate and update, in the precision that is asked for.
+    if layout.fp8:
+        to_step.append(Float8())
+    to_step.append(Backward(weighted=True))
+    to_step.append(recipe.optimizer)
+    if layout.dtype == "bf16":
+        to_step.append(MasterWeights(recipe.low_dtype, convert=not recipe.is_low_already))
+
+    # 4. Save memory, and cut the batch. An evaluation needs ZeRO too, since that decides where the weights lie.
+    if recipe.is_evaluation:
+        to_step += _zero(layout, recipe)
+        to_step.append(ForwardOnly())
+    else:
+        if layout.recompute != "none":
+            to_ranks.append(Recompute(layers=True, selective=layout.recompute == "selective"))
+        elif layout.sp:
+            to_ranks.append(Regather())
+        to_ranks += _zero(layout, recipe)
+        if recipe.micro_batches > 1:
+            to_ranks.append(GradientMerge(steps=recipe.micro_batches, wide=layout.accumulate == "f32"))
+        if layout.pp > 1 or layout.splits_backward:
+            to_ranks.append(Pipeline(schedule=layout.schedule_name, micro_batches=recipe.micro_batches))
+
+    # 5. Lower to each rank's program, which `--optimize-collectives` begins with, and hide the communication.
+    to_ranks.append(OptimizeCollectives())
+    if layout.tp_overlap:
+        to_ranks.append(OVERLAP_IN_CHUNKS)
+    else:
+        to_ranks.append(Overlap())
+    to_ranks.append(TuneForTorch(compiled=bool(layout.compiled)))
+    return Passes(to_step, to_ranks)
+
+
+def _zero(layout: ParallelLayout, recipe: Recipe) -> list[Pass]:
+    if not layout.zero:
+        return []
+    group = layout.zero_group or None
+    if recipe.plan_file is not None:
+        # The file names its own axes, and the pass finds the one that splits the batch.
+        return [Zero(layout.zero, None, group)]
+    axes = [axis for axis in layout.mesh.names if axis != "tp"]
+    return [Zero(layout.zero, ",".join(axes), group)]
+
+
+def optimizer_from(options: str) -> Optimizer:
+    """The options that the text does not give stay as in the default."""
+    if not re.search(r"\bclip=", options):
+        options = f"{options} clip={DEFAULT_OPTIMIZER.clip}"
+    return Optimizer.from_text(options)
+
+
+class Compiled(NamedTuple):
+    step: ModuleOp
+    ranks: ModuleOp
+
+
+def compile_layout(forward: ModuleOp, layout: ParallelLayout, recipe: Recipe) -> Compiled:
+    """Runs the passes on a copy of the forward program."""
+    passes = passes_for(layout, recipe)
+    step = transform(forward, *passes.to_step)
+    return Compiled(step, transform(step, *passes.to_ranks))

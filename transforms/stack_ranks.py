@@ -1,0 +1,232 @@
+"""Runs a forward program on each data-parallel rank's rows alone, in one program for all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from ..analysis.sharding.strategies import space_of
+from ..analysis.slots import members_of, operand_slots, result_slots
+from ..core.diagnostics import PirError
+from ..dialects import pd_op
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.calls import call_of
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, is_list, spec_of
+from ..dialects.opdef.rule import WHOLE
+from ..dialects.opdef.terms import Term
+from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, set_body, without_dead_ops
+from .editing.normal_form import normalize
+from .framework.base import Pass, option
+
+
+class _Joined(NamedTuple):
+    """The ranks' values, one after the other along a dimension. A mesh axis can then split them again."""
+
+    value: SSAValue
+    dim: int
+
+
+def _resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+class _Stacker:
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self.b = Emitter()
+        # The forms in which the new program has each value that differs between the ranks.
+        self.joined: dict[SSAValue, _Joined] = {}
+        self.apart: dict[SSAValue, list[SSAValue]] = {}
+
+    def differs(self, value: SSAValue) -> bool:
+        return value in self.joined or value in self.apart
+
+    def each(self, value: SSAValue) -> list[SSAValue]:
+        if not self.differs(value):
+            return [value] * self.ranks
+        if value not in self.apart:
+            self.apart[value] = self.b.split_with_num(*self.joined[value], num=self.ranks)
+        return self.apart[value]
+
+    def join(self, value: SSAValue, dim: int) -> Term:
+        shape = spec_of(value).shape
+        if value in self.joined and self.joined[value].dim == dim:
+            return Term(self.b, self.joined[value].value)
+        if self.differs(value):
+            return Term(self.b, self.b.concat(self.each(value), dim))
+        copies = Term(self.b, value).view(*_resized(shape, dim, 1, shape[dim]))
+        copies = copies.broadcast(_resized(shape, dim, self.ranks, shape[dim]))
+        return copies.view(*self.stacked(spec_of(value), dim).shape)
+
+    def stacked(self, spec: Spec, dim: int) -> Spec:
+        return spec.with_shape(_resized(spec.shape, dim, self.ranks * spec.shape[dim]))
+
+    def copy(self, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec | None]) -> list[SSAValue]:
+        """The op for other operands and types, which are given, as its results are, with the lists' members in a row."""
+        given = iter(slots)
+        operands: list[SSAValue] = []
+        for operand in op.operand_values:
+            members = [next(given) for _ in members_of(operand)]
+            if is_list(operand):
+                members = [self.b.combine(members)]
+            operands += members
+        types = iter(specs)
+        kinds: list[Any] = []
+        for value in op.results:
+            if is_list(value):
+                kinds.append(tuple(next(types) for _ in members_of(value)))
+            else:
+                kinds.append(next(types))
+        results: list[SSAValue] = []
+        for value, kind in zip(self.b.raw(op.name, operands, kinds, op.attributes).results, kinds):
+            if isinstance(kind, tuple):
+                results += self.b.raw("pir.split", [value], kind).results
+            else:
+                results.append(value)
+        return results
+
+    def run_for_each(self, op: Op) -> None:
+        specs = list(map(spec_of, result_slots(op)))
+        columns = [self.each(value) for value in operand_slots(op)]
+        results = [self.copy(op, [column[rank] for column in columns], specs) for rank in range(self.ranks)]
+        for index, value in enumerate(result_slots(op)):
+            self.apart[value] = [own[index] for own in results]
+
+    def run_by_rule(self, op: Op, lead: SSAValue, dim: int) -> bool:
+        """Once for all ranks, if a mesh could split the op along that dimension of that operand."""
+        space = space_of(op)
+        operands = list(zip(operand_slots(op), space.operands))
+        factor = (next(slot.dims for value, slot in operands if value is lead) or WHOLE * (dim + 1))[dim]
+        needed = [slot for value, slot in operands if self.differs(value)]
+        needed += [slot for slot in space.results if slot.spec is not None]
+        if factor == WHOLE or factor in space.rule.exchanged or not all(factor in (s.dims or "") for s in needed):
+            return False
+        slots: list[SSAValue] = []
+        for value, slot in operands:
+            if slot.dims and factor in slot.dims:
+                value = self.join(value, slot.dims.index(factor)).value
+            slots.append(value)
+        dims = [(slot.dims or factor).index(factor) for slot in space.results]
+        specs = [slot.spec and self.stacked(slot.spec, dim) for slot, dim in zip(space.results, dims)]
+        if isinstance(op, pd_op.ExpandOp) and specs[0]:
+            results = [Term(self.b, slots[0]).broadcast(specs[0].shape).value]
+        else:
+            results = self.copy(op, slots, specs)
+        for value, result, dim in zip(result_slots(op), results, dims):
+            if spec_of(value) is not None:
+                self.joined[value] = _Joined(result, dim)
+        return True
+
+    def reshape(self, op: Op, dim: int) -> bool:
+        old = spec_of(op.x).shape
+        new = spec_of(op.out).shape
+        dims = [index for index in range(len(new)) if math.prod(new[:index]) == math.prod(old[:dim])]
+        if not dims:
+            return False
+        # Of several, the one that is no mere 1 for broadcasting.
+        target = next((index for index in dims if new[index] == old[dim]), dims[-1])
+        stacked = self.join(op.x, dim).view(*self.stacked(spec_of(op.out), target).shape)
+        self.joined[op.out] = _Joined(stacked.value, target)
+        return True
+
+    def rearrange(self, op: Op, dim: int) -> bool:
+        """Cuts, joins or reorders along the dimension, once the ranks have a dimension of their own in front of it."""
+
+        def opened(value: SSAValue) -> Term:
+            shape = spec_of(value).shape
+            return self.join(value, dim).view(*_resized(shape, dim, self.ranks, shape[dim]))
+
+        c = call_of(op)
+        ndim = spec_of(result_slots(op)[0]).ndim
+        if isinstance(op, pd_op.SliceOp) and [axis % ndim for axis in c.axes] == [dim] and not c.decrease_axis:
+            start = range(c.input.shape[dim])[c.starts[0] :].start
+            results = [opened(op.input).part(dim + 1, start, c.out.shape[dim])]
+        elif isinstance(op, pd_op.SplitOp | pd_op.SplitWithNumOp) and c.axis % ndim == dim:
+            results = opened(op.x).split([spec.shape[dim] for spec in c.out], dim + 1)
+        elif isinstance(op, pd_op.ConcatOp) and c.axis % ndim == dim:
+            results = [Term(self.b, self.b.concat([opened(x).value for x in members_of(op.x)], dim + 1))]
+        elif isinstance(op, pd_op.GatherOp) and c.axis == dim and c.index.ndim == 1 and not self.differs(op.index):
+            results = [opened(op.x).gather(Term(self.b, op.index), dim + 1)]
+        else:
+            return False
+        for value, result in zip(result_slots(op), results):
+            self.joined[value] = _Joined(result.view(*self.stacked(spec_of(value), dim).shape).value, dim)
+        return True
+
+    def run_once(self, op: Op) -> bool:
+        operands = [value for value in operand_slots(op) if self.differs(value) and spec_of(value).ndim]
+        if not operands:
+            return False
+        lead = next((value for value in operands if value in self.joined), operands[0])
+        dim = 0
+        if lead in self.joined:
+            dim = self.joined[lead].dim
+        if op.definition.strides == "regrouped":
+            return not op.stops_gradient(0) and self.reshape(op, dim)
+        return self.run_by_rule(op, lead, dim) or (not op.stops_gradient(0) and self.rearrange(op, dim))
+
+    def output(self, value: SSAValue) -> SSAValue:
+        spec = spec_of(value)
+        if spec.ndim:
+            return self.join(value, 0).value
+        numbers = Term(self.b, self.b.stack(self.each(value), axis=0))
+        if not spec.is_float:
+            numbers = numbers.to("float32")
+        return numbers.mean([0]).value
+
+    def visit(self, op: Op) -> None:
+        self.b.like(op)
+        if op.definition.declares and not is_variable(op) and spec_of(op.results[0]).ndim:
+            feed = self.b.raw(op.name, [], [self.stacked(spec_of(op.results[0]), 0)], op.attributes)
+            feed.set_attr("shape", None)
+            self.joined[op.results[0]] = _Joined(feed.results[0], 0)
+            return
+        reads_rows = any(self.differs(member) for value in inputs_of(op) for member in members_of(value))
+        if op.definition.publishes:
+            op.set_operand(0, self.output(op.operand_values[0]))
+        elif reads_rows and (op.regions or not op.definition.is_known) and not op.definition.is_plumbing:
+            raise PirError(f"{op.name} cannot run on each rank's rows alone", op, "use dp=1")
+        elif reads_rows and has_effect(op):
+            # As under DDP, the buffers are those of rank 0.
+            for index, value in enumerate(op.operand_values):
+                op.set_operand(index, self.each(value)[0])
+        elif op.definition.is_plumbing:
+            pass
+        elif (reads_rows or (op.definition.may_be_random and is_random(op))) and not self.run_once(op):
+            self.run_for_each(op)
+        self.b.ops.append(op)
+
+
+@dataclass(frozen=True)
+class StackRanks(Pass):
+    """Turns a forward program for one rank's rows into one for the rows of several, which each see only their own.
+
+    That is what DDP computes. It matters where a model picks its rows by position, as when the first half of a rank's
+    batch is paired with the second. Scalar outputs become the mean over the ranks. Run it before `--shard-layers`.
+    """
+
+    name = "stack-ranks"
+    accepts_scheduled = False
+
+    ranks: int = option(2, "the data-parallel degree")
+
+    def __post_init__(self) -> None:
+        self.check(self.ranks > 0, "ranks starts at 1")
+
+    def run(self, module: ModuleOp) -> None:
+        block = module.body.block
+        ops = normalize(block)
+        if found := next((op for op in ops if op.role != "forward"), None):
+            raise PirError("--stack-ranks needs a forward program", found, "run it before --backward")
+        if self.ranks == 1:
+            return
+        stacker = _Stacker(self.ranks)
+        for op in ops:
+            stacker.visit(op)
+        set_body(block, without_dead_ops(stacker.b.ops))
