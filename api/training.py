@@ -38,7 +38,9 @@ def parallelize(
     `model` takes a batch like `example` as keywords, and gives a loss. `optimizer` is `torch.optim`'s SGD, Adam, AdamW
     or Muon, or a list of them. `global_batch` counts the rows of one update. `layout` fixes keys as for `pir-plan`, and
     `plan` is a plan file. `weights` is a checkpoint's folder or hub name. `dtype` is that of the arithmetic, by default
-    bfloat16. `seed` is by default that of PyTorch on rank 0. The model's and the optimizer's tensors become the program's own.
+    bfloat16. `seed` is by default that of PyTorch on rank 0.
+
+    The model's and the optimizer's tensors become the program's own.
     """
     require_extra("torch")
     import torch

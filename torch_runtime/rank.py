@@ -109,7 +109,9 @@ class Rank:
         if self.stage.powers and not self.world.is_dry_run:
             pairs = [self.state[key].reshape(()).double() for entry in self.stage.powers for key in entry[:2]]
             found = torch.stack(pairs).view(-1, 2).tolist()
-            self.counts_steps = all(_are_powers(*pair, *entry[2:]) for pair, entry in zip(found, self.stage.powers))
+            self.counts_steps = all(
+                _are_powers(pair[0], pair[1], *entry[2:]) for pair, entry in zip(found, self.stage.powers)
+            )
 
     def on_device(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy. From pinned memory, it does not make the host wait."""

@@ -136,6 +136,7 @@ def _run(
 def _write(program: BaseProgram, outputs: dict[str, Any], path: Path, with_state: bool) -> None:
     """All ranks take part in gathering the variables, and rank 0 writes them."""
     leads = program.rank.world.leads
+    arrays: dict[str, Any]
     if with_state:
         variables = program.tensors("weight", "buffer", "state", "accumulator")
         position = dict(zip(_POSITION, (program.rank.seed, program.done, program.accumulated)))

@@ -1,5 +1,6 @@
 """Reads the pickles of a checkpoint without calling whatever they name."""
 
+# pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
 import pickle

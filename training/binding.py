@@ -104,7 +104,7 @@ class Binding:
         self._state = self.optimizers.state_values()
 
     def is_current(self) -> bool:
-        """Quick, since it comes before each step. That the module still holds the same objects is for `Watch` to say."""
+        """It comes before each step. Whether the module still holds the same objects is for `Watch` to say."""
         state = self.optimizers.state_values()
         return (
             len(state) == len(self._state)
@@ -170,7 +170,7 @@ class Binding:
         return is_alike and self._memory(program, names) == self._memory(self.program, names)
 
     def _attach(self, link: Link, program: BaseProgram) -> None:
-        """The tensor gets a storage of its own over the variable's memory, so it does not bring a whole bucket along."""
+        """The tensor gets its own storage over the variable's memory, so it does not bring a whole bucket along."""
         rank = program.rank
         parts: list[Part] = []
         for name, origin in link.origins.items():
@@ -229,9 +229,10 @@ class Binding:
             new = links.get(key)
             if not old.is_intact():
                 old.let_go()
-            elif new and new.tensor is old.tensor and new.origins == old.origins:
-                if self._memory(program, new.origins) == self._memory(self.program, new.origins):
-                    kept.add(key)
+                continue
+            is_same = new is not None and new.tensor is old.tensor and new.origins == old.origins
+            if is_same and self._memory(program, old.origins) == self._memory(self.program, old.origins):
+                kept.add(key)
         adopted = self._agreed_forms(links, kept)
         self._make_meshes(program)
 

@@ -192,7 +192,8 @@ class Compiler:
         shapes = [(name, tuple(weight.shape)) for name, weight in self.model.named_parameters()]
         key = digest(write_mlir(traced.shallow), shapes, groups, settings._replace(cluster=vars(settings.cluster)))
         errors: list[PirError] = []
-        for self.choice in self._choices(estimator, key):
+        for choice in self._choices(estimator, key):
+            self.choice = choice
             layout = self.choice.layout
             rows = settings.global_batch // layout.dp
             request = self.padding.example_request(length_multiple(layout))._replace(fewest=rows, rows=rows)

@@ -54,7 +54,7 @@ class Masters:
         """All ranks call this, and say alike whether any has handed out a split master."""
         pairs = [(weight, exact) for shards, weight, exact in self.pairs if are_exposed or shards is None]
         if pairs:
-            torch._foreach_copy_(*map(list, zip(*pairs)))
+            torch._foreach_copy_([weight for weight, _ in pairs], [exact for _, exact in pairs])
         if not (are_exposed and self.has_wider) or self.world.is_dry_run:
             return
         differing: list[str] = []

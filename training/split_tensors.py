@@ -183,11 +183,11 @@ class _Operation:
         if self.target is None and has_plain and self.name != "__getitem__":
             hint = "call the model inside `with trainer.gathered():`, or take a weight's full_tensor()"
             raise PirError(f"the model's weights are split over the ranks, so {self.name} cannot take one", hint=hint)
-        if self.target is None and type(self.tensors[0]) is SplitTensor and len(split) == 1:
-            if not are_direct or self.name in _NEED_THE_WHOLE:
-                return self.read_whole(self.tensors[0])
+        needs_whole = not are_direct or self.name in _NEED_THE_WHOLE
+        if needs_whole and self.target is None and type(self.tensors[0]) is SplitTensor and len(split) == 1:
+            return self.read_whole(self.tensors[0])
         writes_a_dtensor = any(type(x) is DTensor for x in tree_leaves(self.target))
-        if self.target is None or writes_a_dtensor or (are_direct and are_alike and self.name not in _NEED_THE_WHOLE):
+        if self.target is None or writes_a_dtensor or (are_alike and not needs_whole):
             args, kwargs = tree_map(lambda x: x._as_dtensor() if type(x) is SplitTensor else x, self.arguments)
             result = self.func(*args, **kwargs)
         else:

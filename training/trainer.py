@@ -214,7 +214,8 @@ class Trainer:
                 outputs[name] = merged(program.rank.whole(sharding, shards.get(name), cut[1]), way, counts)
             for dim, count in added.items():
                 outputs[name] = outputs[name].narrow(dim, 0, outputs[name].shape[dim] - count)
-        if counts is not None:
+        # Otherwise the loss divides by something that the batch only passes in.
+        if counts is not None and executable.merging.get("loss") in ("weighted", "none"):
             outputs[LABEL_COUNT] = counts.sum()
         return outputs
 

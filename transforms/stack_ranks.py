@@ -68,7 +68,7 @@ class _Stacker:
         return spec.with_shape(_resized(spec.shape, dim, self.ranks * spec.shape[dim]))
 
     def copy(self, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec | None]) -> list[SSAValue]:
-        """The op for other operands and types, which are given, as its results are, with the lists' members in a row."""
+        """The op for other operands and types. In those and in its results, a list stands as its members."""
         given = iter(slots)
         operands: list[SSAValue] = []
         for operand in op.operand_values:
@@ -123,16 +123,16 @@ class _Stacker:
                 self.joined[value] = _Joined(result, dim)
         return True
 
-    def reshape(self, op: Op, dim: int) -> bool:
-        old = spec_of(op.x).shape
-        new = spec_of(op.out).shape
+    def reshape(self, x: SSAValue, out: SSAValue, dim: int) -> bool:
+        old = spec_of(x).shape
+        new = spec_of(out).shape
         dims = [index for index in range(len(new)) if math.prod(new[:index]) == math.prod(old[:dim])]
         if not dims:
             return False
         # Of several, the one that is no mere 1 for broadcasting.
         target = next((index for index in dims if new[index] == old[dim]), dims[-1])
-        stacked = self.join(op.x, dim).view(*self.stacked(spec_of(op.out), target).shape)
-        self.joined[op.out] = _Joined(stacked.value, target)
+        stacked = self.join(x, dim).view(*self.stacked(spec_of(out), target).shape)
+        self.joined[out] = _Joined(stacked.value, target)
         return True
 
     def rearrange(self, op: Op, dim: int) -> bool:
@@ -168,7 +168,7 @@ class _Stacker:
         if lead in self.joined:
             dim = self.joined[lead].dim
         if op.definition.strides == "regrouped":
-            return not op.stops_gradient(0) and self.reshape(op, dim)
+            return not op.stops_gradient(0) and self.reshape(op.operand_values[0], op.results[0], dim)
         return self.run_by_rule(op, lead, dim) or (not op.stops_gradient(0) and self.rearrange(op, dim))
 
     def output(self, value: SSAValue) -> SSAValue:

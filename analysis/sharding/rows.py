@@ -68,7 +68,7 @@ class RowFlow:
         return None
 
     def _is_alike_for_all_rows(self, value: SSAValue, along: Along) -> bool:
-        """For a value that does not depend on the batch. Random numbers are alike, as one draw is as good as another."""
+        """For a value that does not depend on the batch. Random numbers are alike: any draw is as good as another."""
         if (value, along) not in self._is_alike:
             self._is_alike[value, along] = self._find_if_alike(value, along)
         return self._is_alike[value, along]
@@ -81,8 +81,9 @@ class RowFlow:
         if all(spec_of(operand).size == 1 for operand in content_inputs(op)):
             return True
         if op.definition.strides == "regrouped":
-            source = self._regrouped(along, shape, spec_of(op.x).shape)
-            return source is not None and self._is_alike_for_all_rows(op.x, source)
+            x = op.operand_values[0]
+            source = self._regrouped(along, shape, spec_of(x).shape)
+            return source is not None and self._is_alike_for_all_rows(x, source)
         factor = _factor(space_of(op).results[result_slots(op).index(value)], along.dim)
         if factor is None:
             if not isinstance(op, pd_op.TileOp):
@@ -119,12 +120,14 @@ class RowFlow:
         self.positional = self.positional or op
 
     def _reshape(self, op: Op) -> None:
-        along = self._regrouped(self.along[op.x], spec_of(op.x).shape, spec_of(op.out).shape)
+        x = op.operand_values[0]
+        out = op.results[0]
+        along = self._regrouped(self.along[x], spec_of(x).shape, spec_of(out).shape)
         if along is None:
             # As in `rewards.view(-1, group_size)`.
             self._pick(op)
         else:
-            self.along[op.out] = along
+            self.along[out] = along
 
     def _follow_rule(self, op: Op) -> None:
         space = space_of(op)

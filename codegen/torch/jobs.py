@@ -112,6 +112,7 @@ class _Bodies:
     def _placed(self, statement: Statement, local_names: Names) -> list[Any]:
         done = [t for t in dict.fromkeys((*statement.reads, *statement.makes)) if self._ends_at(t, statement)]
         node, *others = inlined(statement.nodes)
+        nodes: list[Any]
         if others or not isinstance(node, Assign) or not all(t is None or t in statement.makes for t in node.targets):
             nodes = list(replaced((node, *others), Tensor, lambda tensor: self._place(tensor, local_names)))
             freed = done
@@ -187,7 +188,7 @@ class _LayerFunction:
 
 class _LayerCall(NamedTuple):
     function: _LayerFunction
-    index: int
+    number: int
 
 
 class JobFunctions:
@@ -232,6 +233,6 @@ class JobFunctions:
             items = list(job.body)
             for index, item in enumerate(items):
                 if isinstance(item, _LayerCall):
-                    items[index] = item.function.call(item.index)
+                    items[index] = item.function.call(item.number)
             functions.append(job._replace(body=tuple(rolled(items, STATEMENT_VARIABLES))))
         return functions

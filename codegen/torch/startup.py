@@ -16,7 +16,7 @@ from .tables import Tables
 
 class Startup:
     def __init__(self, ops: Sequence[Op], program: Op, keys: Mapping[SSAValue, str], tables: Tables) -> None:
-        """`keys` has the key of each variable of the main program. It notes in `tables` which are set, and from what."""
+        """`keys` has the key of each variable of the main program. It notes in `tables` which it sets from what."""
         self.ops = ops
         self.storage = Storage(ops)
         by_name: dict[str, list[SSAValue]] = {}

@@ -191,7 +191,7 @@ class LinkedOp(IRDLOperation, metaclass=QuickMeta):
     _followed: LinkedOp | None = None
 
     def parent_block(self) -> Block | None:
-        """An `InsertPoint` stores "after one op" as "before the next". But it asks the op that was meant for its block."""
+        """An `InsertPoint` stores "after one op" as "before the next", but asks the op that is meant for its block."""
         self._followed = None
         if isinstance(self._next_op, LinkedOp):
             self._next_op._followed = self

@@ -256,7 +256,7 @@ class OpSchema:
         return not (self.needs_host(c) or self.communicates or self.declares or self.publishes)
 
     def reads_on_device(self, c: Call, setting: str) -> bool:
-        """Whether the op uses that setting as a tensor, where it is computed at run time. Otherwise the host reads it."""
+        """Whether the op uses that setting as a tensor if it is computed at run time. Otherwise the host reads it."""
         return False
 
     def index_limits(self, c: Call) -> dict[str, int]:

@@ -73,6 +73,13 @@ class ExpertFfn(OpDef):
         require(c.down.ndim == 3 and c.down.shape[::2] == (experts, inner), f"down is {c.down}, but up is {c.up}")
         return Spec((*c.ids.shape, c.down.shape[1]), common_dtype(c.x, c.up, c.down))
 
+    def is_pure(self, c: Call) -> bool:
+        """It compiles its activation by itself, for any number of rows."""
+        return False
+
+    def grad_is_pure(self, g: Call) -> bool:
+        return False
+
     def rule(self, c: Call) -> Rule:
         rows = "abcd"[: c.ids.ndim].ljust(c.ids.ndim, WHOLE)
         travels = c.ids.is_static and c.first_expert == 0

@@ -204,6 +204,7 @@ class Numbers(TorchFunctionMode):
         self._taken = {}
         with ExitStack() as stack:
             if self.values:
-                stack.enter_context(patch.multiple(math, **{name: traced(name) for name in _MATH}))
+                for name in _MATH:
+                    stack.enter_context(patch.object(math, name, traced(name)))
                 stack.enter_context(self)
             yield

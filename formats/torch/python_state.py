@@ -102,8 +102,10 @@ class PythonState:
         return found
 
     def restore(self) -> None:
-        for holder in dict.fromkeys(change.holder for change in self.changes()):
-            holder.restore(self.entries[holder])
+        for holder, before in self.entries.items():
+            now = holder.entries()
+            if now.keys() != before.keys() or any(now[key] is not value for key, value in before.items()):
+                holder.restore(before)
         for generator, state in self.generators.values():
             _set_state(generator, state)
 

@@ -265,7 +265,7 @@ def holders_of(model: torch.nn.Module, skipped: Collection[str] = ()) -> Iterato
         walk.is_new(module)
     for path, module in modules:
         walk.visit_object(path, None, module)
-    walk.add_names(vars(torch.nn.modules.module), _GLOBAL_HOOKS)
+    walk.add_names(vars(sys.modules["torch.nn.modules.module"]), _GLOBAL_HOOKS)
     while walk.pending:
         walk.visit(*walk.pending.popleft())
     return iter(walk.holders)

@@ -133,9 +133,9 @@ def _trace(
                 for change in earlier:
                     change.repeat()
                 state = stack.enter_context(left_as_it_is(model))
-            with _assignments_kept(model), autograd_kept(), computing_in(dtype):
-                with numbers.tracing({name: tensors[name] for name in number_feeds}):
-                    found = named_outputs(model(**arguments), others)
+            spare_feeds = {name: tensors[name] for name in number_feeds}
+            with _assignments_kept(model), autograd_kept(), computing_in(dtype), numbers.tracing(spare_feeds):
+                found = named_outputs(model(**arguments), others)
             inputs = [*feeds, *number_feeds]
             traces.append(Trace(None, inputs, list(found), numbers.dependence, state.changes(), state.drawn_from()))
         return tuple(found.values())

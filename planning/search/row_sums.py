@@ -39,7 +39,7 @@ class RowUse(NamedTuple):
     # Whether it depends on where the row is in the batch, as when the first half is paired with the second.
     is_positional: bool
     merging: dict[str, Merging]
-    # The floats in the program, but for the counts of rows. Any that another number of rows changes is not accounted for.
+    # The floats in the program, but for the counts of rows. One that changes with the rows depends on them.
     floats: frozenset[float]
 
     @property
@@ -139,7 +139,7 @@ def row_use(module: ModuleOp, rows: int, is_prime: bool) -> RowUse:
         count = label_count(ops, outputs["loss"])
     if count and sums.of(count) == _FIXED:
         count = None
-    merging = {name: sums.merging(name, value, count) for name, value in outputs.items()}
+    merging: dict[str, Merging] = {name: sums.merging(name, value, count) for name, value in outputs.items()}
     constants = [op.out for op in ops if isinstance(op, FullOp) and spec_of(op.out).is_float]
     floats = [number_of(value) or 0.0 for value in constants if not sums.counts_rows(value)]
     return RowUse(

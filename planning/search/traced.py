@@ -96,6 +96,9 @@ def _drop_weights_of(module: ModuleOp, skipped: _Skipped) -> None:
 def _stand_ins(traced: list[Layer], skipped: _Skipped) -> StandIns:
     stand_ins: list[tuple[Layer, Layer]] = []
     for layer in traced:
+        if layer in skipped:
+            # Only its hooks have run.
+            continue
         stand_ins.append((layer, layer))
         for number in itertools.count(layer.number + 1):
             if (layer.family, number) not in skipped:
@@ -173,7 +176,8 @@ class TracedModel(Model):
     def _first_trace(self, choices_of_rows: Sequence[int]) -> tuple[int, ModuleOp, _Skipped]:
         """Settles the type of the trace. A model that cannot run in 16 bits is traced in float32, and converted."""
         errors: list[PirError] = []
-        for self.dtype, rows in itertools.product(dict.fromkeys([self.dtype, torch.float32]), choices_of_rows):
+        for dtype, rows in itertools.product(dict.fromkeys([self.dtype, torch.float32]), choices_of_rows):
+            self.dtype = dtype
             self._skips_layers = True
             try:
                 return rows, *self._shallow_trace(rows)

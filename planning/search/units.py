@@ -1,6 +1,6 @@
 """Cuts a step into units, whose costs add up to those of a model of any depth.
 
-Unit 2i + 1 is layer i, and unit 2i is what lies before that layer. So unit 0 is the embedding, and the last is the head.
+Unit 2i + 1 is layer i, and unit 2i is what lies before that layer. Unit 0 is the embedding, and the last is the head.
 """
 
 from __future__ import annotations

@@ -67,9 +67,10 @@ def gpu(monkeypatch):
 def fake_step(module, folder, monkeypatch):
     """The ops of one step. One that needed a number on the host would raise an error."""
     kind = exported(module, folder)
-    monkeypatch.setattr(sys.modules["program"].Rank, "note_powers", lambda self: setattr(self, "counts_steps", True))
-    monkeypatch.setattr(sys.modules["program"].Rank, "random", lambda *_: torch.Generator())
-    monkeypatch.setattr(sys.modules["program"].Stage, "startup", lambda *_: None)
+    runtime = sys.modules[kind.__base__.__module__]
+    monkeypatch.setattr(runtime.Rank, "note_powers", lambda self: setattr(self, "counts_steps", True))
+    monkeypatch.setattr(runtime.Rank, "random", lambda *_: torch.Generator())
+    monkeypatch.setattr(type(kind.plan.stages[0]), "startup", lambda *_: None)
     with FakeTensorMode():
         program = kind("cuda:0")
         program.unset.clear()

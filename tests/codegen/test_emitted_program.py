@@ -106,6 +106,7 @@ def test_compiling_does_not_grow_with_the_depth_and_nothing_is_patched(tmp_path)
     def run(rank):
         counts = []
         for kind in kinds:
+            torch._dynamo.reset()
             torch._dynamo.utils.counters.clear()
             names = dict(kind.plan.stages[0].startup.__globals__)
             compiled, eager = kind(compile=rank == 0 and "eager"), kind()

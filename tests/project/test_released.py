@@ -1,4 +1,4 @@
-"""What a release stored, and what was written against it, still works. `test_docs.py` runs the last release's manual."""
+"""What a release stored, and what was written against it, still works. `test_docs.py` runs its manual."""
 
 import runpy
 import subprocess

@@ -44,7 +44,9 @@ before = [dict(vars(owner)) for owner in owners]
 from pir_opt import api
 api.lower(api.load("examples/mlp.mlir"))
 for owner, old in zip(owners, before):
-    assert [name for name in {*old, *vars(owner)} if vars(owner).get(name) is not old.get(name)] == [], owner
+    # A package gains the modules that are imported later.
+    names = old if owner in modules else {*old, *vars(owner)}
+    assert [name for name in names if vars(owner).get(name) is not old.get(name)] == [], owner
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 

@@ -160,7 +160,7 @@ def test_a_checkpoint_resumes_under_another_layout_and_outlives_a_kill(tmp_path)
 
     with pytest.raises(torch.multiprocessing.ProcessExitedException):
         on_ranks(3, tmp_path, first)
-    assert list(saved.glob("unfinished/*.distcp"))
+    assert list(saved.glob("unfinished-*/*.distcp"))
     on_ranks(2, tmp_path, second)
 
 

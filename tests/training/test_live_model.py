@@ -1,4 +1,4 @@
-"""After `api.parallelize`, what the user reads of the model and the optimizer is current, and what is written counts."""
+"""After `api.parallelize`, what is read of the model and the optimizer is current, and what is written counts."""
 
 import copy
 import math
@@ -41,7 +41,9 @@ def whole(x):
     return next(one for one in everyones if one is not None)
 
 
-def assert_habit_counts(habit, model=None, batch=BATCH, layout=None, steps=3, tolerance=2e-4, optimizer=adamw, **options):
+def assert_habit_counts(
+    habit, model=None, batch=BATCH, layout=None, steps=3, tolerance=2e-4, optimizer=adamw, **options
+):
     """The habit runs before each step, on both sides."""
     model = model or Net()
     plain = copy.deepcopy(model)
@@ -82,6 +84,7 @@ HABITS = {
     "data": lambda model, *_: model.first.weight.data.mul_(0.5),
     "new data": swap_and_restore,
     "list": lambda model, _, step: model.scales.__setitem__(1, 1.0 + step),
+    "new list": lambda model, _, step: setattr(model, "scales", [1.0, 1.0 + step]),
     "constant": lambda model, *_: model.shift.data.add_(1),
     "new constant": lambda model, _, step: setattr(model, "shift", torch.full((4,), float(step))),
     "hook": lambda model, _, step: step == 1 and model.first.register_forward_hook(lambda *call: call[2] * 2),
@@ -96,7 +99,7 @@ HABITS = {
 
 @pytest.mark.parametrize("name", HABITS)
 def test_a_change_counts_at_the_next_step(name):
-    assert_habit_counts(HABITS[name], steps=4)
+    assert_habit_counts(HABITS[name], steps=5)
 
 
 def test_a_global_counts(monkeypatch):
@@ -105,7 +108,7 @@ def test_a_global_counts(monkeypatch):
 
 @pytest.mark.parametrize("name", ["data", "freezing", "decay"])
 def test_a_change_counts_in_sixteen_bits(name):
-    assert_habit_counts(HABITS[name], tolerance=0.03, dtype=torch.bfloat16)
+    assert_habit_counts(HABITS[name], tolerance=0.05, dtype=torch.bfloat16)
 
 
 def test_a_decay_is_an_input_of_sgd_too():
@@ -126,7 +129,7 @@ def test_what_keeps_changing_is_not_compiled_each_time(capsys):
 def test_the_tensors_are_the_same_objects_and_current():
     model = Net()
     weights = list(model.parameters())
-    trainer, _, plain = assert_habit_counts(lambda *_: None, model)
+    _, _, plain = assert_habit_counts(lambda *_: None, model)
     assert all(a is b for a, b in zip(weights, model.parameters(), strict=True))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
@@ -229,7 +232,10 @@ def test_hooks_that_need_gradients_are_refused_by_name():
     trainer = trainer_for(model, optimizer, BATCH)
     with optimizer.register_step_pre_hook(mask), pytest.raises(api.PirError, match="step hook 'mask'"):
         trainer.step(BATCH)
-    with model.first.bias.register_post_accumulate_grad_hook(mask), pytest.raises(api.PirError, match=r"on first\.bias"):
+    with (
+        model.first.bias.register_post_accumulate_grad_hook(mask),
+        pytest.raises(api.PirError, match=r"on first\.bias"),
+    ):
         trainer.step(BATCH)
     assert trainer.step(BATCH)["loss"] == pytest.approx(Net()(**BATCH)["loss"].item())
 

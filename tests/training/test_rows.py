@@ -148,7 +148,9 @@ def test_an_evaluation_gives_every_output_for_this_ranks_rows_and_positions(layo
     def work(rank):
         trainer = trainer_for(model, adamw(model), llama(layers=1)[1], layout)
         got, expected = trainer.evaluate(own_rows(trainer, batch)), plain(**own_rows(trainer, batch))
-        torch.testing.assert_close([got["logits"], got["hidden_states.1"]], [expected.logits, expected.hidden_states[1]])
+        torch.testing.assert_close(
+            [got["logits"], got["hidden_states.1"]], [expected.logits, expected.hidden_states[1]]
+        )
         torch.testing.assert_close(got["loss"], plain(**batch).loss)
         assert got["label_count"] == (batch["labels"][:, 1:] != -100).sum()
 

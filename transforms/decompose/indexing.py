@@ -41,7 +41,7 @@ def _numbers_the_rows(index: Term, count: int) -> bool:
 
 
 def places_in_rows(x: Term, indices: Sequence[Term]) -> tuple[Term, Term] | None:
-    """For indices of one shape, as in `x[arange(n), ids]`: `x` with the others' dimensions as one, and the places there.
+    """For indices of one shape, as in `x[arange(n), ids]`: `x` with the other dimensions as one, and the places.
 
     Each row then reads only itself, so the rows can stay split.
     """

@@ -9,10 +9,11 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...analysis.execution.order import read_values
+from ...dialects import pd_op
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
-from ...dialects.pd_op import ExpandOp, FullLikeOp, FullOp, ReshapeOp, TrilOp, TriuOp
+from ...dialects.pd_op import ExpandOp, FullLikeOp, FullOp, ReshapeOp, SubtractOp, TrilOp, TriuOp
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir.module import has_effect, specs_in
 from ...kernels.dispatch import BoundKernel, kernel_for
@@ -22,6 +23,8 @@ from ...kernels.dtypes import Array, numpy_dtype, widened
 HIDING = -9000.0
 _LARGEST = 1 << 27
 _BLOCK = 1 << 22
+# These give the same when both their operands grow by one.
+_OF_A_DIFFERENCE = (SubtractOp, pd_op.LessThanOp, pd_op.LessEqualOp, pd_op.GreaterThanOp, pd_op.GreaterEqualOp)
 
 
 class _TooLarge(Exception):
@@ -34,6 +37,11 @@ def _squeezed(array: Array) -> Array:
         first = array[(*[slice(None)] * dim, slice(0, 1))]
         array = first if array.strides[dim] == 0 or (array == first).all() else array
     return array
+
+
+def _blank(value: SSAValue) -> Array:
+    """For an operand of which only the shape is read."""
+    return np.broadcast_to(np.empty(()), spec_of(value).shape)
 
 
 def _rows(array: Array, rows: slice) -> Array:
@@ -67,7 +75,7 @@ class Constants:
                 return list(map(self.whole, op.operand_values))
             if spec_of(value).size > _LARGEST:
                 raise _TooLarge
-            operands = [self.whole(v) if v in self.values else np.empty(spec_of(v).shape) for v in op.operand_values]
+            operands = [self.whole(v) if v in self.values else _blank(v) for v in op.operand_values]
             self._arrays.update(zip(op.results, BoundKernel(op)(operands)))
         return self._arrays[value]
 
@@ -102,6 +110,30 @@ class Constants:
             self._squeezed[value] = _squeezed(self.whole(value))
         return _rows(self._squeezed[value], rows)
 
+    def _steps(self, value: SSAValue) -> tuple[int, int] | None:
+        """By how much a row or a column of integers grows from query to query, and from key to key."""
+        spec = spec_of(value)
+        if spec.is_float or min((1, 1, *spec.shape)[-2:]) > 1:
+            return None
+        array = np.atleast_2d(self.rows(value, slice(None))).astype(np.int64)
+        steps = [np.unique(np.diff(array, axis=axis)) for axis in (-2, -1)]
+        if any(len(found) > 1 for found in steps):
+            return None
+        return int(steps[0].sum()), int(steps[1].sum())
+
+    def _is_alike_along_diagonals(self, value: SSAValue) -> bool:
+        """Then its first row and its last say all, and a long sequence takes no time."""
+        op = producer(value)
+        if isinstance(op, FullOp | FullLikeOp) or spec_of(value).size == 1 or self._steps(value) == (0, 0):
+            return True
+        if isinstance(op, ExpandOp | TrilOp | TriuOp):
+            return self._is_alike_along_diagonals(op.x)
+        if isinstance(op, ReshapeOp):
+            return spec_of(value).shape[-2:] == spec_of(op.x).shape[-2:] and self._is_alike_along_diagonals(op.x)
+        if isinstance(op, _OF_A_DIFFERENCE) and {self._steps(op.x), self._steps(op.y)} == {(1, 0), (0, 1)}:
+            return True
+        return isinstance(op.definition, Elementwise) and all(map(self._is_alike_along_diagonals, op.operand_values))
+
     def band(self, mask: SSAValue, queries: int, keys: int) -> dict[str, object] | None:
         """The attributes of `flash_attn` that do what the mask does, if there are such."""
         key = (mask, queries, keys)
@@ -128,7 +160,12 @@ class Constants:
         if top is None or bottom is None or not (top.any() and bottom.any()):
             return None
         last, first, step = int(top.nonzero()[1][-1]), int(bottom.argmax()), max(_BLOCK // keys, 1)
-        for start in range(0, queries, step):
+        starts: Sequence[int] = range(0, queries, step)
+        if len(starts) > 2 and self._is_alike_along_diagonals(mask):
+            # Every diagonal crosses one of these rows.
+            step = 1
+            starts = sorted({*range(0, queries, keys), queries - 1})
+        for start in starts:
             rows, columns = np.arange(start, min(start + step, queries))[:, None], np.arange(keys)
             expected = (columns <= rows + last) & (columns >= rows + first - queries + 1)
             seen = self._seen(mask, start, start + len(rows), keys)

@@ -168,7 +168,9 @@ class _Update:
         if l2:
             gradient = b.add(gradient, b.scale(self.exact(weight), l2))
         if group.decay_variable and group.kind not in ("adamw", "muon"):
-            gradient = b.add(gradient, self.decayed(weight, group))
+            decayed = self.decayed(weight, group)
+            b = self.emitter(weight)
+            gradient = b.add(gradient, decayed)
         if weight.attr("l1_decay"):
             exact, dtype = self.exact(weight), spec_of(gradient).dtype
             zero = b.zeros_like(exact)

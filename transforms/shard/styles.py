@@ -127,7 +127,7 @@ def unpack_projection(editor: Editor, weight: SSAValue, placed: TensorDistAttr) 
 
 
 def _declare_gates_apart(editor: Editor, weight: SSAValue) -> bool:
-    """Experts hold their gate and their up matrix as one. With a dimension for the two, a rank can hold part of each."""
+    """Experts hold their gate and their up matrix as one. With a dimension for the two, each can be split."""
     view, *others = readers_of(weight) or [None]
     if others or not isinstance(view, ReshapeOp) or spec_of(weight).ndim != 3:
         return False
