@@ -67,6 +67,7 @@ from ..transforms.split_stages import SplitStages
 from ..transforms.stack_ranks import StackRanks
 from ..transforms.tune_for_torch import TuneForTorch
 from ..transforms.unpack_weights import UnpackWeights
+from ..transforms.unpad import Unpad
 from ..transforms.zero import Zero
 from .builder import Builder
 from .files import export_paddle, export_torch, load, load_arrays, parse, save, to_text
@@ -146,6 +147,7 @@ __all__ = [
     "TrainingPlan",
     "TuneForTorch",
     "UnpackWeights",
+    "Unpad",
     "UsageError",
     "W",
     "WritesInPlace",

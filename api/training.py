@@ -32,13 +32,16 @@ def parallelize(
     skip_nonfinite: bool = False,
     prove: bool = True,
     seed: int | None = None,
+    cuda_graph: bool = False,
+    longest: int | None = None,
 ) -> Trainer:
     """Plans, proves and compiles the training of an `nn.Module` on all ranks of the process group. All ranks call it.
 
     `model` takes a batch like `example` as keywords, and gives a loss. `optimizer` is `torch.optim`'s SGD, Adam, AdamW
     or Muon, or a list of them. `global_batch` counts the rows of one update. `layout` fixes keys as for `pir-plan`, and
     `plan` is a plan file. `weights` is a checkpoint's folder or hub name. `dtype` is that of the arithmetic, by default
-    bfloat16. `seed` is by default that of PyTorch on rank 0.
+    bfloat16. `seed` is by default that of PyTorch on rank 0. `longest` is the largest length that memory is planned
+    for, by default the example's.
 
     The model's and the optimizer's tensors become the program's own.
     """
@@ -56,6 +59,8 @@ def parallelize(
         raise UsageError(f"dtype is torch.bfloat16, torch.float16 or torch.float32, not {dtype}")
     if not isinstance(global_batch, int) or global_batch < 1 or (clip is not None and not clip > 0):
         raise UsageError("global_batch should be a positive integer, and clip a positive number or None")
+    if longest is not None and (not isinstance(longest, int) or longest < 1):
+        raise UsageError("longest should be a positive integer, or None")
     if not isinstance(model, torch.nn.Module) or not isinstance(example, Mapping):
         raise UsageError("parallelize takes an nn.Module, and a dict of the keyword arguments of its forward")
     # Those of an earlier call are of a class that only passes for `DTensor`.
@@ -78,7 +83,18 @@ def parallelize(
     if seed is None:
         seed = torch.initial_seed() % (1 << 63)
     settings = Settings(
-        world.size, global_batch, fixed, plan, Cluster.load(cluster), clip, dtype, skip_nonfinite, prove
+        devices=world.size,
+        global_batch=global_batch,
+        fixed=fixed,
+        plan_file=plan,
+        cluster=Cluster.load(cluster),
+        clip=clip,
+        dtype=dtype,
+        skip_nonfinite=skip_nonfinite,
+        prove=prove,
+        longest=longest,
+        packs_attention=device.type == "cpu",
+        may_unpad=not cuda_graph,
     )
-    options = {"device": device, "seed": world.all_gather(seed)[0], "compile": compile}
+    options = {"device": device, "seed": world.all_gather(seed)[0], "compile": compile, "cuda_graph": cuda_graph}
     return Trainer(model, optimizer, dict(example), settings, weights, options, world)

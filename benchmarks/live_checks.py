@@ -48,7 +48,7 @@ def job(rank, store, results):
     for _ in range(200):
         dist.barrier()
         began = time.perf_counter()
-        trainer._live.train_with(trainer._prepared(batch, trains=True)[2])
+        trainer._live.train_with(trainer._prepared(batch, trains=True).program)
         times.append(time.perf_counter() - began)
     if rank == 0:
         results.put((statistics.median(times), held, share))

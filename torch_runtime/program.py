@@ -24,6 +24,7 @@ from .graphs import CapturedStep, Feeding, Outputs
 from .manifest import Manifest, Variable, listed
 from .rank import Rank
 from .resuming import find_sources, repacked, unused_tensors
+from .sizes import Sizes
 from .weights import Lookup, opened_safetensors
 
 if TYPE_CHECKING:
@@ -237,9 +238,16 @@ class BaseProgram:
 
     @torch.no_grad()
     def run(
-        self, feeds: Mapping[str, Any], count: int, report: Callable[[int], None] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        count: int,
+        report: Callable[[int], None] | None = None,
+        sizes: Sequence[Mapping[int, int]] = (),
     ) -> dict[str, Tensor]:
-        """Any number of micro-batches, with an update after each whole step. Returns this rank's shards."""
+        """Any number of micro-batches, with an update after each whole step. Returns this rank's shards.
+
+        `sizes` has, for each micro-batch, the value of each prime that stands for a size.
+        """
         rank = self.rank
         per_step = self.plan.micro_batches
         fed = self._fed(feeds)
@@ -248,14 +256,19 @@ class BaseProgram:
             rank.counts_steps = False
 
         def shard_of(first: int, index: int, variable: Variable) -> Tensor:
-            shard = variable.layout.shard(variable.name, feeds[variable.name][first + index], rank.number)
+            layout = variable.layout
+            if sizes and variable.name not in self._keys:
+                layout = layout._replace(shape=rank.sizes.of(layout.shape))
+            shard = layout.shard(variable.name, feeds[variable.name][first + index], rank.number)
             return rank.on_device(shard, variable.layout.dtype)
 
         outputs: Outputs = {}
         # The first step may have begun in an earlier call, and the last may end in a later one.
         for first in range(-self.accumulated, count, per_step):
             present = range(max(-first, 0), min(count - first, per_step))
-            step = partial(self._step, variables, present, self.done + self.skipped_draws + first)
+            step = partial(
+                self._step, variables, present, self.done + self.skipped_draws + first, list(map(Sizes, sizes[first:]))
+            )
             if self.graphs is not None and len(present) == per_step:
                 step = self.graphs.setdefault(variables, CapturedStep(step))
             for name, shards in step(partial(shard_of, first)).items():
@@ -269,7 +282,9 @@ class BaseProgram:
         self.done += count
         return {name: torch.stack(shards) for name, shards in outputs.items()}
 
-    def _step(self, fed_variables: Sequence[str], present: range, first_draw: int, feeding: Feeding) -> Outputs:
+    def _step(
+        self, fed_variables: Sequence[str], present: range, first_draw: int, sizes: Sequence[Sizes], feeding: Feeding
+    ) -> Outputs:
         """Runs the jobs of those micro-batches. The update counts as a job of the last one, whose tensors it reads."""
         rank = self.rank
         last = self.plan.micro_batches - 1
@@ -281,6 +296,8 @@ class BaseProgram:
             if index not in present:
                 continue
             rank.micro_batch = index
+            if sizes:
+                rank.sizes = sizes[index]
             rank.is_last = index == last
             rank.draw = first_draw + index
             rank.shard_of_feed = partial(feeding, index)

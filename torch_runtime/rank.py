@@ -14,6 +14,7 @@ from torch import Tensor
 from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
+from .sizes import Sizes
 from .world import World
 
 _REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
@@ -79,6 +80,7 @@ class Rank:
         self.micro_batch = 0
         self.is_last = False
         self.draw = 0
+        self.sizes = Sizes({})
         self.shard_of_feed: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
 
@@ -100,8 +102,10 @@ class Rank:
             backend = "inductor"
             if isinstance(self.compile, str):
                 backend = self.compile
-            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
-        return self._compiled[function]
+            # What has not been marked then becomes dynamic once it has changed.
+            is_dynamic = dynamic or (None if self.sizes.values else False)
+            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=is_dynamic, backend=backend)
+        return self.sizes.marking(self._compiled[function])
 
     def note_powers(self) -> None:
         """Sets `counts_steps`. It waits for the device."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import atexit
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -100,14 +100,36 @@ class World:
         if not self.is_alone:
             dist.broadcast(as_bytes(tensor), 0, self.host_group())
 
+    def _step_group(self) -> Any:
+        """For what the ranks exchange in each step, which has the job's timeout."""
+        return self._once("steps", lambda: dist.new_group(backend="gloo", timeout=self._job_timeout()))
+
+    def numbers(self, own: Sequence[float]) -> list[list[float]]:
+        """Those of each rank. All have equally many."""
+        if self.is_alone:
+            return [list(own)]
+        found = torch.zeros(self.size, len(own), dtype=torch.float64)
+        found[self.rank] = torch.tensor(own, dtype=torch.float64)
+        dist.all_reduce(found, group=self._step_group())
+        return found.tolist()
+
     def ranges(self, numbers: Sequence[float]) -> tuple[list[float], list[float]]:
-        """The least and the largest of each number, over the ranks. This is for a step, so it has the job's timeout."""
+        """The least and the largest of each number, over the ranks."""
         if self.is_alone:
             return list(numbers), list(numbers)
-        group = self._once("steps", lambda: dist.new_group(backend="gloo", timeout=self._job_timeout()))
         both = torch.tensor([[-number for number in numbers], numbers], dtype=torch.float64)
-        dist.all_reduce(both, dist.ReduceOp.MAX, group)
+        dist.all_reduce(both, dist.ReduceOp.MAX, self._step_group())
         return (-both[0]).tolist(), both[1].tolist()
+
+    def exchange(self, sent: Mapping[int, Tensor], counts: Mapping[int, int]) -> dict[int, Tensor]:
+        """Sends some ranks rows on the host, and returns the rows of which `counts` says that they come from each."""
+        ranks = range(self.size)
+        data = torch.cat([sent[rank] for rank in sorted(sent)])
+        incoming = [counts.get(rank, 0) for rank in ranks]
+        outgoing = [len(sent.get(rank, ())) for rank in ranks]
+        received = data.new_empty(sum(incoming), *data.shape[1:])
+        dist.all_to_all_single(received, data, incoming, outgoing, self._step_group())
+        return dict(zip(ranks, received.split(incoming)))
 
     def together(self, work: Callable[[], T]) -> T:
         """For work without collectives. If it fails on one rank, all raise its error."""

@@ -1,12 +1,11 @@
-"""What rank 0 does for all: it traces, plans, proves and emits."""
+"""Turns the model into an emitted program, for one layout and one shape of a batch. Rank 0 does that for all."""
 
 from __future__ import annotations
 
-import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,31 +16,37 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.cost.cluster import Cluster
 from ..checking.check import check
 from ..codegen.torch.export import program_text
-from ..core.diagnostics import PirError, counted, require, without_warnings
-from ..dialects.dist.placement import Shard, TensorDistAttr
+from ..codegen.torch.syntax import LEAST_PRIME
+from ..core.diagnostics import PirError, require, without_warnings
+from ..dialects.dist.placement import TensorDistAttr
 from ..dialects.dist.tiles import tile
-from ..dialects.pir.module import body_ops, is_variable, layout_of, meshes_in, name_of
+from ..dialects.pir.module import all_ops, body_ops, is_variable, layout_of, meshes_in, name_of
 from ..formats.mlir.writer import write_mlir
 from ..formats.torch.changing import Changing
-from ..formats.torch.models import Imported, as_array, read_model
+from ..formats.torch.guards import Guards
+from ..formats.torch.models import Imported, as_array, read_guards, read_model
 from ..formats.torch.numbers import Dependence
+from ..formats.torch.tracing import Outputs
 from ..planning.search.estimate import estimate_of
 from ..planning.search.estimator import Estimator
-from ..planning.search.plans import TrainingPlan, best_plans, warn_if_cut
+from ..planning.search.plans import TrainingPlan, warn_if_cut
 from ..planning.search.row_sums import Merging
 from ..planning.search.traced import TracedModel, with_rows
-from ..transforms.editing.label_count import label_count
+from ..transforms.editing.resizing import resized, unused_primes
+from ..transforms.framework.driver import transform
 from ..transforms.layout.keys import ParallelLayout
-from ..transforms.layout.passes import Recipe, compile_layout
+from ..transforms.layout.passes import Recipe, compile_layout, passes_for
 from ..transforms.optimizer.update import ParamGroup
-from ..transforms.shard.plans import read_plan
-from .batches import Cutting, Padding, Request, in_modes
+from ..transforms.shard_layers import ShardLayers
+from ..transforms.unpad import Unpad, live_sets
+from .batches import Cutting, Form, Request, Shapes, in_modes, rows_in
+from .batches import with_rows as shapes_with_rows
 from .cache import digest, read_entry, write_entry
 from .optimizers import GroupedOptimizer
-from .outputs import Lengths
+from .padding import Dim, Regime, Size, fused_program, sizes_of
+from .unpadding import Unpadding, own_masks
 
-# If the best layout does not compile or cannot be proved, so many are tried in all.
-_TRIES = 4
+Groups = Mapping[str, ParamGroup]
 
 
 class Settings(NamedTuple):
@@ -56,6 +61,16 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     skip_nonfinite: bool
     prove: bool
+    # The largest length that memory is planned for.
+    longest: int | None
+    # Whether attention is quick on packed rows, and whether sizes may change from step to step.
+    packs_attention: bool
+    may_unpad: bool
+
+    @property
+    def key(self) -> object:
+        """For the cache."""
+        return self._replace(cluster=vars(self.cluster)), self.plan_file and Path(self.plan_file).read_bytes()
 
 
 class Choice(NamedTuple):
@@ -68,6 +83,7 @@ class Choice(NamedTuple):
 class Executable(NamedTuple):
     """An emitted program, and how a batch goes through it."""
 
+    request: Request
     # Equal keys mean equal programs.
     key: str
     text: str
@@ -77,18 +93,20 @@ class Executable(NamedTuple):
     # The constants that startup does not set.
     constants: dict[str, torch.Tensor]
     cutting: Cutting
-    cut: tuple[int, int]
     merging: dict[str, Merging]
-    lengths: Lengths
     dependence: Dependence
+    # Whether each rank's rows go through the model by themselves, and whether any row may go to any micro-batch.
     is_per_rank: bool
+    is_row_wise: bool
+    unpadding: Unpadding | None
 
-    def serves(self, request: Request, compiled_for: Request) -> bool:
-        if (request.sizes, request.trains) != (compiled_for.sizes, compiled_for.trains):
+    def serves(self, request: Request) -> bool:
+        if request.with_rows(0) != self.request.with_rows(0):
             return False
-        size, count = self.cutting.cut(request)
+        size, count = self.cutting.cut(request.rows)
+        own_size, own_count = self.cutting.cut(self.request.rows)
         # An evaluation takes any number of micro-batches.
-        return size == self.cut[0] and (count == self.cut[1] or not request.trains)
+        return size == own_size and (count == own_count or not request.trains)
 
 
 def say(text: str) -> None:
@@ -110,48 +128,38 @@ def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
     return [found[rank] for rank in range(devices)]
 
 
-def _layout_of_file(settings: Settings, example: Mapping[str, Any]) -> ParallelLayout:
-    plan = read_plan(str(settings.plan_file))
-    key = next(key for key, x in example.items() if torch.is_tensor(x) and x.ndim)
-    globs = sorted((glob for glob in plan.tensors if fnmatchcase(key, glob)), key=lambda glob: glob == key)
-    dp = 1
-    if globs:
-        dp = math.prod(size for size, place in zip(plan.stages[0].shape, plan.tensors[globs[-1]]) if place is Shard(0))
-    rows = settings.fixed.get("micro_batch", max(settings.global_batch // dp, 1))
-    require(settings.global_batch % (dp * rows) == 0, f"{dp} ranks of {rows} rows do not divide the global batch")
-    degrees = {"dp": dp, "tp": len(plan.stages[0].ranks) // dp, "pp": len(plan.stages), "micro_batch": rows}
-    return ParallelLayout(**{**settings.fixed, **degrees})
+def _constants(imported: Imported) -> dict[str, torch.Tensor]:
+    ops = body_ops(imported.module.body.block)
+    names = {name_of(op) for op in ops if is_variable(op) and op.flag("is_constant")}
+    return {name: tensor.detach().cpu() for name, tensor in imported.tensors.items() if name in names}
 
 
-def _counts_labels(module: ModuleOp) -> bool:
-    ops = body_ops(module.body.block)
-    losses = [op.operand_values[0] for op in ops if op.definition.publishes and name_of(op) == "loss"]
-    return bool(losses) and label_count(ops, losses[0]) is not None
+def _digest_with(constants: Mapping[str, torch.Tensor], text: str) -> str:
+    return digest(text, *(as_array(x).tobytes() for x in constants.values()))
 
 
 class Compiler:
-    def __init__(self, model: torch.nn.Module, padding: Padding, settings: Settings, changing: Changing) -> None:
+    def __init__(self, model: torch.nn.Module, form: Form, settings: Settings, changing: Changing) -> None:
         self.model = model
-        self.padding = padding
+        self.form = form
         self.settings = settings
         self.changing = changing
         self.choice: Choice
-        self._plan_text = settings.plan_file and Path(settings.plan_file).read_bytes()
 
     def _in_mode(self, trains: bool) -> Any:
         if trains:
             return in_modes({})
         return in_modes(dict.fromkeys(self.model.modules(), False))
 
-    def _traced(self, request: Request, groups: Mapping[str, ParamGroup]) -> TracedModel:
+    def traced(self, request: Request, groups: Groups) -> TracedModel:
         # Muon orthogonalizes a packed weight as one matrix.
         packed = [name for name, group in groups.items() if group.kind == "muon"]
-        batch = self.padding.blank_batch(request)
-        if request.trains:
-            return TracedModel(self.model, batch, self.settings.dtype, packed, groups, "scalars", self.changing)
-        return TracedModel(self.model, batch, self.settings.dtype, packed, groups, "all", self.changing)
+        batch = self.form.blank(dict(request.shapes))
+        return TracedModel(
+            self.model, batch, self.settings.dtype, packed, groups, _outputs(request.trains), self.changing
+        )
 
-    def _estimator(self, traced: TracedModel, groups: Mapping[str, ParamGroup]) -> Estimator:
+    def estimator(self, traced: TracedModel, groups: Groups) -> Estimator:
         settings = self.settings
         optimizer = GroupedOptimizer(
             given=groups, clip=settings.clip, skip_nonfinite=settings.skip_nonfinite, grad_norm=True
@@ -163,85 +171,86 @@ class Compiler:
             recipe = recipe._replace(plan_file=str(settings.plan_file))
         return Estimator(traced, settings.cluster, settings.global_batch, ParallelLayout(**settings.fixed), recipe)
 
-    def _choices(self, estimator: Estimator, key: str) -> Iterator[Choice]:
-        """The best first. The search sees a few of the layers, which can cost speed but never changes a number."""
-        settings = self.settings
-        if settings.plan_file is not None:
-            yield Choice(_layout_of_file(settings, self.padding.example), ())
-            return
-        tried: set[ParallelLayout] = set()
-        if entry := read_entry(key):
-            tried.add(ParallelLayout.of(entry["layout"]))
-            yield Choice(ParallelLayout.of(entry["layout"]), tuple(entry["chunk_layers"]))
-        say(f"searching the layouts for {counted(settings.devices, 'device')}")
-        for top in (1, _TRIES):
-            for plan in best_plans(estimator, settings.devices, settings.fixed, top, exact=False):
-                layout = ParallelLayout.of(plan.layout)
-                if layout not in tried:
-                    tried.add(layout)
-                    yield Choice(layout, tuple(estimator.recipe(layout).chunk_layers))
+    def _read(self, shapes: Shapes, trains: bool, groups: Groups) -> Imported:
+        """For an analysis, to which the type of the arithmetic makes no difference."""
+        with self._in_mode(trains), without_warnings():
+            batch = self.form.blank(shapes)
+            return read_model(self.model, batch, _outputs(trains), torch.float32, groups, False, self.changing)
 
-    def first(self, groups: Mapping[str, ParamGroup]) -> tuple[Choice, Request, Executable]:
-        """Chooses the layout, and compiles the step for the example."""
-        settings = self.settings
-        say(f"tracing {type(self.model).__name__}")
-        # The search sees the example at a length that every layout's padding could give it.
-        searched = self.padding.example_request(2 * math.gcd(settings.devices, 8))
-        traced = self._traced(searched, groups)
-        estimator = self._estimator(traced, groups)
-        shapes = [(name, tuple(weight.shape)) for name, weight in self.model.named_parameters()]
-        key = digest(write_mlir(traced.shallow), shapes, groups, settings._replace(cluster=vars(settings.cluster)))
-        errors: list[PirError] = []
-        for choice in self._choices(estimator, key):
-            self.choice = choice
-            layout = self.choice.layout
-            rows = settings.global_batch // layout.dp
-            request = self.padding.example_request(length_multiple(layout))._replace(fewest=rows, rows=rows)
-            try:
-                if request.sizes == searched.sizes:
-                    executable = self._compile(request, traced, estimator)
-                else:
-                    executable = self.compile(request, groups)
-            except PirError as error:
-                errors.append(error)
-                continue
-            write_entry(key, {"layout": layout.to_dict(), "chunk_layers": self.choice.chunk_layers})
-            return self.choice, request, executable
-        raise errors[0]
-
-    def compile(self, request: Request, groups: Mapping[str, ParamGroup]) -> Executable:
-        with self._in_mode(request.trains):
-            traced = self._traced(request, groups)
-            return self._compile(request, traced, self._estimator(traced, groups))
-
-    def fingerprint(self, request: Request, groups: Mapping[str, ParamGroup]) -> str:
+    def fingerprint(self, request: Request, groups: Groups) -> str:
         """Of this rank's own trace, constants and all."""
-        with self._in_mode(request.trains), without_warnings():
-            batch = self.padding.blank_batch(request)
-            imported = read_model(self.model, batch, "scalars", None, groups, False, self.changing)
-        return digest(write_mlir(imported.module), *(as_array(x).tobytes() for x in self._constants(imported).values()))
+        imported = self._read(dict(request.shapes), request.trains, groups)
+        return _digest_with(_constants(imported), write_mlir(imported.module))
 
-    def _constants(self, imported: Imported) -> dict[str, torch.Tensor]:
-        ops = body_ops(imported.module.body.block)
-        names = {name_of(op) for op in ops if is_variable(op) and op.flag("is_constant")}
-        return {name: tensor.detach().cpu() for name, tensor in imported.tensors.items() if name in names}
+    def regime(self, shapes: Shapes, dims: Sequence[Sequence[Dim]], trains: bool, groups: Groups) -> Regime:
+        """How those groups of dimensions may be padded, in batches like this one."""
+        # With one row, a trace may drop the dimension.
+        shapes = shapes_with_rows(shapes, max(rows_in(shapes), 2))
+        with self._in_mode(trains), without_warnings():
+            guards = read_guards(
+                self.model, self.form.blank(shapes), [dim for own in dims for dim in own], self.changing
+            )
+        base = self._read(shapes, trains, groups)
+        fused = fused_program(base.module)
+
+        def program_for(other: Shapes) -> ModuleOp:
+            if other == shapes:
+                return fused
+            return fused_program(self._read(other, trains, groups).module)
+
+        regime = Regime(shapes, sizes_of(dims, shapes, guards, program_for), guards, base.dependence)
+        if not trains:
+            return regime
+        sets = live_sets(fused, self.settings.packs_attention)
+        is_free = sets.is_complete and self.settings.packs_attention
+        return regime._replace(can_unpad=bool(sets.costs), is_padding_free=is_free)
+
+    def row_size(self, shapes: Shapes, trains: bool, groups: Groups) -> Size:
+        """How rows may be added."""
+        shapes = shapes_with_rows(shapes, max(rows_in(shapes), 2))
+        dims = [(key, 0) for key, shape in shapes.items() if shape]
+        unguarded = Guards((), "True")
+        return sizes_of(
+            [dims], shapes, unguarded, lambda other: fused_program(self._read(other, trains, groups).module)
+        )[0]
+
+    @property
+    def unpads(self) -> bool:
+        layout = self.choice.layout
+        # A split sequence has its own order of the positions, and a scale for 8 bits depends on all of them.
+        is_suited = layout.cp == 1 and not layout.fp8 and self.settings.plan_file is None
+        return bool(layout.unpad) and is_suited and self.settings.may_unpad
+
+    def request(self, regime: Regime, everyones: Sequence[Shapes], trains: bool) -> Request:
+        """What the ranks' batches are padded to, with the rows of the first."""
+        layout = self.choice.layout
+        multiple = 1
+        if layout.cp > 1:
+            multiple *= 2 * layout.cp
+        if layout.sp:
+            multiple *= layout.tp
+        unpads = self.unpads and regime.can_unpad
+        longest = None
+        if unpads and regime.is_padding_free:
+            longest = self.settings.longest or 0
+        return Request.of(regime.padded(everyones, multiple, longest), trains, unpads)
+
+    def compile(self, request: Request, groups: Groups, estimator: Estimator | None = None) -> Executable:
+        """An `estimator` has traced the model for these shapes already."""
+        with self._in_mode(request.trains):
+            estimator = estimator or self.estimator(self.traced(request, groups), groups)
+            return self._compile(request, estimator)
 
     def _cutting(self, traced: TracedModel) -> Cutting:
         layout = self.choice.layout
-        rows = self.settings.global_batch // layout.dp
-        is_asked_for = "micro_batch" in self.settings.fixed and layout.micro_batch < rows
-        use = traced.row_use
-        is_row_wise = not (use.mixes or use.is_positional)
-        pads = self.padding.pads_rows and is_row_wise and _counts_labels(traced.shallow)
-        # A mean over all rows would count those of padding.
-        pads = pads and not {"mean", "none"} & set(use.merging.values())
-        return Cutting(layout.micro_batch, rows, pads, bool(traced.why_uncut) and not is_asked_for)
+        is_asked_for = "micro_batch" in self.settings.fixed and layout.rows < self.settings.global_batch
+        return Cutting(layout.micro_batch, traced.is_ragged or (bool(traced.why_uncut) and not is_asked_for))
 
     def _whole_trace(self, request: Request, traced: TracedModel) -> tuple[Imported, Cutting]:
         """A layer that the shallow trace has skipped may be the one that forbids micro-batches."""
         while True:
             cutting = self._cutting(traced)
-            rows, _ = cutting.cut(request)
+            rows, _ = cutting.cut(request.rows)
             if not traced.is_per_rank:
                 rows *= self.choice.layout.dp
             imported = traced.read(with_rows(traced.example, rows))
@@ -251,65 +260,80 @@ class Compiler:
             if rows == request.rows == 1 or traced.is_per_rank or not traced.revise(evidence, max(rows, 2)):
                 return imported, cutting
 
-    def _compile(self, request: Request, traced: TracedModel, estimator: Estimator) -> Executable:
+    def _compile(self, request: Request, estimator: Estimator) -> Executable:
         began = time.monotonic()
+        traced = estimator.model
+        assert isinstance(traced, TracedModel)
         imported, cutting = self._whole_trace(request, traced)
-        size, count = cutting.cut(request)
+        size, count = cutting.cut(request.rows)
         warn_if_cut(traced.why_uncut, count)
         layout = self.choice.layout._replace(micro_batch=size)
-        recipe = estimator.base_recipe._replace(chunk_layers=self.choice.chunk_layers, is_per_rank=traced.is_per_rank)
+        recipe = estimator.base_recipe._replace(
+            chunk_layers=self.choice.chunk_layers, is_per_rank=traced.is_per_rank, is_evaluation=not request.trains
+        )
         merging: dict[str, Merging] = dict(traced.row_use.merging)
         if traced.is_per_rank:
             merging = dict.fromkeys(merging, "mean")
-        lengths: Lengths = {}
         if request.trains:
             recipe = recipe._replace(micro_batches=count)
             traced.for_micro_batches(imported.module, count)
             if merging.get("loss") == "sum":
                 # That has put the sum into the loss.
                 merging["loss"] = "mean"
-        else:
-            recipe = recipe._replace(is_evaluation=True)
-            lengths = self._lengths(traced, imported.module)
 
-        settings = self.settings
-        key = digest(
-            write_mlir(imported.module),
-            layout,
-            recipe,
-            self._plan_text,
-            settings._replace(cluster=vars(settings.cluster)),
-        )
+        key = digest(write_mlir(imported.module), layout, recipe, request.is_unpadded, self.settings.key)
         entry = read_entry(key)
         if entry is None:
-            shapes = ", ".join(
-                f"{name} {[layout.rows, *sizes]}" for name, sizes in request.sizes if self.padding.tensors[name].ndim
-            )
-            if request.trains:
-                say(f"compiling a step for {shapes}")
+            shapes = ", ".join(f"{name} {list(shape)}" for name, shape in request.with_rows(size).shapes if shape)
+            if request.is_unpadded:
+                say(f"compiling an unpadded step for up to {shapes} on each rank")
+            elif request.trains:
+                say(f"compiling a step for {shapes} on each rank")
             else:
-                say(f"compiling the evaluation for {shapes}")
-            entry = self._lower(imported.module, layout, recipe, estimator)
+                say(f"compiling the evaluation for {shapes} on each rank")
+            entry = self._lower(imported.module, layout, recipe, request.is_unpadded, estimator)
             write_entry(key, entry)
         say(f"{entry['proof']} ({time.monotonic() - began:.0f} s)")
-        constants = self._constants(imported)
+        constants = _constants(imported)
         return Executable(
-            key=digest(key, *(as_array(x).tobytes() for x in constants.values())),
+            request=request,
+            key=_digest_with(constants, key),
             text=entry["text"],
             data_ranks=entry["data_ranks"],
             estimates=entry["estimates"] and TrainingPlan(**entry["estimates"]),
             constants=constants,
             cutting=cutting,
-            cut=(size, count),
             merging=merging,
-            lengths=lengths,
             dependence=imported.dependence,
             is_per_rank=traced.is_per_rank,
+            is_row_wise=not traced.why_uncut,
+            unpadding=entry["unpadding"] and Unpadding(*entry["unpadding"]),
         )
 
-    def _lower(self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe, estimator: Estimator) -> dict[str, Any]:
+    def _unpadding(self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe) -> Unpadding:
+        earlier = takewhile(lambda one: not isinstance(one, ShardLayers), passes_for(layout, recipe).to_step)
+        fused = transform(forward, *earlier)
+        sets = live_sets(fused, self.settings.packs_attention)
+        multiple = 1
+        if layout.sp:
+            multiple = layout.tp
+        primes = unused_primes(fused, LEAST_PRIME)
+        return Unpadding(own_masks(sets.masks, layout.dp), sets.costs, [next(primes) for _ in sets.costs], multiple)
+
+    def _lower(
+        self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe, unpads: bool, estimator: Estimator
+    ) -> dict[str, Any]:
+        """Returns an entry of the cache."""
+        unpadding = None
+        primes: Sequence[int] = ()
+        if unpads:
+            unpadding = self._unpadding(forward, layout, recipe)
+            primes = unpadding.primes
+            slots = ",".join(str(prime * unpadding.multiple) for prime in primes)
+            recipe = recipe._replace(unpad=Unpad(layout.dp, self.settings.packs_attention, slots))
         step, ranks = compile_layout(forward, layout, recipe)
-        data_ranks = _data_ranks(step, self.settings.devices)
+        if primes:
+            _require_any_size(ranks, primes)
         proof = "not proved, as asked"
         if self.settings.prove:
             try:
@@ -317,38 +341,28 @@ class Compiler:
             except PirError as error:
                 raise PirError(error.message, error.position, "try another layout, or pass prove=False") from None
         estimates = None
-        if not recipe.is_evaluation:
+        if not (recipe.is_evaluation or unpads):
             estimates = TrainingPlan.of(estimator, layout, estimate_of(ranks, self.settings.cluster)).to_dict()
-        return {"text": program_text(ranks), "data_ranks": data_ranks, "estimates": estimates, "proof": proof}
-
-    def _lengths(self, traced: TracedModel, forward: ModuleOp) -> Lengths:
-        """Which sizes of the outputs follow the length of a padded sequence. A trace for a shorter one shows that."""
-        ops = body_ops(forward.body.block)
-        shapes = {name_of(op): layout_of(op).shape for op in ops if op.definition.publishes}
-        rows = next(
-            layout_of(op).shape[0]
-            for op in ops
-            if op.definition.declares and not is_variable(op) and layout_of(op).ndim
-        )
-        lengths: Lengths = {}
-        if not any(shapes.values()):
-            return lengths
-        for keys in self.padding.padded_sequences():
-            batch = with_rows(traced.example, rows)
-            with without_warnings():
-                shorter = traced.read(batch | {key: batch[key][:, 1:] for key in keys}, loads=False).module
-            for op in (op for op in body_ops(shorter.body.block) if op.definition.publishes):
-                for dim, (size, less) in enumerate(zip(shapes[name_of(op)], layout_of(op).shape)):
-                    if size != less:
-                        lengths.setdefault(name_of(op), {})[dim] = keys[0]
-        return lengths
+        return {
+            "text": program_text(ranks, primes=primes),
+            "data_ranks": _data_ranks(step, self.settings.devices),
+            "estimates": estimates,
+            "proof": proof,
+            "unpadding": unpadding,
+        }
 
 
-def length_multiple(layout: ParallelLayout) -> int:
-    """A sequence is padded to a multiple of this."""
-    multiple = 1
-    if layout.cp > 1:
-        multiple *= 2 * layout.cp
-    if layout.sp:
-        multiple *= layout.tp
-    return multiple
+def _outputs(trains: bool) -> Outputs:
+    if trains:
+        return "scalars"
+    return "all"
+
+
+def _require_any_size(ranks: ModuleOp, primes: Sequence[int]) -> None:
+    """The program must be valid for other values of the primes too. A pass may have cut a tensor into uneven parts."""
+    shapes = (layout_of(op).shape for op in all_ops(ranks) if is_variable(op))
+    require(
+        all(size % prime or not size for shape in shapes for size in shape for prime in primes),
+        "a weight has the size of the slots",
+    )
+    resized(ranks, {prime: 2 * prime + 2 for prime in primes})

@@ -38,8 +38,6 @@ class Findings(NamedTuple):
 
 
 class LiveModel:
-    NO_FINDINGS = Findings(False, False, False)
-
     def __init__(self, model: nn.Module, optimizers: Optimizers, world: World, device: torch.device) -> None:
         self.model = model
         self.optimizers = optimizers

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..analysis.sharding.rows import Along
+from ..analysis.training import LABEL_COUNT
 from ..planning.search.row_sums import Merging
 from ..torch_runtime.manifest import Sharding
+from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.rank import Rank
-
-# For each output, the dimensions that grow with a padded sequence, and a tensor of the batch which has that sequence.
-Lengths = dict[str, dict[int, str]]
+from .batches import rows_in
+from .compiling import Executable
+from .shaping import Shaped
 
 
 def merged(x: Tensor, way: Merging, counts: Tensor | None) -> Tensor:
@@ -69,3 +71,49 @@ class OwnOutputs:
                 padded += 2
             x = x.narrow(padded, 0, x.shape[padded] - count)
         return x.flatten(dim, dim + 2)
+
+
+def of_a_step(program: BaseProgram, executable: Executable, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    outputs = program.gathered(shards, program.plan.micro_batches)
+    counts = outputs.pop(LABEL_COUNT, None)
+    return {name: merged(x, executable.merging.get(name, "same"), counts) for name, x in outputs.items()}
+
+
+def of_an_evaluation(
+    program: BaseProgram,
+    executable: Executable,
+    shards: Mapping[str, Tensor],
+    shaped: Shaped,
+    given: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    """`given` is this rank's batch before its padding."""
+    rank = program.rank
+    own_shapes = {key: tuple(x.shape) for key, x in given.items()}
+    cut = executable.cutting.cut(shaped.request.rows)
+    data_ranks = executable.data_ranks
+    own = OwnOutputs(rank, data_ranks[rank.world.rank], max(data_ranks) + 1, cut, rows_in(own_shapes))
+    shardings = {output.name: output.layout for output in program.plan.outputs.values()}
+    counts = None
+    if LABEL_COUNT in shardings:
+        counts = rank.whole(shardings.pop(LABEL_COUNT), shards.get(LABEL_COUNT), cut[1])
+
+    outputs: dict[str, Tensor] = {}
+    for name, sharding in shardings.items():
+        way = executable.merging.get(name, "same")
+        lengths = [size for size in shaped.sizes if size.dims[0][1]]
+        padding = {size.dims: size.of(dict(shaped.request.shapes)) - size.of(own_shapes) for size in lengths}
+        added = {dim: padding[size.dims] for size in lengths for dim in size.outputs.get(name, ())}
+        if isinstance(way, Along):
+            outputs[name] = own.with_rows(sharding, shards.get(name), way, added)
+            continue
+        if executable.is_per_rank and sharding.shape:
+            x = own.of_one_piece(sharding, shards.get(name), 0).flatten(0, 1)
+        else:
+            x = merged(rank.whole(sharding, shards.get(name), cut[1]), way, counts)
+        for dim, count in added.items():
+            x = x.narrow(dim, 0, x.shape[dim] - count)
+        outputs[name] = x
+    # Otherwise the loss divides by something that the batch only passes in.
+    if counts is not None and executable.merging.get("loss") in ("weighted", "none"):
+        outputs[LABEL_COUNT] = counts.sum()
+    return outputs

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..core.diagnostics import PirError, require
 from ..torch_runtime.manifest import listed
 from ..torch_runtime.program import BaseProgram, program_in
-from .batches import Request
+from .batches import Request, Shapes
 from .compiling import Compiler, Executable, say
 from .live import LiveModel
+from .shaping import Shaped, Shaper
+from .unpadding import LivePositions
 
 # A model that goes through more states than this is compiled again, or read from the cache, when one comes back.
 _MOST_STATES = 8
+
+
+@dataclass
+class _State:
+    executables: list[Executable] = field(default_factory=list)
+    # For steps, and for evaluations.
+    shapers: dict[bool, Shaper] = field(default_factory=dict)
 
 
 class Programs:
@@ -24,65 +34,100 @@ class Programs:
         self.live = live
         self.world = live.world
         self.options = options
-        # By the state of the model and of the optimizers, the one that was last used coming last.
-        self._executables: dict[tuple[str, str], list[tuple[Request, Executable]]] = {}
+        # By the keys of the model's and the optimizers' state, the one that was last used coming last.
+        self._states: dict[tuple[str, str], _State] = {}
         self._started: dict[str, BaseProgram] = {}
+        self._live_positions: dict[str, LivePositions] = {}
         self._classes: dict[str, type[BaseProgram]] = {}
         # A program's functions need their file for as long as they may be compiled.
         self._folder = tempfile.TemporaryDirectory(prefix="pir-opt-")
 
-    def _of_this_state(self) -> list[tuple[Request, Executable]]:
-        state = (self.live.watch.key, self.live.optimizers.key)
-        found = self._executables[state] = self._executables.pop(state, [])
-        return found
+    def _state(self) -> _State:
+        key = (self.live.watch.key, self.live.optimizers.key)
+        state = self._states[key] = self._states.pop(key, None) or _State()
+        return state
 
-    def add(self, request: Request, executable: Executable) -> None:
+    def shaper(self, trains: bool) -> Shaper:
+        shapers = self._state().shapers
+        if trains not in shapers or not shapers[trains].holds(self.live.watch.changing.values()):
+            shapers[trains] = Shaper(self.compiler, self.world, trains, self.live.optimizers.groups)
+        return shapers[trains]
+
+    def add(self, executable: Executable) -> None:
         watch = self.live.watch
         if watch.differs_between_ranks:
-            own = self.world.together(lambda: self.compiler.fingerprint(request, self.live.optimizers.groups))
+            own = self.world.together(
+                lambda: self.compiler.fingerprint(executable.request, self.live.optimizers.groups)
+            )
             if len(set(self.world.all_gather(own))) > 1:
                 hint = "put what differs into the batch, with a value for each row"
                 raise PirError("the model reads a Python value that differs between the ranks", hint=hint)
-        self._of_this_state().append((request, executable))
+        self._state().executables.append(executable)
         watch.keep()
-        for state in list(self._executables)[:-_MOST_STATES]:
-            del self._executables[state]
-        watch.forget_all_but(key for key, _ in self._executables)
-        kept = {executable.key for found in self._executables.values() for _, executable in found}
-        self._started = {key: program for key, program in self._started.items() if key in kept}
-        self._classes = {key: kind for key, kind in self._classes.items() if key in kept}
+        for key in list(self._states)[:-_MOST_STATES]:
+            del self._states[key]
+        watch.forget_all_but(key for key, _ in self._states)
+        kept = {one.key for state in self._states.values() for one in state.executables}
+        for made in (self._started, self._classes, self._live_positions):
+            for key in made.keys() - kept:
+                del made[key]
 
     def _find(self, request: Request) -> Executable | None:
         numbers = self.live.watch.changing.values()
-        found = self._of_this_state()
-        fitting = (
-            index
-            for index, (other, one) in enumerate(found)
-            if one.serves(request, other) and one.dependence.holds(numbers)
+        found = self._state().executables
+        index = next(
+            (index for index, one in enumerate(found) if one.serves(request) and one.dependence.holds(numbers)), -1
         )
-        index = next(fitting, -1)
         if numbers:
             least, most = self.world.ranges([index])
             require(least == most, f"{' or '.join(numbers)} differs between the ranks, but they run one program")
         if index < 0:
             return None
-        return found[index][1]
+        return found[index]
 
-    def executable_for(self, request: Request) -> Executable:
-        """All ranks call this, and rank 0 compiles if it must."""
+    def _takes_as_it_is(self, shapes: Shapes) -> bool:
+        """Whether a step has been compiled for just these lengths. Then so are later states and evaluations."""
+        request = Request.of(shapes, trains=True).with_rows(0)
+        return any(one.request.with_rows(0) == request for state in self._states.values() for one in state.executables)
+
+    def _attempt(self, everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable | None]:
         live = self.live
-        while (executable := self._find(request)) is None:
-            if live.changes and self.world.leads:
-                say(f"tracing again, since this has changed: {listed(live.changes[:3])}")
-            live.changes = []
+        shaper = self.shaper(trains)
+        shaped = shaper.shaped(everyones, self._takes_as_it_is)
+        if executable := self._find(shaped.request):
+            return shaped, executable
+        if live.changes and self.world.leads:
+            say(f"tracing again, since this has changed: {listed(live.changes[:3])}")
+        live.changes = []
+        try:
+            self.add(self.world.from_rank_0(lambda: self.compiler.compile(shaped.request, live.optimizers.groups)))
+        except PirError as error:
+            if not shaped.request.is_unpadded:
+                raise
+            if self.world.leads:
+                say(f"the step stays padded: {error.message}")
+            shaper.stop_unpadding()
+        return shaped, None
+
+    def executable_for(self, everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable]:
+        """All ranks call this, and rank 0 compiles if it must."""
+        while True:
             try:
-                executable = self.world.from_rank_0(lambda: self.compiler.compile(request, live.optimizers.groups))
+                shaped, executable = self._attempt(everyones, trains)
             except PirError:
-                if not live.watch.put_back():
+                if not self.live.watch.put_back():
                     raise
             else:
-                self.add(request, executable)
-        return executable
+                if executable is not None:
+                    return shaped, executable
+
+    def live_positions(self, executable: Executable) -> LivePositions:
+        assert executable.unpadding is not None
+        if executable.key not in self._live_positions:
+            self._live_positions[executable.key] = LivePositions(
+                executable.unpadding, self.world, executable.data_ranks
+            )
+        return self._live_positions[executable.key]
 
     def started(self, executable: Executable, like: BaseProgram | None) -> BaseProgram:
         """It shares with `like` the variables that the two place alike."""

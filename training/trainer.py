@@ -3,31 +3,32 @@
 # pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..analysis.sharding.rows import Along
-from ..analysis.training import GRADIENT_NORM, LABEL_COUNT
+from ..analysis.training import GRADIENT_NORM
 from ..core.diagnostics import PirError, require
 from ..core.units import parse_bytes
 from ..formats.torch.changing import Changing
 from ..planning.search.explaining import plan_table
 from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.world import World
-from .batches import OwnRows, Padding, Request, fingerprint
-from .compiling import Compiler, Executable, Settings, length_multiple, say
-from .live import LiveModel
+from .batches import Form, OwnRows, Shapes, fingerprint
+from .choosing import start
+from .compiling import Compiler, Executable, Settings, say
+from .live import Findings, LiveModel
 from .loading import Loader, local_folder, take_generation_config
 from .optimizers import Optimizers
-from .outputs import OwnOutputs, merged
+from .outputs import of_a_step, of_an_evaluation
 from .pretrained import save_pretrained
 from .programs import Programs
+from .shaping import Shaped
 
 FilePath = str | PathLike[str]
 # An evaluation counts its random draws from here, where no step will come.
@@ -41,6 +42,17 @@ def _unwrapped(model: Any) -> Any:
     if hasattr(model, "_orig_mod"):
         return _unwrapped(model._orig_mod)
     return model
+
+
+class _Run(NamedTuple):
+    """A batch that is ready to go through a program."""
+
+    program: BaseProgram
+    executable: Executable
+    shaped: Shaped
+    # This rank's tensors as they were given, and the largest shape that any rank has given for each.
+    tensors: dict[str, Tensor]
+    longest: Shapes
 
 
 class Trainer:
@@ -62,18 +74,20 @@ class Trainer:
         self._may_skip = settings.skip_nonfinite or settings.dtype == torch.float16
         self._optimizers = world.together(lambda: Optimizers(model, optimizer))
         loader = world.together(lambda: self._loader(model, weights))
-        self._padding = world.together(lambda: Padding(model, example))
-        self._padding.exact, self._padding.pads_rows = world.from_rank_0(lambda: self._padding.exact_kinds(model))
+        self._form = world.together(lambda: Form(example))
+        examples = world.all_gather(self._form.shapes)
+        forms = {tuple((key, len(shape)) for key, shape in shapes.items()) for shapes in examples}
+        require(len(forms) == 1, "the ranks' examples have different tensors")
 
         changing = Changing()
-        compiler = Compiler(model, self._padding, settings, changing)
-        compiler.choice, request, executable = world.from_rank_0(lambda: compiler.first(self._optimizers.groups))
-        self._layout = compiler.choice.layout
-        assert executable.estimates is not None
-        self.plan = executable.estimates
+        compiler = Compiler(model, self._form, settings, changing)
+        compiler.choice, self.plan, executable, regimes = world.from_rank_0(
+            lambda: start(compiler, examples, self._optimizers.groups)
+        )
+        layout = compiler.choice.layout
         self.data_rank: int = executable.data_ranks[world.rank]
-        self.data_ranks: int = self._layout.dp
-        self.rows: int = settings.global_batch // self._layout.dp
+        self.data_ranks: int = layout.dp
+        self.rows: int = settings.global_batch // layout.dp
         # The updates so far.
         self.steps = 0
         self._evaluations = 0
@@ -84,7 +98,8 @@ class Trainer:
         self._live = LiveModel(model, self._optimizers, world, options["device"])
         self._programs = Programs(compiler, self._live, options)
         self._live.start(self._programs.started(executable, None), loader, options["seed"], changing)
-        self._programs.add(request, executable)
+        self._programs.add(executable)
+        self._programs.shaper(trains=True).regimes += regimes
 
     def _loader(self, model: Any, weights: FilePath | None) -> Loader:
         folder = None
@@ -95,31 +110,32 @@ class Trainer:
         loader.restore_constants()
         return loader
 
-    def _agreed(self, batch: Mapping[str, Any], trains: bool) -> Request:
+    def _agreed(self, batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[Shapes]]:
         """The ranks' one exchange before a step: the sizes of their batches, and whether anything has changed."""
         error = None
+        tensors: dict[str, Tensor] = {}
         try:
-            sizes = self._padding.sizes_of(batch)
-            findings = self._live.check()
+            tensors = self._form.tensors_of(batch)
+            own = [False, *self._live.check(), *self._form.sizes_of(tensors)]
         except PirError as caught:
             error = caught
-            sizes = [0] * sum(x.ndim or 1 for x in self._padding.tensors.values())
-            findings = self._live.NO_FINDINGS
-        least, most = self._world.ranges([error is not None, *findings, *sizes])
-        if most[0]:
+            own = [True, *[0] * (len(Findings._fields) + self._form.count)]
+        everyones = self._world.numbers(own)
+        count = 1 + len(Findings._fields)
+        has_failed, *findings = map(any, zip(*(numbers[:count] for numbers in everyones)))
+        if has_failed:
 
             def fail() -> None:
                 if error is not None:
                     raise error
 
             self._world.together(fail)
-        count = 1 + len(findings)
-        self._live.catch_up(findings._make(map(bool, most[1:count])))
-        return self._padding.request(least[count:], most[count:], length_multiple(self._layout), trains)
+        self._live.catch_up(Findings(*findings))
+        return tensors, self._form.shapes_from([numbers[count:] for numbers in everyones])
 
-    def _refuse_other_rows(self, batch: Mapping[str, Any]) -> None:
+    def _refuse_other_rows(self, tensors: Mapping[str, Tensor]) -> None:
         """A wrong sampler or seed shows at once, so this waits for the device only once for each program."""
-        own = [fingerprint(batch[key]) for key in self._padding.tensors]
+        own = list(map(fingerprint, tensors.values()))
         firsts: dict[int, tuple[int, list[int]]] = {}
         for rank, (data_rank, marks) in enumerate(self._world.all_gather((self.data_rank, own))):
             first, expected = firsts.setdefault(data_rank, (rank, marks))
@@ -127,47 +143,58 @@ class Trainer:
                 hint = "sample by data_ranks and data_rank, and seed a random collator by data_rank"
                 raise PirError(f"ranks {first} and {rank} have one data_rank, but pass different rows", hint=hint)
 
-    def _prepared(self, batch: Mapping[str, Any], trains: bool) -> tuple[Request, Executable, BaseProgram]:
-        request = self._agreed(batch, trains)
-        executable = self._programs.executable_for(request)
+    def _prepared(self, batch: Mapping[str, Any], trains: bool) -> _Run:
+        tensors, everyones = self._agreed(batch)
+        shaped, executable = self._programs.executable_for(everyones, trains)
         if executable.key not in self._has_run:
-            self._refuse_other_rows(batch)
+            self._refuse_other_rows(tensors)
             self._has_run.add(executable.key)
-        return request, executable, self._programs.started(executable, self._live.program)
+        program = self._programs.started(executable, self._live.program)
+        longest = {key: tuple(map(max, zip(*(shapes[key] for shapes in everyones)))) for key in tensors}
+        return _Run(program, executable, shaped, tensors, longest)
 
-    def _run(
-        self, program: BaseProgram, executable: Executable, request: Request, batch: Mapping[str, Any]
-    ) -> dict[str, Tensor]:
+    def _run(self, run: _Run) -> dict[str, Tensor]:
         """Returns this rank's shards of the outputs."""
-        size, count = executable.cutting.cut(request)
-        feeds: dict[str, Any] = {}
-        for key, sizes in request.sizes:
-            feeds[key] = [batch[key]] * count
-            if batch[key].ndim:
-                parts = self._padding.padded(key, batch[key], (count * size, *sizes)).split(size)
-                feeds[key] = [OwnRows(part, self.data_rank, self.data_ranks) for part in parts]
+        program, executable, shaped, *_ = run
+        size, count = cut = executable.cutting.cut(shaped.request.rows)
+        tensors = shaped.pad(run.tensors)
+        parts: dict[str, Sequence[Tensor]] = {}
+        sizes: list[dict[int, int]] = []
+        if executable.unpadding is not None:
+            positions = self._programs.live_positions(executable)
+            may_deal = executable.is_row_wise and count * self.data_ranks > 1
+            if may_deal and positions.is_worth_dealing(run.longest, tensors):
+                tensors = positions.deal(tensors, cut, run.longest)
+            places, sizes = positions.feeds(tensors, cut)
+            parts |= places
+        for key, x in tensors.items():
+            parts[key] = [x] * count
+            if x.ndim and count > 1:
+                parts[key] = x.split(size)
         for name, number in self._live.numbers(executable.dependence).items():
-            feeds[name] = [number] * count
-        return program.run({feed.name: feeds[feed.name] for feed in program.plan.feeds.values()}, count)
+            parts[name] = [number] * count
+        feeds: dict[str, Any] = {}
+        for feed in program.plan.feeds.values():
+            feeds[feed.name] = parts[feed.name]
+            if feed.layout.shape:
+                feeds[feed.name] = [OwnRows(x, self.data_rank, self.data_ranks) for x in parts[feed.name]]
+        return program.run(feeds, count, sizes=sizes)
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """One update. Returns the whole batch's `loss`, `grad_norm` before clipping, and the model's other scalars."""
         with self._live.in_use():
-            request, executable, program = self._prepared(batch, trains=True)
-            if self._live.train_with(program):
-                self._programs.stop_all_but(program)
+            run = self._prepared(batch, trains=True)
+            if self._live.train_with(run.program):
+                self._programs.stop_all_but(run.program)
             with self._world.sharing_errors():
-                program.raise_if_saving_failed()
-                shards = self._run(program, executable, request, batch)
-                outputs = program.gathered(shards, executable.cut[1])
-            counts = outputs.pop(LABEL_COUNT, None)
-            outputs = {name: merged(x, executable.merging.get(name, "same"), counts) for name, x in outputs.items()}
+                run.program.raise_if_saving_failed()
+                outputs = of_a_step(run.program, run.executable, self._run(run))
             was_made: Any = 1
             if self._may_skip:
                 was_made = outputs[GRADIENT_NORM].isfinite()
             self._live.adam_steps.count(was_made)
             self._optimizers.note_step()
-            self.steps = program.updates
+            self.steps = run.program.updates
             return outputs
 
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -177,47 +204,12 @@ class Trainer:
         `label_count` is their number.
         """
         with self._live.in_use():
-            request, executable, program = self._prepared(batch, trains=False)
-            cut = executable.cutting.cut(request)
-            with self._world.sharing_errors(), self._live.lent_to(program):
-                program.done = _EVALUATION_DRAWS + self._evaluations
-                self._evaluations += cut[1]
-                shards = self._run(program, executable, request, batch)
-                return self._evaluated(program, executable, request, batch, shards)
-
-    def _evaluated(
-        self,
-        program: BaseProgram,
-        executable: Executable,
-        request: Request,
-        batch: Mapping[str, Any],
-        shards: Mapping[str, Tensor],
-    ) -> dict[str, Tensor]:
-        cut = executable.cutting.cut(request)
-        rows = next(len(batch[key]) for key, x in self._padding.tensors.items() if x.ndim)
-        own = OwnOutputs(program.rank, self.data_rank, self.data_ranks, cut, rows)
-        shardings = {output.name: output.layout for output in program.plan.outputs.values()}
-        outputs: dict[str, Tensor] = {}
-        counts = None
-        if LABEL_COUNT in shardings:
-            counts = program.rank.whole(shardings.pop(LABEL_COUNT), shards.get(LABEL_COUNT), cut[1])
-        for name, sharding in shardings.items():
-            way = executable.merging.get(name, "same")
-            lengths = executable.lengths.get(name, {})
-            added = {dim: dict(request.sizes)[key][0] - batch[key].shape[1] for dim, key in lengths.items()}
-            if executable.is_per_rank and sharding.shape:
-                outputs[name] = own.of_one_piece(sharding, shards.get(name), 0).flatten(0, 1)
-            elif isinstance(way, Along):
-                outputs[name] = own.with_rows(sharding, shards.get(name), way, added)
-                continue
-            else:
-                outputs[name] = merged(program.rank.whole(sharding, shards.get(name), cut[1]), way, counts)
-            for dim, count in added.items():
-                outputs[name] = outputs[name].narrow(dim, 0, outputs[name].shape[dim] - count)
-        # Otherwise the loss divides by something that the batch only passes in.
-        if counts is not None and executable.merging.get("loss") in ("weighted", "none"):
-            outputs[LABEL_COUNT] = counts.sum()
-        return outputs
+            run = self._prepared(batch, trains=False)
+            with self._world.sharing_errors(), self._live.lent_to(run.program):
+                run.program.done = _EVALUATION_DRAWS + self._evaluations
+                shards = self._run(run)
+                self._evaluations = run.program.done - _EVALUATION_DRAWS
+                return of_an_evaluation(run.program, run.executable, shards, run.shaped, run.tensors)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

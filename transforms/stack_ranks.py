@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -17,10 +17,11 @@ from ..dialects import pd_op
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.emit import Emitter
-from ..dialects.opdef.operation import Op, is_list, spec_of
+from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.opdef.rule import WHOLE
 from ..dialects.opdef.terms import Term
 from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, set_body, without_dead_ops
+from .editing.copying import copy_op
 from .editing.normal_form import normalize
 from .framework.base import Pass, option
 
@@ -67,34 +68,10 @@ class _Stacker:
     def stacked(self, spec: Spec, dim: int) -> Spec:
         return spec.with_shape(_resized(spec.shape, dim, self.ranks * spec.shape[dim]))
 
-    def copy(self, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec | None]) -> list[SSAValue]:
-        """The op for other operands and types. In those and in its results, a list stands as its members."""
-        given = iter(slots)
-        operands: list[SSAValue] = []
-        for operand in op.operand_values:
-            members = [next(given) for _ in members_of(operand)]
-            if is_list(operand):
-                members = [self.b.combine(members)]
-            operands += members
-        types = iter(specs)
-        kinds: list[Any] = []
-        for value in op.results:
-            if is_list(value):
-                kinds.append(tuple(next(types) for _ in members_of(value)))
-            else:
-                kinds.append(next(types))
-        results: list[SSAValue] = []
-        for value, kind in zip(self.b.raw(op.name, operands, kinds, op.attributes).results, kinds):
-            if isinstance(kind, tuple):
-                results += self.b.raw("pir.split", [value], kind).results
-            else:
-                results.append(value)
-        return results
-
     def run_for_each(self, op: Op) -> None:
         specs = list(map(spec_of, result_slots(op)))
         columns = [self.each(value) for value in operand_slots(op)]
-        results = [self.copy(op, [column[rank] for column in columns], specs) for rank in range(self.ranks)]
+        results = [copy_op(self.b, op, [column[rank] for column in columns], specs) for rank in range(self.ranks)]
         for index, value in enumerate(result_slots(op)):
             self.apart[value] = [own[index] for own in results]
 
@@ -114,10 +91,7 @@ class _Stacker:
             slots.append(value)
         dims = [(slot.dims or factor).index(factor) for slot in space.results]
         specs = [slot.spec and self.stacked(slot.spec, dim) for slot, dim in zip(space.results, dims)]
-        if isinstance(op, pd_op.ExpandOp) and specs[0]:
-            results = [Term(self.b, slots[0]).broadcast(specs[0].shape).value]
-        else:
-            results = self.copy(op, slots, specs)
+        results = copy_op(self.b, op, slots, specs)
         for value, result, dim in zip(result_slots(op), results, dims):
             if spec_of(value) is not None:
                 self.joined[value] = _Joined(result, dim)
@@ -185,6 +159,7 @@ class _Stacker:
         if op.definition.declares and not is_variable(op) and spec_of(op.results[0]).ndim:
             feed = self.b.raw(op.name, [], [self.stacked(spec_of(op.results[0]), 0)], op.attributes)
             feed.set_attr("shape", None)
+            feed.set_attr("is_stacked", True)
             self.joined[op.results[0]] = _Joined(feed.results[0], 0)
             return
         reads_rows = any(self.differs(member) for value in inputs_of(op) for member in members_of(value))

@@ -34,6 +34,7 @@ class Context(Protocol):
     persistent: PersistentBuffers
     buffers: Buffers
     tables: Tables
+    primes: Sequence[int]
 
     def code_for(self, value: SSAValue) -> Any: ...
 

@@ -101,7 +101,8 @@ if __name__ == "__main__":
 class _ModuleWriter:
     """Writes the programs of all stages, which share their tables and their layers' functions."""
 
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, primes: Sequence[int]) -> None:
+        self.primes = primes
         self.tables = Tables(programs_of(module))
         self.functions = JobFunctions()
         self.outers = Outers()
@@ -136,7 +137,7 @@ class _ModuleWriter:
             return [call("rank.output", numbered(name_of(op)), value)]
 
         buffers = Buffers(execution.ops, {op: job for job, ops in execution.parts.items() for op in ops})
-        writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
+        writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids, self.primes)
         parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, execution.early))
         who = name_ranks(ranks_of(program))
         heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}
@@ -212,11 +213,14 @@ def _require_writable(module: ModuleOp) -> None:
 
 
 @without_collection()
-def program_text(module: ModuleOp, is_exported: bool = False) -> str:
-    """It lowers the module if need be. The program imports the installed runtime, or if it is exported a copy."""
+def program_text(module: ModuleOp, is_exported: bool = False, primes: Sequence[int] = ()) -> str:
+    """It lowers the module if need be. The program imports the installed runtime, or if it is exported a copy.
+
+    Each of the `primes` stands for a size that `run` is given for each micro-batch.
+    """
     module = tuned(module)
     _require_writable(module)
-    writer = _ModuleWriter(module)
+    writer = _ModuleWriter(module, primes)
     programs = programs_of(module)
     if len(programs) == 1:
         stages = [writer.stage(programs[0], "")]

@@ -31,7 +31,22 @@ from .lowerings import LOWERINGS, InPlace, Lowered
 from .persistent import PersistentBuffers
 from .plugins import lowered_plugin, plugin_for
 from .statements import LayerPart, Statement
-from .syntax import Assign, Block, Code, Items, Number, Tensor, call, code, identifier, literal, numbered, text
+from .syntax import (
+    Assign,
+    Block,
+    Code,
+    Items,
+    Number,
+    Size,
+    Tensor,
+    call,
+    code,
+    identifier,
+    literal,
+    numbered,
+    replaced,
+    text,
+)
 from .tables import Tables
 
 # From an op that publishes a value, and the code for that value, to the statements that do so.
@@ -73,7 +88,10 @@ class Writer:
         layers: Layers,
         tables: Tables,
         random_ids: Mapping[Op, int],
+        primes: Sequence[int] = (),
     ) -> None:
+        """Each of the `primes` stands for a size that is known only when a micro-batch runs."""
+        self.primes = primes
         self.program = program
         self.buffers = buffers
         self.persistent = persistent
@@ -103,6 +121,8 @@ class Writer:
     def offset(self, offset: Offset) -> Code:
         values = {rank: offset.at(rank) for rank in ranks_of(self.program)}
         expression = self.tables.per_rank("OFFSETS", values)
+        if self._is_sized(offset.size):
+            return self.outers.of(call("rank.sizes.of", expression), "offset")
         if len(set(values.values())) == 1:
             return expression
         return self.outers.of(expression, "offset")
@@ -130,7 +150,31 @@ class Writer:
         self.tensors[buffer] = Tensor(_stem_for(op, buffer), buffer_spec(buffer), layer)
         return self.tensors[buffer]
 
+    def _is_sized(self, number: int) -> bool:
+        return number != 0 and any(number % prime == 0 for prime in self.primes)
+
+    def _with_sizes(self, value: Any) -> Any:
+        """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
+
+        def sized(size: Size) -> Any:
+            if not self._is_sized(size):
+                return size
+            return call("len", self.outers.of(code("rank.sizes.tensor({size})", size=text(str(size))), "size"))
+
+        if isinstance(value, Code):
+            return replaced(value, Size, sized)
+        return value and type(value)(map(self._with_sizes, value))
+
     def _lowered(self, a: Arguments) -> Lowered:
+        lowered = self._lowered_for_primes(a)
+        if not self.primes:
+            return lowered
+        specs = specs_in([*a.op.operand_values, *a.op.results])
+        if any(self._is_sized(size) for spec in specs if spec for size in spec.shape):
+            return self._with_sizes(lowered)
+        return lowered
+
+    def _lowered_for_primes(self, a: Arguments) -> Lowered:
         definition = a.op.definition
         if definition.communicates:
             return lowered_communication(a, self.program)

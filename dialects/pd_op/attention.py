@@ -47,6 +47,10 @@ def has_segments(c: Call) -> bool:
     return c.attn_mask is not None and not c.attn_mask.is_float and c.attn_mask.dtype != "bool"
 
 
+def numbers_queries_apart(c: Call) -> bool:
+    return has_segments(c) and not c.in_blocks and c.attn_mask.shape[2:3] == (2,)
+
+
 def blocks_of(c: Call) -> int:
     return c.attn_mask.shape[2] if c.in_blocks else 1
 
@@ -68,7 +72,8 @@ class FlashAttn(OpDef):
     """`softmax(q k' * softmax_scale + attn_mask) v`, on tensors of shape [batch, sequence, heads, width].
 
     Neighbouring heads of `q` may share one of `k` and `v`. A boolean mask says which keys are seen. An integer mask
-    numbers the packed sequences by position, and a query sees the keys of its own. `causal` and the windows count from
+    numbers the packed sequences by position, and a query sees the keys of its own. It may have a second row, which
+    then numbers the queries. `causal` and the windows count from
     a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros, unless hiding only
     adds the finite `mask_value`. With `soft_cap`, the scores pass through `soft_cap * tanh(scores / soft_cap)` first.
     With `in_blocks`, the sequences of `q`, `k` and `v` are cut into a block for each row of the mask, and each block
@@ -109,6 +114,8 @@ class FlashAttn(OpDef):
                 min(queries, keys) > 0 == queries % rows + keys % rows, f"{rows} blocks do not divide {c.q} and {c.k}"
             )
             queries, keys = queries // rows, keys // rows
+        if numbers_queries_apart(c):
+            rows = 2
         if c.attn_mask is not None:
             scores = (batch, heads, rows, keys)
             fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
@@ -116,7 +123,7 @@ class FlashAttn(OpDef):
         if c.attn_mask and has_segments(c):
             first = first_position(c.query_offset, queries, keys)
             is_within = isinstance(first, Offset) or 0 <= first <= keys - queries
-            fits = c.attn_mask.shape[1:] == (1, blocks_of(c), keys) and is_within
+            fits = c.attn_mask.shape[1:] == (1, blocks_of(c) + numbers_queries_apart(c), keys) and is_within
             require(fits, "an attn_mask of integers has the shape [batch, 1, 1, keys], and each query a key's position")
         require(c.soft_cap is None or c.soft_cap > 0, "soft_cap should be positive")
         out = Spec((*c.q.shape[:3], c.v.shape[3]), common_dtype(c.q, c.k, c.v))
@@ -139,6 +146,8 @@ class FlashAttn(OpDef):
         if c.attn_mask:
             scores = (c.q.shape[0], c.q.shape[2], blocks_of(c) if c.in_blocks else c.q.shape[1], c.k.shape[1])
             dims["attn_mask"] = broadcast_dims(c.attn_mask.shape, scores, f"bh{rows}.")
+            if numbers_queries_apart(c):
+                dims["attn_mask"] = dims["attn_mask"][:2] + 2 * WHOLE
         return Rule(dims)
 
     def localize(self, c: Call, local: Local) -> Emitted:

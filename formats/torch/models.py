@@ -27,11 +27,13 @@ from .autograd import INCOMING_GRADIENT, refuse_hooks
 from .changing import Changing
 from .complex import from_pairs
 from .graph import Graph, position
+from .guards import Guards
 from .holding import Held, held_by, refuse_shared_memory, stand_ins, swapped
+from .nesting import flattened
 from .numbers import FEED_PREFIX, Dependence
 from .plans import own_styles
 from .stored import stored_forms, without_adapter
-from .tracing import Outputs, exported
+from .tracing import Outputs, exported, guards_for
 from .wide_weights import with_wide_weights
 
 # A constant of up to so many elements is written into the startup program.
@@ -226,7 +228,7 @@ def read_model(
     held = held_by(model)
     traced = stand_ins(model, held, dtype)
     with swapped(held, traced):
-        trace = exported(model, batch, outputs, dtype, changing)
+        trace = exported(model, flattened(batch), outputs, dtype, changing)
     reader = _Reader(trace.program, held, traced, changing.tensors)
     ops = reader.ops(trace.inputs, trace.outputs)
     ops = _note_weights(ops, model, dtype, trained)
@@ -239,3 +241,13 @@ def read_model(
     extend_startup(module.body.block, _startup(ops, tensors))
     verify_module(module)
     return Imported(module, tensors, trace.dependence)
+
+
+def read_guards(model: Any, batch: Mapping[str, Any], dims: Sequence[tuple[str, int]], changing: Changing) -> Guards:
+    """For which sizes of those dimensions the model's code takes the way that it takes for this batch."""
+    held = held_by(model)
+    found = None
+    if dims:
+        with swapped(held, stand_ins(model, held, torch.float32)):
+            found = guards_for(model, batch, dims, torch.float32, changing)
+    return found or Guards.fixed(dims, {key: batch[key].shape for key, _ in dims})

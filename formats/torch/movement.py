@@ -48,7 +48,12 @@ def select(o: Out, x: Term, dim: int, index: int) -> Term:
 @converts("slice_scatter")
 def slice_scatter(o: Out, x: Term, values: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
     size = x.shape[dim]
-    sources = {place: size + index for index, place in enumerate(range(size)[start:end:step])}
+    places = range(size)[start:end:step]
+    if step == 1:
+        before = [x.part(dim, 0, places.start)] * bool(places.start)
+        after = [x.part(dim, places.stop, size - places.stop)] * (places.stop < size)
+        return concatenate(o, [*before, values, *after], dim) if places else x
+    sources = {place: size + index for index, place in enumerate(places)}
     return x.call("concat", [x, o.term(values)], dim % x.ndim).pick(dim, [sources.get(i, i) for i in range(size)])
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from traceback import format_tb
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -22,6 +21,8 @@ from .autograd import autograd_kept
 from .changing import Changing
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
+from .guards import Guards
+from .nesting import nested
 from .numbers import Dependence, Numbers
 from .precision import computing_in
 from .python_state import Change, is_plain, left_as_it_is
@@ -44,14 +45,6 @@ def _assignments_kept(model: Any) -> Iterator[None]:
             updates.append((old, new.detach().clone()))
     for old, new in updates:
         old.copy_(new)
-
-
-def _refuse_nested_data(batch: Mapping[str, Any]) -> None:
-    for key, value in batch.items():
-        arrays = (isinstance(leaf, torch.Tensor | np.ndarray) for leaf in tree_leaves(value))
-        if not torch.is_tensor(value) and any(arrays):
-            hint = "wrap the model in one that takes each tensor as an argument"
-            raise PirError(f"'{key}' holds data but is no tensor, so it would become a constant", hint=hint)
 
 
 def _tensors_in(name: str, value: Any) -> dict[str, Any]:
@@ -110,22 +103,29 @@ class _Wrapper(torch.nn.Module):
         self.model = model
         self.call = call
 
-    def forward(self, **tensors: Any) -> Any:
+    def forward(self, tensors: Any) -> Any:
         return self.call(tensors)
 
 
 def _trace(
-    model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing, earlier: Sequence[Change]
+    model: Any,
+    batch: Mapping[str, Any],
+    others: Outputs,
+    dtype: Any,
+    changing: Changing,
+    earlier: Sequence[Change],
+    symbols: Sequence[tuple[str, int]] = (),
 ) -> Trace:
-    """The call begins with the changes that an `earlier` one has left."""
+    """The call begins with the changes that an `earlier` one has left. `symbols` are dimensions of the batch's tensors."""
     numbers = Numbers(changing.values())
     number_feeds = numbers.blank_feeds()
     # New ones, since export takes two arguments that are one tensor for one input.
     feeds = {key: torch.empty(x.shape, dtype=x.dtype) for key, x in batch.items() if torch.is_tensor(x)}
     traces: list[Trace] = []
 
-    def call(tensors: Mapping[str, Any]) -> Any:
-        arguments = {**batch, **{key: tensors[key] for key in feeds}}
+    def call(given: Sequence[Any]) -> Any:
+        tensors = dict(zip([*feeds, *number_feeds], given))
+        arguments = nested({**batch, **{key: tensors[key] for key in feeds}})
         with ExitStack() as stack:
             stack.enter_context(changing.taken_out(numbers))
             state = stack.enter_context(left_as_it_is(model))
@@ -143,7 +143,13 @@ def _trace(
     # Export replaces each list and dict of the model by a copy. Without the lazy module, it would also write the whole
     # graph's code anew for each `no_grad` in it.
     with left_as_it_is(model), torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
-        program = torch.export.export(_Wrapper(model, call), (), feeds | number_feeds, strict=False)
+        shapes = torch.export.ShapesCollection()
+        for key in dict(symbols):
+            shapes[feeds[key]] = {dim: torch.export.Dim.AUTO for other, dim in symbols if other == key}
+        inputs = tuple((feeds | number_feeds).values())
+        program = torch.export.export(
+            _Wrapper(model, call), (inputs,), dynamic_shapes=shapes if symbols else None, strict=False
+        )
     return traces[-1]._replace(program=program)
 
 
@@ -168,7 +174,6 @@ def _frozen(first: Trace, second: Trace) -> list[str]:
 
 
 def exported(model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing) -> Trace:
-    _refuse_nested_data(batch)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
             trace = _trace(model, batch, others, dtype, changing, ())
@@ -187,3 +192,13 @@ def exported(model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, 
         raise PirError(message, last_frame("".join(format_tb(error.__traceback__)), outside="torch"), hint) from error
     except Exception as error:
         raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error
+
+
+def guards_for(
+    model: Any, batch: Mapping[str, Any], dims: Sequence[tuple[str, int]], dtype: Any, changing: Changing
+) -> Guards | None:
+    """None if the model cannot be traced with symbols for those dimensions."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), experts_kept_whole(torch, model):
+        trace = _trace(model, batch, "scalars", dtype, changing, (), dims)
+        return Guards.of(trace.program, trace.inputs, dims)
+    return None

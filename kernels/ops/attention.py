@@ -52,13 +52,16 @@ class _Scores:
         places = np.arange(self.first + rows.start, self.first + rows.stop)
         ahead = np.arange(scores.shape[-1]) - places[:, None]
         is_seen = (-self.reach[0] <= ahead) & (ahead <= self.reach[1])
-        if self.mask is not None:
+        if self.mask is not None and self.mask.dtype.kind in "iu":
+            segments = _by_head(self.mask, 1)
+            is_seen = is_seen & (segments[..., :1, :] == segments[..., -1:, places].swapaxes(-1, -2))
+        elif self.mask is not None:
             mask = self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask
             mask = _by_head(mask, 1 if mask.shape[1] == 1 else scores.shape[1])
-            if mask.dtype.kind == "f":
-                scores = scores + mask.astype(scores.dtype)
+            if mask.dtype == bool:
+                is_seen = is_seen & mask
             else:
-                is_seen = is_seen & (mask if mask.dtype == bool else mask == mask[..., places].swapaxes(-1, -2))
+                scores = scores + mask.astype(scores.dtype)
         return np.where(is_seen, scores, -np.inf if self.mask_value is None else scores + self.mask_value)
 
     def _kept(self, scores: Array, start: int) -> Array | float:

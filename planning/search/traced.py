@@ -12,17 +12,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.layers import Layer
 from ...core.diagnostics import PirError, require, without_warnings
-from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, kind_of, retype
+from ...dialects.opdef.operation import Op
 from ...dialects.opdef.terms import Term
-from ...dialects.pir.module import all_ops, body_ops, clone_module, is_weight, name_of, set_body
-from ...dialects.pir.verify import verify_module
+from ...dialects.pir.module import body_ops, is_weight, name_of, set_body
 from ...formats.torch.changing import Changing
 from ...formats.torch.models import Imported, read_model
+from ...formats.torch.nesting import flattened
 from ...formats.torch.shallow import layers_skipped
 from ...formats.torch.tracing import Outputs
 from ...transforms.backward import find_loss
+from ...transforms.editing.resizing import resized
 from ...transforms.framework.driver import transform
 from ...transforms.fuse import Fuse
 from ...transforms.fuse_attention import fuse_attention
@@ -37,41 +37,26 @@ _PRIMES = (251, 257, 263, 269, 271, 277)
 _Skipped = Mapping[tuple[str, int], int]
 
 
+def _is_ragged(batch: Mapping[str, Any]) -> bool:
+    """Whether a first dimension counts something else than the rows. Such a batch can only be taken as it is."""
+    return len({len(x) for x in batch.values() if torch.is_tensor(x) and x.ndim}) > 1
+
+
 def with_rows(batch: Mapping[str, Any], rows: int) -> dict[str, Any]:
     """The batch with blank tensors of so many rows. A tensor without dimensions has no rows."""
-    resized = dict(batch)
+    blanks = dict(batch)
+    if _is_ragged(batch):
+        return blanks
     for key, x in batch.items():
         if torch.is_tensor(x) and x.ndim:
-            resized[key] = torch.empty(rows, *x.shape[1:], dtype=x.dtype, device="meta")
-    return resized
+            blanks[key] = torch.empty(rows, *x.shape[1:], dtype=x.dtype, device="meta")
+    return blanks
 
 
 def _prime_for(model: torch.nn.Module, example: Mapping[str, Any]) -> int:
     tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, example.values())]
     sizes = {size for x in tensors for size in x.shape if size}
     return next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[0])
-
-
-def _rescaled(module: ModuleOp, prime: int, rows: int) -> ModuleOp:
-    """The program for another number of rows. It is good enough for an estimate, but not to be trained."""
-
-    def scaled(value: Any) -> Any:
-        if isinstance(value, Spec):
-            return value.with_shape(scaled(value.shape))
-        if isinstance(value, tuple):
-            return tuple(map(scaled, value))
-        if type(value) in (int, float) and 0 < abs(value) < 1 << 53 and value % prime == 0:
-            return scaled(value // prime) * rows
-        return value
-
-    module = clone_module(module)
-    for op in all_ops(module):
-        for result in op.results:
-            retype(result, scaled(kind_of(result)))
-        for name in op.definition.attrs.keys() & op.attributes.keys() - {"values"}:
-            op.set_attr(name, scaled(op.attr(name)))
-    verify_module(module)
-    return module
 
 
 def _scale_loss(module: ModuleOp, micro_batches: int) -> None:
@@ -122,6 +107,7 @@ class TracedModel(Model):
         changing: Changing | None = None,
     ) -> None:
         """The last three are as for `read_model`."""
+        example = flattened(example)
         sizes = [len(x) for x in example.values() if torch.is_tensor(x) and x.ndim]
         require(sizes, "the example has no tensor with rows")
         self.module = module
@@ -135,7 +121,11 @@ class TracedModel(Model):
         self._proxies: dict[int, ModuleOp] = {}
 
         self.prime = _prime_for(module, example)
-        self.traced_rows, self.shallow, skipped = self._first_trace([self.prime, max(sizes[0], 2)])
+        choices_of_rows = [self.prime, max(sizes[0], 2)]
+        self.is_ragged = _is_ragged(example)
+        if self.is_ragged:
+            choices_of_rows = sizes[:1]
+        self.traced_rows, self.shallow, skipped = self._first_trace(choices_of_rows)
         self.is_low = self.dtype != torch.float32
         layers = layers_of(body_ops(self.shallow.body.block))
         fused = transform(unplaced_forward(self.shallow), Fuse())
@@ -149,6 +139,8 @@ class TracedModel(Model):
         if self.traced_rows != self.prime:
             # It groups its rows, or has something for each of them.
             use = use._replace(mixes=True)
+        if self.is_ragged:
+            use = use._replace(is_positional=True)
         self._adopt(use)
         if "sum" in use.merging.values() and not self.why_uncut:
             # A factor such as `0.5 / rows` makes a mean look like a sum, and shows only in a trace for other rows.
@@ -215,7 +207,7 @@ class TracedModel(Model):
     def proxy(self, rows: int) -> ModuleOp:
         if rows not in self._proxies and self.traced_rows == self.prime and not self.is_per_rank:
             with suppress(PirError):
-                self._proxies[rows] = _rescaled(self.shallow, self.prime, rows)
+                self._proxies[rows] = resized(self.shallow, {self.prime: rows})
         if rows not in self._proxies:
             self._proxies[rows], _ = self._shallow_trace(rows)
         return self._proxies[rows]

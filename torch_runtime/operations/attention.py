@@ -88,11 +88,12 @@ class Attention:
 
     def bias(self, rows: slice, keys: slice, has_band: bool, dtype: torch.dtype) -> Tensor | None:
         mask, added, is_seen = self.mask, None, list[Tensor]()
-        if mask is not None:
+        if mask is not None and holds_segments(mask):
+            own = mask[:, :, -1:, self.scores.first + rows.start : self.scores.first + rows.stop]
+            is_seen.append(mask[:, :, :1, keys] == own.mT)
+        elif mask is not None:
             part = mask[:, :, rows if mask.shape[2] > 1 else slice(1), keys if mask.shape[3] > 1 else slice(1)]
-            if holds_segments(mask):
-                is_seen.append(part == mask[..., self.scores.first + rows.start : self.scores.first + rows.stop].mT)
-            elif mask.dtype == torch.bool:
+            if mask.dtype == torch.bool:
                 is_seen.append(part)
             else:
                 added = part.to(dtype)
@@ -107,23 +108,68 @@ class Attention:
         lowered = -math.inf if self.scores.mask_value is None else added + self.scores.mask_value
         return torch.where(math.prod(is_seen[1:], start=is_seen[0]), added, lowered)
 
+    def sequences(self) -> list[tuple[slice, bool]] | None:
+        """On a CPU, the sequences that lie one after the other in a single row, and whether all keys of each are seen."""
+        mask = self.mask
+        is_one_row = len(self.q) == 1 and self.q.is_cpu and self.queries == self.keys and not self.scores.first
+        if mask is None or not holds_segments(mask) or not is_one_row or self.scores.mask_value is not None:
+            return None
+        of_keys = mask[0, 0, 0]
+        of_queries = mask[0, 0, -1]
+        numbers, lengths = of_queries.unique_consecutive(return_counts=True)
+        is_seen = of_keys == of_queries
+        if len(numbers.unique()) < len(numbers) or torch.isin(of_keys[~is_seen], numbers).any():
+            return None
+        ends = lengths.cumsum(0)
+        seen = is_seen.cumsum(0)[ends - 1].diff(prepend=ends.new_zeros(1))
+        spans = zip(ends.tolist(), lengths.tolist(), seen.tolist())
+        return [(slice(end - length, end), count == length) for end, length, count in spans if count]
+
     def blocks(self, random: torch.Generator | None) -> Iterator[tuple[Any, slice, slice, Block]]:
         """Each with its kernel, its queries and its keys."""
-        kernel = None if self.is_plain or self.dropout else masked_kernel(self.q, self.v)
-        kernel, is_whole = CudnnKernel() if self.uses_cudnn else kernel, self.is_whole and kernel is not None
+        if self.is_empty:
+            return
+        kernel = None
+        if self.uses_cudnn:
+            kernel = CudnnKernel()
+        elif not (self.is_plain or self.dropout):
+            kernel = masked_kernel(self.q, self.v)
+        sequences = self.sequences()
+        if sequences is None:
+            yield from self._blocks_of(slice(0, self.queries), slice(0, self.keys), self.is_whole, kernel, random)
+            return
+        for span, is_all_seen in sequences:
+            reach = span.stop - span.start - 1
+            has_window = (self.left is not None and self.left < reach) or 0 < (self.right or 0) < reach
+            if is_all_seen and kernel is not None and not has_window:
+                tensors = (x[:, :, span] for x in (self.q, self.k, self.v))
+                yield kernel, span, span, Block(*tensors, None, self.right == 0, self.scores.scale)
+            else:
+                yield from self._blocks_of(span, span, False, kernel, random)
+
+    def _blocks_of(
+        self, queries: slice, within: slice, is_whole: bool, kernel: Any, random: torch.Generator | None
+    ) -> Iterator[tuple[Any, slice, slice, Block]]:
+        is_whole = is_whole and kernel is not None
+        dtype = self.q.dtype
+        heads = 1
+        if kernel is None:
+            kernel = PlainKernel(self.scores.soft_cap, self.dropout, random)
+            dtype = wide_dtype(self.q)
+            heads = self.q.shape[1]
         # A block's scores, or only its bias, stay within some hundred megabytes.
-        height = (1 << 25) // max(len(self.q) * (1 if kernel else self.q.shape[1]) * self.keys, 1)
-        height = self.queries if is_whole else min(max(height, 16), 1024 if self.q.is_cuda else 256)
-        dtype = self.q.dtype if kernel else wide_dtype(self.q)
-        for start in () if self.is_empty else range(0, self.queries, height):
-            rows = slice(start, min(start + height, self.queries))
-            keys = self.seen_by(rows.start, rows.stop)
+        height = max((1 << 25) // max(len(self.q) * heads * (within.stop - within.start), 1), 16)
+        height = min(height, 1024 if self.q.is_cuda else 256)
+        if is_whole:
+            height = self.queries
+        for start in range(queries.start, queries.stop, height):
+            rows = slice(start, min(start + height, queries.stop))
+            seen = self.seen_by(rows.start, rows.stop)
+            keys = slice(max(seen.start, within.start), min(seen.stop, within.stop))
             if keys.start < keys.stop:
-                tensors = self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys]
-                block = Block(
-                    *tensors, self.bias(rows, keys, not is_whole, dtype), is_whole and self.is_causal, self.scores.scale
-                )
-                yield kernel or PlainKernel(self.scores.soft_cap, self.dropout, random), rows, keys, block
+                bias = self.bias(rows, keys, not is_whole, dtype)
+                tensors = (self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys])
+                yield kernel, rows, keys, Block(*tensors, bias, is_whole and self.is_causal, self.scores.scale)
 
     def forward(
         self, random: torch.Generator | None, compiled: Compiled | None

@@ -68,8 +68,8 @@ def gather_nd(x: Term, index: Term) -> Term:
     require(indexed, "its index is empty")
     shape = (*index.shape[:-1], *rest)
     coordinates = _stacked(index)
-    if len(coordinates) == 1 and coordinates[0].ndim == 1 and _numbers_the_rows(coordinates[0], x.shape[0]):
-        return x
+    if len(coordinates) == 1 and _numbers_the_rows(coordinates[0], x.shape[0]):
+        return x.view(shape[0], *[1] * (index.ndim - 2), *rest).broadcast(shape)
     if found := places_in_rows(x, coordinates):
         table, places = found
         return table.take_along_axis(places, axis=1).view(*shape)

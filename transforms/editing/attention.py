@@ -61,7 +61,8 @@ class WrittenOut:
         left, right = reach(c.causal, c.window_size_left, c.window_size_right)
         first, hidden = first_position(c.query_offset, queries, keys), list[Term]()
         if mask and has_segments(c):
-            hidden.append(mask.not_equal(mask.part(3, first, queries).view(-1, 1, queries, 1)))
+            of_queries = mask.part(2, mask.shape[2] - 1, 1).part(3, first, queries).view(-1, 1, queries, 1)
+            hidden.append(mask.part(2, 0, 1).not_equal(of_queries))
         elif mask and mask.dtype == "bool":
             hidden.append(mask.logical_not())
         elif mask:

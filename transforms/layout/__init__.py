@@ -58,7 +58,7 @@ class Layout(Pass):
         optimizer_from(self.optimizer)
 
     def _keys(self) -> ParallelLayout:
-        given = {key: getattr(self, key) for key in ParallelLayout._fields}
+        given = {key: getattr(self, key) for key in ParallelLayout._fields if key != "unpad"}
         return ParallelLayout(**fixed_keys({key: value for key, value in given.items() if value is not None}))
 
     def _layout_for(self, forward: ModuleOp) -> ParallelLayout:

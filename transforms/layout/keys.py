@@ -12,7 +12,7 @@ from ..editing.meshes import stage_mesh
 from ..pipeline.schedules import SCHEDULES, W, Work, schedule_named, zero_bubble_v
 
 # These keys change what one device computes, so they are never searched.
-ARITHMETIC = ("fused_attention", "compiled", "fused_loss", "dtype", "fp8")
+ARITHMETIC = ("fused_attention", "compiled", "fused_loss", "dtype", "fp8", "unpad")
 # With all of these fixed, the user has named one layout, and the search leaves the `REFINEMENTS` off.
 DEFINING = ("dp", "tp", "pp", "cp", "vpp", "micro_batch", "sp", "zero", "recompute")
 REFINEMENTS = ("tp_overlap", "zero_group", "schedule")
@@ -26,12 +26,13 @@ _CHOICES: dict[str, tuple[int | str, ...]] = {
     "compiled": (0, 1),
     "fused_loss": (0, 1),
     "fp8": (0, 1),
+    "unpad": (0, 1),
     "tp_overlap": (0, 1),
     "accumulate": ("f32", "bf16"),
     "dtype": ("f32", "bf16"),
 }
 # These keys are not printed while they have their defaults.
-_RARE = ("accumulate", "dtype", "fp8", *REFINEMENTS)
+_RARE = ("accumulate", "dtype", "fp8", "unpad", *REFINEMENTS)
 
 
 class ParallelLayout(NamedTuple):
@@ -58,6 +59,7 @@ class ParallelLayout(NamedTuple):
     zero_group: int = 0
     # The empty name stands for 1f1b, or with chunks for the interleaved schedule.
     schedule: str = ""
+    unpad: int = 1
 
     @staticmethod
     def of(given: str | Mapping[str, Any]) -> ParallelLayout:

@@ -33,6 +33,7 @@ from ..split_stages import SplitStages
 from ..stack_ranks import StackRanks
 from ..tune_for_torch import TuneForTorch
 from ..unpack_weights import UnpackWeights
+from ..unpad import Unpad
 from ..zero import Zero
 from .keys import ParallelLayout
 
@@ -58,6 +59,8 @@ class Recipe(NamedTuple):
     packed: Sequence[str] | None = None
     # Whether the forward program is for one rank's rows, which it must see without those of the others.
     is_per_rank: bool = False
+    # It needs a host that finds the live positions before each step, so only `parallelize` gives it, under `unpad=1`.
+    unpad: Unpad | None = None
     # An evaluation is the forward pass of the step, on weights that lie as they do in training.
     is_evaluation: bool = False
 
@@ -79,6 +82,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     to_step.append(Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
     if recipe.is_per_rank:
         to_step.append(StackRanks(ranks=layout.dp))
+    if recipe.unpad is not None:
+        to_step.append(recipe.unpad)
 
     # 2. Place the inputs and the weights, and cut the layers into stages.
     if recipe.plan_file is not None:

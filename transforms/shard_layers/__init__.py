@@ -26,6 +26,7 @@ from ..framework.base import Pass, option
 from ..framework.patterns import rewrite_block
 from ..shard import apply_plan, strip_placements
 from ..shard.plans import Plan
+from ..unpad import PLACES
 from .styles import matrix_of, megatron_styles, weight_behind
 from .tokens import UnflattenTokens
 
@@ -54,7 +55,7 @@ def _plan(ops: Sequence[Op], mesh: Mesh, styles: Mapping[Op, str]) -> Plan:
     lengths = [layout_of(feed).shape[1] for feed in feeds if layout_of(feed).ndim > 1]
     for feed in feeds:
         shape = layout_of(feed).shape
-        if shape[0] != rows:
+        if shape[0] != rows and not feed.flag("is_stacked"):
             continue
         positions = REPLICATE
         if shape[1:2] == tuple(lengths[:1]) and lengths:
@@ -82,8 +83,10 @@ class _Activations:
     def __init__(self, block: Block, mesh: Mesh, splits_sequence: bool) -> None:
         self.editor = Editor(block)
         self.splits_sequence = splits_sequence
-        shapes = [layout_of(feed).shape for feed in batch_feeds(self.editor.ops)]
-        self.rows_and_positions = next((shape[:2] for shape in shapes if len(shape) > 1), None)
+        feeds = [feed for feed in batch_feeds(self.editor.ops) if layout_of(feed).ndim > 1]
+        # After `--unpad`, the tokens have the shape of an input that says where they come from.
+        packed = [feed for feed in feeds if name_of(feed).startswith(PLACES)]
+        self.rows_and_positions = {layout_of(feed).shape[:2] for feed in packed or feeds[:1]}
         tokens = {"dp": Shard(0), "ep": Shard(0), "cp": Shard(1)}
         # A pair of matmuls takes all positions. Between the pairs, sequence parallelism splits them.
         self.gathered = TensorDistAttr(mesh, _along(mesh, **tokens))
@@ -94,7 +97,7 @@ class _Activations:
     def _is_stream(self, value: SSAValue) -> bool:
         """Whether the value has a vector for each token."""
         spec = spec_of(value)
-        return spec.ndim == 3 and spec.shape[:2] == self.rows_and_positions and not is_overwritten(value)
+        return spec.ndim == 3 and spec.shape[:2] in self.rows_and_positions and not is_overwritten(value)
 
     @staticmethod
     def _resharded(b: Emitter, value: SSAValue, dist: TensorDistAttr, **attrs: object) -> SSAValue:

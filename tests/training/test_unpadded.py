@@ -1,0 +1,250 @@
+"""Each rank's batch runs as it is given, padding changes no number, and no work goes into it."""
+
+import copy
+import random
+
+import pytest
+from exporting import on_ranks, torch
+from side_by_side import adamw, llama, plain_step, trainer_for
+from tiny_models import SIZES, causal_model
+
+from pir_opt import api
+
+transformers = pytest.importorskip("transformers")
+F = torch.nn.functional
+
+
+def bert(task="MaskedLM", **config):
+    torch.manual_seed(0)
+    sizes = SIZES | {"num_hidden_layers": 2, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.AutoConfig.for_model(config.pop("kind", "bert"), **sizes | config)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config)
+
+
+def seq2seq(kind, **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=40, d_model=16, decoder_start_token_id=0, **sizes)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+
+
+MODELS = {
+    "llama": lambda: causal_model("llama")[0],
+    "window": lambda: causal_model("mistral", sliding_window=4)[0],
+    "gpt2": lambda: causal_model("gpt2", n_positions=40)[0].eval(),
+    "experts": lambda: causal_model("qwen3_moe", num_experts=2, num_experts_per_tok=2, moe_intermediate_size=8)[0],
+    "bert": bert,
+}
+
+
+def drawn_batch(draw, rows, side):
+    """Rows of any length with any labels, as a collator pads them. Some padding has a label."""
+    length = draw.randint(5, 30)
+    generator = torch.Generator().manual_seed(draw.randrange(1 << 30))
+    ids = torch.randint(3, 40, (rows, length), generator=generator)
+    lengths = torch.tensor([length, *(draw.randint(2, length) for _ in range(rows - 1))])[:, None]
+    places = torch.arange(length)
+    if side == "packed":
+        return {"input_ids": ids, "position_ids": places % lengths, "labels": ids.masked_fill(places % 3 == 0, -100)}
+    is_text = places < lengths if side == "right" else places >= length - lengths
+    counts = (torch.rand(ids.shape, generator=generator) < 0.4) & (is_text | (draw.random() < 0.3))
+    counts[0, -2] = True
+    return {"input_ids": ids * is_text, "attention_mask": is_text.long(), "labels": ids.masked_fill(~counts, -100)}
+
+
+def reference_step(model, optimizer, batches, shift):
+    """Each rank's batch goes through the model as it is, and counts with its labels."""
+    counts = [(batch["labels"][..., shift:] != -100).sum() for batch in batches]
+
+    class Whole(torch.nn.Module):
+        def forward(self):
+            return {"loss": sum(model(**batch).loss * count for batch, count in zip(batches, counts)) / sum(counts)}
+
+    whole = Whole()
+    whole.model = model
+    return plain_step(whole, optimizer, {})
+
+
+def assert_trains_on(model, steps, layout=None, shift=1, **options):
+    """Each step has a batch for each data rank. Returns the programs."""
+    plain, rank = copy.deepcopy(model), torch.distributed.get_rank() if len(steps[0]) > 1 else 0
+    trainer, optimizer = trainer_for(model, adamw(model), steps[0][rank], layout, **options), adamw(plain)
+    for batches in steps:
+        got, expected = trainer.step(batches[trainer.data_rank]), reference_step(plain, optimizer, batches, shift)
+        torch.testing.assert_close({key: got[key] for key in expected}, expected, rtol=5e-4, atol=0)
+    return [one for state in trainer._programs._states.values() for one in state.executables]
+
+
+LAYOUTS = [
+    {"dp": 2, "micro-batch": 2},
+    {"dp": 2, "zero": 3, "recompute": "full"},
+    {"tp": 2, "sp": 1, "micro-batch": 2},
+    {"pp": 2},
+    {"tp": 2, "micro-batch": 4},
+]
+
+
+@pytest.mark.sweep(5)
+@pytest.mark.parametrize("seed", range(40))
+def test_any_masks_and_labels_give_pytorchs_numbers_in_one_unpadded_program(seed, tmp_path):
+    draw = random.Random(seed)
+    name, layout = list(MODELS)[(seed + seed // 5) % 5], LAYOUTS[seed // 5 % 5 - seed // 25]
+    side = draw.choice(["right", "left", "right" if name == "bert" else "packed"])
+    ranks = layout.get("dp", 1)
+    steps = [[drawn_batch(draw, 4 // ranks, side) for _ in range(ranks)] for _ in range(3)]
+    model = MODELS[name]()
+
+    def work(rank):
+        (program,) = assert_trains_on(model, steps, layout, shift=int(name != "bert"))
+        assert program.unpadding
+
+    on_ranks(2, tmp_path, work)
+
+
+def test_lengths_from_64_to_2048_take_one_program_and_one_round_of_compiling():
+    draw, (model, _) = random.Random(0), llama(layers=1)
+    trainer, graphs = None, []
+    for length in 64, 200, 2048, 77:
+        batch = {key: x.repeat(1, 410)[:, :length] for key, x in drawn_batch(draw, 4, "right").items()}
+        trainer = trainer or trainer_for(model, adamw(model), batch, {"micro-batch": 4}, compile="eager")
+        trainer.step(batch)
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert len(trainer._programs._started) == 1 and len(set(graphs)) == 1
+
+
+def test_the_matmuls_see_only_live_tokens_and_the_head_only_labels():
+    model, batch = llama(layers=2, seq=64)
+    batch["attention_mask"] = (torch.arange(64) < torch.tensor([64, 8, 8, 8])[:, None]).long()
+    batch["labels"] = batch["input_ids"].masked_fill((batch["attention_mask"] == 0) | (torch.arange(64) < 4), -100)
+    flops = []
+    for unpad in 1, 0:
+        own = copy.deepcopy(model)
+        trainer = trainer_for(own, adamw(own), batch, {"micro-batch": 4, "unpad": unpad})
+        with torch.profiler.profile(with_flops=True) as profile:
+            trainer.step(batch)
+        flops.append(sum(event.flops for event in profile.events() if "mm" in event.name))
+    assert flops[0] < 88 / 256 * flops[1]
+
+
+def test_attention_may_stay_padded_as_on_a_gpu(monkeypatch):
+    from pir_opt.training import compiling
+
+    class Padded(compiling.Settings):
+        packs_attention = False
+
+    monkeypatch.setattr(compiling, "Settings", Padded)
+    draw = random.Random(0)
+    programs = assert_trains_on(MODELS["llama"](), [[drawn_batch(draw, 4, "left")] for _ in range(2)], {"micro-batch": 2})
+    assert all(program.unpadding for program in programs)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: seq2seq("t5", d_kv=8, d_ff=32, num_layers=1, num_heads=2),
+        lambda: seq2seq("bart", encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8),
+    ],
+    ids=["t5", "bart"],
+)
+def test_two_sequences_are_padded_apart(model, tmp_path):
+    draw, model = random.Random(1), model()
+
+    def pair():
+        return drawn_batch(draw, 2, "right") | {"labels": drawn_batch(draw, 2, "right")["labels"]}
+
+    steps = [[pair(), pair()] for _ in range(2)]
+    on_ranks(2, tmp_path, lambda _: assert_trains_on(model, steps, {"dp": 2, "micro-batch": 2}, shift=0))
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
+def test_a_classifier_of_sequences_is_padded(kind, tmp_path):
+    draw = random.Random(2)
+    model = bert("SequenceClassification", kind=kind, pad_token_id=0, use_cache=False)
+    model.config.problem_type = "single_label_classification"
+    labels = {"labels": torch.tensor([0, 1])}
+    steps = [[drawn_batch(draw, 2, "right") | labels for _ in range(2)] for _ in range(2)]
+    on_ranks(2, tmp_path, lambda _: assert_trains_on(model, steps, {"dp": 2, "micro-batch": 2}, shift=0))
+
+
+class Custom(torch.nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.model, self.loss = causal_model("llama", layers=1)[0], loss
+
+    def forward(self, input_ids, attention_mask):
+        logits = self.model(input_ids, attention_mask).logits
+        return {"loss": self.loss(logits, input_ids, attention_mask)}
+
+
+def log_probabilities(logits, ids):
+    return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+
+UNNOTICED = {
+    "masked": lambda x, ids, mask: -(log_probabilities(x, ids) * mask[:, 1:]).sum() / mask[:, 1:].sum(),
+    "pooled": lambda x, _, mask: ((x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).square().mean(),
+    "first": lambda x, *_: x[:, 0].square().mean(),
+}
+NOTICED = {
+    "mean": lambda x, *_: x.logsumexp(-1).square().mean(),
+    "last": lambda x, ids, _: log_probabilities(x, ids)[:, -3:].mean(),
+    "by the length": lambda x, ids, mask: (x[..., 0] * mask).sum() / ids.shape[1],
+    "mask before the shift": lambda x, ids, mask: (log_probabilities(x, ids) * mask[:, :-1]).sum(),
+    "softmax": lambda x, *_: x[..., 0].log_softmax(1)[:, 0].mean(),
+    "reversed": lambda x, _, mask: (x[..., 0] * mask.flip(1)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", UNNOTICED | NOTICED)
+def test_a_length_is_padded_only_if_the_program_shows_that_nothing_notices(name):
+    model, draw = Custom((UNNOTICED | NOTICED)[name]), random.Random(3)
+    batches = [drawn_batch(draw, 4, "right") for _ in range(2)]
+    batches = [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in batches]
+    plain = copy.deepcopy(model)
+    trainer, optimizer = trainer_for(model, adamw(model), batches[0], {"micro-batch": 4}), adamw(plain)
+    for batch in batches:
+        torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)
+    (size,) = trainer._programs.shaper(trains=True).regimes[0].sizes
+    assert bool(size.why_not) == (name in NOTICED)
+
+
+def test_a_threshold_in_the_models_code_is_kept_on_both_sides():
+    model = Custom(lambda x, ids, mask: UNNOTICED["masked"](x, ids, mask) * (2 if ids.shape[1] > 20 else 1))
+    plain, ids = copy.deepcopy(model), torch.arange(120).view(4, 30) % 37
+    batches = [{"input_ids": ids[:, :n], "attention_mask": (ids[:, :n] < 35).long()} for n in (9, 19, 21, 30, 20)]
+    trainer, optimizer = trainer_for(model, adamw(model), batches[0], {"micro-batch": 4}), adamw(plain)
+    for batch in batches:
+        torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)
+    assert len(trainer._programs._classes) == 2
+
+
+def test_ranks_whose_lengths_differ_are_refused_where_padding_would_show(tmp_path):
+    model, ids = Custom(NOTICED["mean"]), torch.ones(2, 9, dtype=torch.long)
+
+    def work(rank):
+        batch = dict.fromkeys(("input_ids", "attention_mask"), ids[:, rank:])
+        with pytest.raises(api.PirError, match="'input_ids' has other sizes on other ranks, and padding it would change mean"):
+            trainer_for(model, adamw(model), batch, {"dp": 2}).step(batch)
+
+    on_ranks(2, tmp_path, work)
+
+
+class Captioned(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.images = torch.nn.Embedding(9, 4), torch.nn.Linear(3, 4)
+
+    def forward(self, text, images):
+        is_image = (text["ids"] == 0)[..., None]
+        x = self.words(text["ids"]).masked_scatter(is_image, self.images(images[0]))
+        return {"loss": (x.cumsum(1) * text["weights"][..., None]).square().mean()}
+
+
+def test_a_batch_may_be_nested_and_have_any_number_of_images():
+    model = Captioned()
+    plain, trainer = copy.deepcopy(model), None
+    optimizer = adamw(plain)
+    for count in 3, 6:
+        ids = (torch.arange(20).view(4, 5) % 8 + 1).flatten().index_fill(0, torch.arange(count) * 3, 0).view(4, 5)
+        batch = {"text": {"ids": ids, "weights": torch.rand(4, 5)}, "images": [torch.randn(count, 3)]}
+        trainer = trainer or trainer_for(model, adamw(model), batch, {"micro-batch": 4})
+        torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)

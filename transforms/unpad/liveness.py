@@ -1,0 +1,259 @@
+"""Finds, backwards from the outputs, the positions at which each tensor is read.
+
+A position is live if a counted label or an output reads it, or a live query sees it. An op whose sharding rule lets both
+the rows and the positions pass treats all positions alike, and so can run on the live ones alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from ...analysis.sharding.strategies import Slot, space_of
+from ...analysis.slots import operand_slots, result_slots
+from ...analysis.training import batch_feeds, content_inputs
+from ...dialects import pd_op
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.rule import WHOLE
+from ...dialects.pd_op.attention import has_segments
+from ...dialects.pd_op.elementwise import Elementwise
+from ...dialects.pir import LinearCrossEntropyOp
+from ...dialects.pir.module import has_effect, inputs_of, is_random, is_variable, is_weight, layout_of
+from .positions import Atom, Axes, Picked, Positions, Shifted, Span, Unequal, attended, length_of, union
+
+
+class Need(NamedTuple):
+    axes: Axes
+    positions: Positions
+
+
+class Packed(NamedTuple):
+    """An op that runs on some positions alone, and where its operands and results have theirs, if they have any."""
+
+    positions: Positions
+    operands: list[Axes | None]
+    results: list[Axes | None]
+
+
+def _factors(slot: Slot, axes: Axes) -> tuple[str, str]:
+    dims = slot.dims or WHOLE * (max(axes) + 1)
+    return dims[axes.rows], dims[axes.positions]
+
+
+def _axes_in(slot: Slot, factors: tuple[str, str]) -> Axes | None:
+    if slot.dims and all(factor in slot.dims for factor in factors):
+        return Axes(*map(slot.dims.index, factors))
+    return None
+
+
+def is_broadcasting(op: Op) -> bool:
+    """Whether it can take a tensor with an entry for each token, in place of one for each row or each position."""
+    return isinstance(op.definition, Elementwise) or isinstance(op, pd_op.ExpandOp)
+
+
+class Liveness:
+    def __init__(self, ops: Sequence[Op], packs_attention: bool) -> None:
+        """The program is fused, and in normal form. Without `packs_attention`, attention gets its padded tensors."""
+        self.rows = layout_of(batch_feeds(ops)[0]).shape[0]
+        self.packs_attention = packs_attention
+        # What follows from the batch alone, and what depends on a weight.
+        self.given: set[SSAValue] = set()
+        self.learnt: set[SSAValue] = set()
+        for op in ops:
+            self._classify(op)
+        # None stands for all positions. A value that nothing reads has no entry.
+        self.needs: dict[SSAValue, Need | None] = {}
+        self.packed: dict[Op, Packed] = {}
+        self.order: dict[Atom, int] = {}
+        for op in reversed(ops):
+            if not op.definition.is_plumbing:
+                self._visit(op)
+        # In the order in which the program comes to them.
+        self.sets = list(dict.fromkeys(packed.positions for packed in reversed(self.packed.values())))
+
+    def _classify(self, op: Op) -> None:
+        if op.definition.is_plumbing:
+            return
+        inputs = content_inputs(op)
+        if is_weight(op) or not self.learnt.isdisjoint(inputs):
+            self.learnt.update(result_slots(op))
+        elif self.given.issuperset(inputs) and op.definition.is_known:
+            is_drawn = op.definition.may_be_random and is_random(op)
+            if not (is_variable(op) or is_drawn or op.regions or has_effect(op)):
+                self.given.update(result_slots(op))
+
+    def _noted(self, positions: Positions) -> Positions:
+        for atom in positions:
+            self.order.setdefault(atom, len(self.order))
+        return positions
+
+    def _only(self, atom: Atom) -> Positions:
+        return self._noted(Positions([atom]))
+
+    def _read(self, value: SSAValue, need: Need | None) -> None:
+        if value in self.needs:
+            old = self.needs[value]
+            if old is None or need is None or old.axes != need.axes:
+                need = None
+            else:
+                need = Need(need.axes, union(old.positions | need.positions))
+        self.needs[value] = need
+
+    def _visit(self, op: Op) -> None:
+        results = [value for value in result_slots(op) if value in self.needs]
+        if not (results or op.definition.publishes or has_effect(op)):
+            return
+        needs: dict[int, Need] = {}
+        is_plain = op.definition.is_known and not (op.regions or has_effect(op) or op.definition.declares)
+        if is_plain and results and results[0] in self.learnt:
+            needs = self._operands_needs(op, results)
+        for index, value in enumerate(operand_slots(op)):
+            self._read(value, needs.get(index))
+        for value in inputs_of(op)[len(op.operand_values) :]:
+            self._read(value, None)
+
+    def _operands_needs(self, op: Op, results: Sequence[SSAValue]) -> dict[int, Need]:
+        """By the operands' slots. The others are read whole."""
+        need = self.needs[results[0]]
+        if isinstance(op, LinearCrossEntropyOp | pd_op.CrossEntropyWithSoftmaxOp) and results == [op.loss]:
+            self._pack_loss(op)
+        elif isinstance(op, pd_op.FlashAttnOp):
+            if results == [op.out] and need is not None:
+                return self._attention(op, need)
+        elif need is not None and op.definition.strides == "regrouped":
+            self._pack_reshape(op, need)
+        elif need is not None:
+            self._pack_by_rule(op, results)
+        if op in self.packed:
+            positions, operands, _ = self.packed[op]
+            return {index: Need(axes, positions) for index, axes in enumerate(operands) if axes is not None}
+        return self._reads_a_part(op, need)
+
+    def _leading(self, value: SSAValue) -> Axes | None:
+        """Any two dimensions would give the same numbers. These are the ones that padding usually has."""
+        shape = spec_of(value).shape
+        if len(shape) < 2 or shape[0] != self.rows or shape[1] < 2:
+            return None
+        if self.rows == 1:
+            return Axes(1, 1)
+        return Axes(0, 1)
+
+    def _pack(self, op: Op, factors: tuple[str, str], positions: Positions) -> None:
+        space = space_of(op)
+        if WHOLE in factors or "v" in factors or not space.rule.exchanged.keys().isdisjoint(factors):
+            return
+        operands = [_axes_in(slot, factors) for slot in space.operands]
+        has_one = [
+            slot for slot, axes in zip(space.operands, operands) if not axes and set(factors) & set(slot.dims or "")
+        ]
+        takes_position_ids = isinstance(op, pd_op.FusedRotaryPositionEmbeddingOp) and not op.time_major
+        if has_one and not (is_broadcasting(op) or takes_position_ids):
+            return
+        self.packed[op] = Packed(positions, operands, [_axes_in(slot, factors) for slot in space.results])
+
+    def _pack_by_rule(self, op: Op, results: Sequence[SSAValue]) -> None:
+        slots = dict(zip(result_slots(op), space_of(op).results))
+        needs = [(slots[value], self.needs[value]) for value in results]
+        ways = {need and (_factors(slot, need.axes), length_of(need.positions)) for slot, need in needs}
+        if len(ways) == 1 and (way := ways.pop()):
+            self._pack(op, way[0], union(atom for _, need in needs if need for atom in need.positions))
+
+    def _pack_loss(self, op: Op) -> None:
+        c = call_of(op)
+        label = op.operand_values[op.definition.operand_index["label"]]
+        sizes = c.label.shape
+        if label not in self.given or c.label.is_float or c.label.size % self.rows or c.label.size == self.rows:
+            return
+        length = c.label.size // self.rows
+        axes = self._leading(label)
+        if sizes[0] == c.label.size:
+            axes = Axes(0, 0)
+        elif axes is None or sizes[1] != length:
+            return
+        slot = space_of(op).operands[op.definition.operand_index["label"]]
+        self._pack(op, _factors(slot, axes), self._only(Unequal(length, label, c.ignore_index)))
+
+    def _pack_reshape(self, op: Op, need: Need) -> None:
+        old = spec_of(op.operand_values[0]).shape
+        new = spec_of(op.results[0]).shape
+        length = length_of(need.positions)
+
+        def dim_with(size: int, stride: int) -> int | None:
+            return next(
+                (dim for dim in range(len(old)) if (old[dim], math.prod(old[dim + 1 :])) == (size, stride)), None
+            )
+
+        stride = math.prod(new[need.axes.positions + 1 :])
+        row_stride = math.prod(new[need.axes.rows + 1 :])
+        if need.axes.are_one:
+            row_stride = stride * length
+        rows = dim_with(self.rows, row_stride)
+        positions = dim_with(length, stride)
+        if self.rows == 1:
+            rows = positions
+        if None in (rows, positions) and row_stride == stride * length:
+            rows = positions = dim_with(self.rows * length, stride)
+        if rows is not None and positions is not None and not op.stops_gradient(0):
+            operands = [Axes(rows, positions), *[None] * (len(operand_slots(op)) - 1)]
+            self.packed[op] = Packed(need.positions, operands, [need.axes])
+
+    def _attention(self, op: pd_op.FlashAttnOp, need: Need) -> dict[int, Need]:
+        c = call_of(op)
+        if need.axes != self._leading(op.out):
+            return {}
+        needs = {0: need}
+        mask = op.operand("attn_mask")
+        is_by_key = mask is None or (
+            mask in self.given and not c.attn_mask.is_float and c.attn_mask.shape[1:] == (1, 1, c.k.shape[1])
+        )
+        # Under a finite `mask_value`, a query that sees no key attends to all.
+        if not is_by_key or c.mask_value is not None or c.in_blocks:
+            return needs
+        if c.q.shape[1] != c.k.shape[1] or c.query_offset:
+            if mask is not None and not has_segments(c) and c.attn_mask.shape[0] == self.rows:
+                needs[1] = needs[2] = Need(need.axes, self._only(Unequal(c.k.shape[1], mask, 0)))
+            return needs
+        own = Need(need.axes, self._noted(attended(need.positions, mask, c.causal)))
+        if self.packs_attention:
+            self.packed[op] = Packed(own.positions, [own.axes] * 3 + [None] * 2, [own.axes] + [None] * 3)
+        return dict.fromkeys(range(3), own)
+
+    def _reads_a_part(self, op: Op, need: Need | None) -> dict[int, Need]:
+        """For an op that keeps its padded tensors."""
+        slots = operand_slots(op)
+        axes = slots and self._leading(slots[0])
+        if isinstance(op, pd_op.MultiplyOp | pd_op.WhereOp):
+            return self._under_a_mask(op)
+        if not axes or (spec_of(slots[0]).ndim < 3 and need is None):
+            return {}
+        c = call_of(op)
+        length = spec_of(slots[0]).shape[1]
+        if isinstance(op, pd_op.SliceOp) and op.axes == (1,) and not op.decrease_axis:
+            start = range(length)[c.starts[0] :].start
+            if need is not None and need.axes == axes:
+                return {0: Need(axes, self._only(Shifted(length, need.positions, start)))}
+            return {0: Need(axes, self._only(Span(length, start, c.out.shape[1])))}
+        is_by_position = isinstance(op, pd_op.TakeAlongAxisOp) and op.axis == 1 and op.indices in self.given
+        if is_by_position and c.indices.size <= self.rows * length and c.indices.shape[0] == self.rows:
+            return {0: Need(axes, self._only(Picked(length, slots[1])))}
+        return {}
+
+    def _under_a_mask(self, op: Op) -> dict[int, Need]:
+        shape = spec_of(op.results[0]).shape
+        axes = self._leading(op.results[0])
+        pairs = [(0, 1), (1, 0)]
+        if isinstance(op, pd_op.WhereOp):
+            pairs = [(0, 1)]
+        for masking, masked in pairs:
+            mask = op.operand_values[masking]
+            if axes is None or mask not in self.given or spec_of(op.operand_values[masked]).shape != shape:
+                continue
+            while isinstance(maker := mask.owner, pd_op.ExpandOp):
+                mask = maker.x
+            if spec_of(mask).shape == (*shape[:2], *[1] * (len(shape) - 2)):
+                return {masked: Need(axes, self._only(Unequal(shape[1], mask, 0)))}
+        return {}
