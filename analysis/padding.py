@@ -7,7 +7,7 @@ elements hold, and requires that they reach no result: a sum may add only zeros 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,27 +83,57 @@ def _is_no_negative(value: SSAValue) -> bool:
         return call_of(op).value >= 0
     if isinstance(op, pd_op.MultiplyOp | pd_op.AddOp):
         return all(map(_is_no_negative, op.operand_values))
-    if isinstance(op, pd_op.WhereOp):
-        # As where an index is counted from the end only if it is negative.
-        return (
-            isinstance(test := maker_of(op.condition), pd_op.LessThanOp) and _is_no_negative(test.x) and test.x is op.y
-        )
-    return bool(op.definition.strides or isinstance(op, pd_op.CastOp | pd_op.SumOp)) and _is_no_negative(
-        op.operand_values[0]
-    )
+    if isinstance(op, pd_op.StackOp):
+        return all(map(_is_no_negative, operand_slots(op)))
+    if op.definition.strides or isinstance(op, pd_op.CastOp | pd_op.SumOp):
+        return _is_no_negative(op.operand_values[0])
+    return False
+
+
+def _is_compared(condition: SSAValue, kind: type[Any], index: SSAValue, number: float) -> bool:
+    test = maker_of(condition)
+    if not isinstance(test, kind) or test.x is not index:
+        return False
+    return isinstance(other := maker_of(test.y), pd_op.FullOp) and call_of(other).value == number
+
+
+def _plain_index(index: SSAValue, length: int) -> SSAValue:
+    """The index before it was counted from the end if negative, and checked against the length."""
+    op = maker_of(index)
+    if op.definition.strides:
+        return _plain_index(op.operand_values[0], length)
+    if not isinstance(op, pd_op.WhereOp):
+        return index
+    if _is_compared(op.condition, pd_op.LessThanOp, op.y, 0):
+        return _plain_index(op.y, length)
+    both = maker_of(op.condition)
+    if isinstance(both, pd_op.LogicalAndOp) and _is_compared(both.x, pd_op.GreaterThanOp, op.x, -1):
+        if _is_compared(both.y, pd_op.LessThanOp, op.x, length):
+            return _plain_index(op.x, length)
+    return index
 
 
 class PaddingFlow:
-    def __init__(self, ops: Sequence[Op], longer: Sequence[Op], fills: Mapping[str, float | None]) -> None:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        longer: Sequence[Op],
+        fills: Mapping[str, float | None],
+        is_causal: Callable[[SSAValue, int], bool],
+    ) -> None:
         """Both are in normal form, and `longer` is for a size that is greater by one. It raises `Inexact`.
 
-        `fills` has what is added to each input that has the size, or None if that may be anything.
+        `fills` has what is added to each input that has the size, or None if that may be anything. `is_causal` says
+        whether a mask for so many positions is constant, and hides all later ones.
         """
         self.fills = fills
         self.padded: dict[SSAValue, list[Padded]] = {}
         self.twin: dict[SSAValue, SSAValue] = {}
         # The constants whose very values depend on the size.
         self.sized: set[SSAValue] = set()
+        # The integers that are worked out from those. Only a look-up that does not need them may read them.
+        self.of_sizes: set[SSAValue] = set()
+        self.is_causal = is_causal
         for op, other in zip(ops, longer):
             if op.name != other.name or len(result_slots(op)) != len(result_slots(other)):
                 raise Inexact(op)
@@ -138,13 +168,20 @@ class PaddingFlow:
         elif set(differing) - {"shape"} and not isinstance(op, pd_op.FlashAttnOp):
             raise Inexact(op)
         if op.regions or not op.definition.is_known:
-            if any(value in self.padded or value in self.sized for value in content_inputs(op)):
+            if any(value in self.padded or value in self.sized | self.of_sizes for value in content_inputs(op)):
                 raise Inexact(op)
             return
 
         operands = [(value, slot) for value, slot in zip(operand_slots(op), space_of(op).operands) if slot.spec]
-        if any(value in self.sized and slot.port.name not in _SIZES for value, slot in operands):
-            raise Inexact(op)
+        reads_a_size = any(
+            value in self.of_sizes or (value in self.sized and slot.port.name not in _SIZES) for value, slot in operands
+        )
+        if reads_a_size and not self._looks_up_a_real_place(op):
+            is_arithmetic = isinstance(op.definition, Elementwise) or op.definition.strides
+            if not is_arithmetic or op.definition.inplace or spec_of(op.results[0]).is_float:
+                raise Inexact(op)
+            self.of_sizes.update(result_slots(op))
+            return
         operands = [(value, slot) for value, slot in operands if not slot.port.shape_only and not slot.port.is_setting]
         if op.definition.publishes:
             return
@@ -158,6 +195,13 @@ class PaddingFlow:
             self._follow_rule(op, operands)
         for value in result_slots(op):
             self._note_new_sizes(op, value)
+
+    def _looks_up_a_real_place(self, op: Op) -> bool:
+        """An index that is not counted from the end names the same place, however long the tensor is."""
+        if not isinstance(op, pd_op.TakeAlongAxisOp) or op.arr in self.of_sizes or self._growing(op.indices):
+            return False
+        index = _plain_index(op.indices, spec_of(op.arr).shape[op.axis])
+        return index not in self.of_sizes and index not in self.sized and _is_no_negative(index)
 
     def _note_new_sizes(self, op: Op, value: SSAValue) -> None:
         """An input has them, and so has what is made to its size, such as an `arange` or the start of a table."""
@@ -203,6 +247,17 @@ class PaddingFlow:
     def _along(self, value: SSAValue | None, dim: int) -> Padded | None:
         return next((padded for padded in self.padded.get(value, ()) if padded.dim == dim), None)  # pyright: ignore
 
+    def _hides_later_keys(self, mask: SSAValue | None, length: int) -> bool:
+        """For a mask that also holds a bias, and so has not become an attribute."""
+        if mask is None:
+            return False
+        op = maker_of(mask)
+        if isinstance(op, pd_op.AddOp):
+            return any(self._hides_later_keys(part, length) for part in op.operand_values)
+        if isinstance(op, pd_op.WhereOp) and (self._number(op.y) or 0) <= _HIDING:
+            return self.is_causal(op.condition, length)
+        return self.is_causal(mask, length)
+
     def _attend(self, op: pd_op.FlashAttnOp) -> None:
         c = call_of(op)
         if keys := self._along(op.k, 1):
@@ -212,8 +267,11 @@ class PaddingFlow:
                 is_masked = hiding.holds <= _HIDING or (c.attn_mask.dtype == "bool" and not hiding.holds)
             is_in_order = keys.length == c.k.shape[1]
             is_aligned = self._along(op.q, 1) is not None and c.q.shape[1] == c.k.shape[1] and not c.query_offset
-            has_band = c.causal or max(c.window_size_left, c.window_size_right) >= 0
-            if (has_band and not (is_in_order and is_aligned)) or not (is_masked or c.causal):
+            is_causal = c.causal
+            if not (is_causal or is_masked) and is_aligned:
+                is_causal = self._hides_later_keys(op.operand("attn_mask"), keys.length)
+            has_band = is_causal or max(c.window_size_left, c.window_size_right) >= 0
+            if (has_band and not (is_in_order and is_aligned)) or not (is_masked or is_causal):
                 raise Inexact(op)
         if any(padded.dim > 1 for value in (op.q, op.k, op.v) for padded in self.padded.get(value, ())):
             raise Inexact(op)
@@ -336,7 +394,11 @@ class PaddingFlow:
             self._keep(op, padded, length=c.out.shape[padded.dim])
         elif isinstance(op, pd_op.ArgmaxOp) and padded.holds == 0 and _is_no_negative(value):
             return
-        elif isinstance(op, pd_op.TakeAlongAxisOp) and value is op.arr and _is_no_negative(op.indices):
+        elif (
+            isinstance(op, pd_op.TakeAlongAxisOp)
+            and value is op.arr
+            and _is_no_negative(_plain_index(op.indices, padded.length))
+        ):
             # A real index names a real place.
             return
         else:

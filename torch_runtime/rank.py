@@ -14,7 +14,7 @@ from torch import Tensor
 from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
-from .sizes import Sizes
+from .sizes import Sizes, marking
 from .world import World
 
 _REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
@@ -95,17 +95,23 @@ class Rank:
                     own[name] = Communicator(handle, processes, ring.index(self.number), self.device, name)
         return own
 
-    def compiled(self, function: Any, dynamic: bool = False, always: bool = False) -> Any:
+    def compiled(
+        self, function: Any, dynamic: bool = False, always: bool = False, varying: Sequence[tuple[int, int]] = ()
+    ) -> Any:
         if not (self.compile or always):
             return function
         if function not in self._compiled:
             backend = "inductor"
             if isinstance(self.compile, str):
                 backend = self.compile
-            # What has not been marked then becomes dynamic once it has changed.
-            is_dynamic = dynamic or (None if self.sizes.values else False)
+            is_dynamic = dynamic
+            if varying:
+                # An offset that follows from a size then becomes dynamic once it has changed.
+                is_dynamic = None
             self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=is_dynamic, backend=backend)
-        return self.sizes.marking(self._compiled[function])
+        if varying:
+            return marking(self._compiled[function], varying)
+        return self._compiled[function]
 
     def note_powers(self) -> None:
         """Sets `counts_steps`. It waits for the device."""

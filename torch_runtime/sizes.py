@@ -3,7 +3,7 @@
 # pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,16 +31,13 @@ class Sizes:
             self._tensors[size] = torch.empty(self.of(size), 0)
         return self._tensors[size]
 
-    def marking(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """The compiler is told which dimensions will change, so that it compiles once."""
-        if not self.values:
-            return compiled
 
-        def call(*operands: Any) -> Any:
-            for x in filter(torch.is_tensor, operands):
-                for dim, size in enumerate(x.shape):
-                    if size > 1 and any(size % value == 0 and size <= 64 * value for value in self.values.values()):
-                        torch._dynamo.maybe_mark_dynamic(x, dim)
-            return compiled(*operands)
+def marking(compiled: Callable[..., Any], varying: Sequence[tuple[int, int]]) -> Callable[..., Any]:
+    """Tells the compiler which dimensions of which operands will change, so that it compiles once."""
 
-        return call
+    def call(*operands: Any) -> Any:
+        for index, dim in varying:
+            torch._dynamo.maybe_mark_dynamic(operands[index], dim)
+        return compiled(*operands)
+
+    return call

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from ..analysis.padding import Inexact, PaddingFlow, fill_for
 from ..core.diagnostics import PirError
@@ -168,8 +169,14 @@ def analyzed(dims: Sequence[Dim], ops: Sequence[Op], longer: Sequence[Op]) -> Si
     if dims[0][1] == 0:
         # A row of zeros might give a NaN, which no ignored label hides from the gradient.
         fills = {key: fill if fill and fill < 0 else None for key, fill in fills.items()}
+    constants = Constants(ops)
+
+    def is_causal(mask: SSAValue, length: int) -> bool:
+        band = constants.band(mask, length, length)
+        return band is not None and bool(band["causal"])
+
     try:
-        flow = PaddingFlow(ops, longer, fills)
+        flow = PaddingFlow(ops, longer, fills, is_causal)
     except Inexact as noticed:
         layer = noticed.op.attr("struct_name", "").strip("/").replace("/", ".")
         return Size(tuple(dims), fills, f"{noticed.op.definition.short_name} in {layer or 'the model'}")

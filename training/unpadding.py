@@ -91,14 +91,19 @@ class LivePositions:
                 x = tensors[name_of(op)]
                 results = [as_array(x[rows] if x.ndim else x).astype(numpy_dtype(spec_of(op.results[0]).dtype))]
             elif op.definition.publishes:
-                masks.append(operands[0])
+                mask = operands[0]
+                size = rows.stop - rows.start
+                if len(mask) > size:
+                    # It does not depend on the batch, so it has all ranks' rows.
+                    mask = mask[self.data_rank * size :][:size]
+                masks.append(mask)
                 results = []
             elif op.definition.packs:
                 results = [operands]
             elif op.definition.is_plumbing:
                 results = next(iter(operands), [None])
             else:
-                results = self.kernels[op](operands, self.world.rank)
+                results = self.kernels[op](operands, self.data_rank)
             values.update(zip(op.results, results))
         return masks
 

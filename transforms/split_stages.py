@@ -69,6 +69,8 @@ def _places_by_layers(ops: Sequence[Op], runs: Sequence[int]) -> dict[Op, int]:
     end, place, places = max(i for i, layer in enumerate(layers) if layer), 0, dict[Op, int]()
     for index, (op, layer) in enumerate(zip(spine, layers)):
         place = places[op] = len(runs) - 1 if index > end else max(place, homes[order[layer]] if layer else 0)
+    # Nothing may come before the first layer, but a pipeline has to begin on its first stage.
+    places[spine[0]] = 0
     return _with_others(ops, places, len(runs))
 
 

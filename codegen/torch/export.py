@@ -104,7 +104,7 @@ class _ModuleWriter:
     def __init__(self, module: ModuleOp, primes: Sequence[int]) -> None:
         self.primes = primes
         self.tables = Tables(programs_of(module))
-        self.functions = JobFunctions()
+        self.functions = JobFunctions(primes)
         self.outers = Outers()
         self.random_ids = random_ids(module)
         self.layer_named = layer_names(list(all_ops(module)))

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...analysis.execution.views import is_elementwise, is_view
+from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp
 from ...dialects.pir.module import specs_in
@@ -70,7 +71,9 @@ def _runs(statements: Sequence[Statement]) -> Iterator[list[Statement]]:
 
 
 class Regions:
-    def __init__(self) -> None:
+    def __init__(self, primes: Sequence[int]) -> None:
+        """Each of the `primes` stands for a size that is known only when a micro-batch runs."""
+        self.primes = primes
         self.functions: list[Function] = []
         self._function_names = Names("region")
         self._name_of_form: dict[object, str] = {}
@@ -88,6 +91,16 @@ class Regions:
             results = [tensor for tensor in made if tensor in shared or last_reader.get(tensor, run[0]) not in inside]
             statements.append(self._call(run, part.stem, results))
         return part._replace(statements=statements)
+
+    def _varying(self, parameters: Sequence[Tensor | Outer]) -> Iterator[tuple[int, int]]:
+        """The dimensions that have such a size, each after the index of its parameter."""
+        for index, parameter in enumerate(parameters):
+            if isinstance(parameter, Outer) and parameter.stem == "size":
+                yield index, 0
+            elif isinstance(parameter.kind, Spec):
+                for dim, size in enumerate(parameter.kind.shape):
+                    if size and any(size % prime == 0 for prime in self.primes):
+                        yield index, dim
 
     def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Tensor]) -> Statement:
         mentions = [leaves(statement.nodes, (Tensor, Outer)) for statement in statements]
@@ -111,5 +124,8 @@ class Regions:
             name = self._name_of_form[form] = self._function_names.new(stem)
             self.functions.append(replaced(function, (Tensor, Outer), Names().of)._replace(name=name))
         arguments = Code((BREAK, listed(parameters)))
-        call = code("rank.compiled({name})({arguments})", name=text(self._name_of_form[form]), arguments=arguments)
+        wanted = text(self._name_of_form[form])
+        if varying := tuple(self._varying(parameters)):
+            wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
+        call = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
         return Statement.assigning(statements[0].op, results, call, unpacks=False, is_pure=False)

@@ -221,7 +221,8 @@ class RoughEstimator:
         bubble = (sum(busy) - max(busy)) / layout.vpp
         if layout.splits_backward:
             bubble *= _BUBBLE_LEFT
-        pipelined = micro_batches * max(busy) + bubble + 2 * layout.pp * hop
+        # However the chunks interleave, a micro-batch goes through them one after the other.
+        pipelined = max(micro_batches * max(busy) + bubble, sum(busy)) + 2 * layout.pp * hop
         update = max(stage_layers) * layer.update + (embedding.update + head.update) / min(layout.pp, 2)
         return max(pipelined, sum(busy)) + update
 

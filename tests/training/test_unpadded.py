@@ -133,7 +133,9 @@ def test_attention_may_stay_padded_as_on_a_gpu(monkeypatch):
 
     monkeypatch.setattr(compiling, "Settings", Padded)
     draw = random.Random(0)
-    programs = assert_trains_on(MODELS["llama"](), [[drawn_batch(draw, 4, "left")] for _ in range(2)], {"micro-batch": 2})
+    programs = assert_trains_on(
+        MODELS["llama"](), [[drawn_batch(draw, 4, "left")] for _ in range(2)], {"micro-batch": 2}
+    )
     assert all(program.unpadding for program in programs)
 
 
@@ -222,7 +224,9 @@ def test_ranks_whose_lengths_differ_are_refused_where_padding_would_show(tmp_pat
 
     def work(rank):
         batch = dict.fromkeys(("input_ids", "attention_mask"), ids[:, rank:])
-        with pytest.raises(api.PirError, match="'input_ids' has other sizes on other ranks, and padding it would change mean"):
+        with pytest.raises(
+            api.PirError, match="'input_ids' has other sizes on other ranks, and padding it would change mean"
+        ):
             trainer_for(model, adamw(model), batch, {"dp": 2}).step(batch)
 
     on_ranks(2, tmp_path, work)

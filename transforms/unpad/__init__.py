@@ -12,9 +12,9 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op
+from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.terms import Term
-from ...dialects.pir.module import clone_module, meshes_in, new_module, set_body, specs_in, without_dead_ops
+from ...dialects.pir.module import clone_module, meshes_in, new_module, set_body, without_dead_ops
 from ..cse import merge_equal_ops
 from ..editing.normal_form import normalize
 from ..framework.base import Pass, option
@@ -59,6 +59,15 @@ class LiveSets:
     is_complete: bool
 
 
+def _works_on_padding(op: Op, liveness: Liveness, tokens: int) -> bool:
+    if not op.definition.is_product or op in liveness.packed or op.results[0] not in liveness.learnt:
+        return False
+    spec = spec_of(op.results[0])
+    # One row of position embeddings serves all rows, and costs little.
+    is_shared = op.definition.looks_up and spec.shape[0] == 1
+    return spec.size >= tokens and not is_shared
+
+
 def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
     ops = _prepared(clone_module(fused).body.block)
     liveness = Liveness(ops, packs_attention)
@@ -70,13 +79,7 @@ def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
     for number, positions in enumerate(liveness.sets):
         b.raw("pir.shadow_output", [masks.of(positions).value], [], {"output_name": str(number)})
     tokens = min((masks.of(positions).spec.size for positions in liveness.sets), default=0)
-    padded = [op for op in ops if op.definition.is_product and op not in liveness.packed]
-    is_complete = not any(
-        spec and spec.size >= tokens
-        for op in padded
-        for spec in specs_in(op.results[:1])
-        if op.results[0] in liveness.learnt
-    )
+    is_complete = not any(_works_on_padding(op, liveness, tokens) for op in ops)
     given = [op for op in ops if op.definition.is_plumbing or liveness.given.issuperset(result_slots(op) or [None])]
     module = new_module([*given, *b.ops])
     needed = set(b.ops)

@@ -168,8 +168,11 @@ class Packer:
                 operands.append(self._broadcast_operand(value, spec_of(op.results[0]), result_axes, packed.positions))
             else:
                 operands.append(self.padded(value))
-        if isinstance(op, pd_op.FusedRotaryPositionEmbeddingOp) and self.rows > 1 and not op.operand("position_ids"):
-            operands[op.definition.operand_index["position_ids"]] = self.position_ids(packed.positions).value
+        if isinstance(op, pd_op.FusedRotaryPositionEmbeddingOp) and not op.operand("position_ids"):
+            ports = op.definition.operand_index
+            # A table that all rows share stays whole, and each token looks its position up.
+            if packed.operands[ports["sin"]] is None:
+                operands[ports["position_ids"]] = self.position_ids(packed.positions).value
         return operands
 
     def _segments(self, op: pd_op.FlashAttnOp, positions: Positions) -> Term:
