@@ -56,7 +56,7 @@ def parallelize(
     if dtype is None:
         dtype = torch.bfloat16
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise UsageError(f"dtype is torch.bfloat16, torch.float16 or torch.float32, not {dtype}")
+        raise UsageError(f"dtype is torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
     if not isinstance(global_batch, int) or global_batch < 1 or (clip is not None and not clip > 0):
         raise UsageError("global_batch should be a positive integer, and clip a positive number or None")
     if longest is not None and (not isinstance(longest, int) or longest < 1):

@@ -23,7 +23,7 @@ from .collectives import scope
 from .graphs import CapturedStep, Feeding, Outputs
 from .manifest import Manifest, Variable, listed
 from .rank import Rank
-from .resuming import find_sources, repacked, unused_tensors
+from .resuming import Saved, find_sources, other_name, unused_tensors, without
 from .sizes import Sizes
 from .weights import Lookup, opened_safetensors
 
@@ -36,7 +36,7 @@ _NONE: Tensors = {}
 
 
 def _named_apart(others: Tensors) -> dict[str, Tensor]:
-    return {f"@other/{name}": tensor for name, tensor in others.items()}
+    return {other_name(name): tensor for name, tensor in others.items()}
 
 
 def program_in(path: Path) -> type[BaseProgram]:
@@ -427,28 +427,40 @@ class BaseProgram:
         if self._checkpoints is not None:
             self._checkpoints.raise_if_failed()
 
-    def resume(self, folder: FilePath, trust: bool = False, others: Tensors = _NONE) -> bool:
+    def resume(self, folder: FilePath, trust: bool = False) -> bool:
         """Loads a checkpoint, or the last one of a folder, whatever its layout. Returns whether there was one.
 
         Without `trust`, its `extra` may hold only what `torch.load` takes by default.
         """
-        checkpoints = self.checkpoints
-        path = checkpoints.latest(Path(folder))
-        if path is None:
+        saved = self.last_saved(folder)
+        if saved is None:
             return False
-        contents = checkpoints.contents(path)
-        shapes = {name: tuple(entry.size) for name, entry in contents.tensors.items()}
+        extra = self.checkpoints.extra(saved.path, trust)
+        self.restore(saved)
+        self.extra = extra
+        return True
+
+    def last_saved(self, folder: FilePath) -> Saved | None:
+        path = self.checkpoints.latest(Path(folder))
+        if path is None:
+            return None
+        return Saved(self.checkpoints, path)
+
+    def restore(self, saved: Saved, others: Tensors = _NONE, left_out: Collection[str] = ()) -> None:
+        """The variables that are `left_out` need not be in both the checkpoint and the program, and are not loaded."""
+        checkpoints = self.checkpoints
+        path = saved.path
+        contents = saved.contents
         # The rate is this program's, where it has one, and so are the constants.
-        names = self.plan.names("weight", "buffer", "state")
+        names = without(self.plan.names("weight", "buffer", "state"), left_out)
         names += [name for name in self.plan.names("rate", "constant") if name in self.unset]
-        sources = find_sources(self.plan, names, shapes)
+        sources = find_sources(self.plan, names, saved)
         faults = sources.faults
         if self.plan.names("rate"):
-            unused = unused_tensors(sources, contents.about.get("trained", ()))
+            unused = unused_tensors(sources, without(contents.about.get("trained", ()), left_out))
             faults += [f"the program lacks its '{name}'" for name in unused]
         if faults:
             raise ValueError(f"{path} is of another model, optimizer or precision: {listed(faults)}")
-        self.extra = checkpoints.extra(path, trust)
 
         self.accumulated = 0
         state = {name: tensor for name, tensor in self.state_dict().items() if name in names or name.startswith("@")}
@@ -461,12 +473,10 @@ class BaseProgram:
         for taken in rounds:
             checkpoints.load(path, {source: state[name] for source, name in taken.items() if name in state})
         self.load_state_dict(state)
-        if found := {name: tensor for name, tensor in _named_apart(others).items() if name in shapes}:
+        if found := {name: tensor for name, tensor in _named_apart(others).items() if name in saved.shapes}:
             checkpoints.load(path, found)
         for name, parts in sources.repacked.items():
-            tensors = {part: torch.empty(shapes[part], dtype=contents.tensors[part].properties.dtype) for part in parts}
-            checkpoints.load(path, tensors)
-            self.write(name, repacked(name, self.plan.variables[name].layout.shape, list(tensors.values())))
+            self.write(name, saved.whole(name, self.plan.variables[name].layout.shape, parts))
 
         checkpoints.go_on_from(path, contents)
         draws = contents.about.get("draws", self.done)
@@ -475,4 +485,3 @@ class BaseProgram:
             self.rows = contents.about["rows"]
             self.done = -(-self.rows // self.rows_in_micro_batch)
         self.skipped_draws = draws - self.done
-        return True

@@ -100,6 +100,8 @@ class Rank:
     ) -> Any:
         if not (self.compile or always):
             return function
+        if not self.sizes.values:
+            varying = ()
         if function not in self._compiled:
             backend = "inductor"
             if isinstance(self.compile, str):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .manifest import Manifest, Origin
+
+if TYPE_CHECKING:
+    from .checkpoints import Checkpoints
 
 # In the name of a part of a packed weight, or of that part's state: where the part begins.
 _START = re.compile(r":(\d+)(?=\w*$)")
@@ -44,11 +48,47 @@ def _preferred_names(plan: Manifest, name: str) -> list[str]:
     return [name]
 
 
-def find_sources(plan: Manifest, names: Collection[str], shapes: Mapping[str, tuple[int, ...]]) -> Sources:
-    """`shapes` are those of the checkpoint's tensors."""
-    parts: dict[str, list[str]] = {}
-    for saved in sorted(shapes, key=lambda saved: _start(saved) or 0):
-        parts.setdefault(_packed_name(saved), []).append(saved)
+def other_name(name: str) -> str:
+    """In a checkpoint, for a tensor that is no variable."""
+    return f"@other/{name}"
+
+
+def without(names: Iterable[str], left_out: Collection[str]) -> list[str]:
+    """The parts of a packed tensor go with it."""
+    return [name for name in names if _packed_name(name) not in left_out]
+
+
+class Saved:
+    """The tensors of one checkpoint."""
+
+    def __init__(self, checkpoints: Checkpoints, path: Path) -> None:
+        self.checkpoints = checkpoints
+        self.path = path
+        self.contents = checkpoints.contents(path)
+        self.shapes = {name: tuple(entry.size) for name, entry in self.contents.tensors.items()}
+        # For each packed tensor its parts in their order, and for any other itself.
+        self.parts: dict[str, list[str]] = {}
+        for name in sorted(self.shapes, key=lambda name: _start(name) or 0):
+            self.parts.setdefault(_packed_name(name), []).append(name)
+
+    def whole(self, name: str, shape: Sequence[int], parts: Sequence[str] = ()) -> Tensor | None:
+        """A tensor's value, from all parts of the packed tensor that it is, or is a part of. All ranks call this."""
+        entries = self.contents.tensors
+        parts = parts or self.parts.get(name, ())
+        tensors = {part: torch.empty(self.shapes[part], dtype=entries[part].properties.dtype) for part in parts}
+        if not tensors:
+            return None
+        self.checkpoints.load(self.path, tensors)
+        whole, *others = tensors.values()
+        if others:
+            dim = next(dim for dim, size in enumerate(shape) if size != whole.shape[dim])
+            whole = torch.cat([whole, *others], dim)
+        return Origin(name, tuple(whole.shape), _start(name)).part_of(whole, tuple(shape))
+
+
+def find_sources(plan: Manifest, names: Collection[str], saved: Saved) -> Sources:
+    shapes = saved.shapes
+    parts = saved.parts
     elements: dict[str, int] = {}
     for name in names:
         packed = _packed_name(name)
@@ -85,12 +125,3 @@ def unused_tensors(sources: Sources, trained: Collection[str]) -> list[str]:
 
     used = {stem(name) for name in (*sources.alike, *sources.repacked)}
     return [name for name in trained if stem(name) not in used]
-
-
-def repacked(name: str, shape: tuple[int, ...], parts: list[Tensor]) -> Tensor:
-    """The variable's value, from all parts of the packed tensor that it is, or is a part of."""
-    whole = parts[0]
-    if len(parts) > 1:
-        dim = next(dim for dim, size in enumerate(shape) if size != whole.shape[dim])
-        whole = torch.cat(parts, dim)
-    return Origin(name, tuple(whole.shape), _start(name)).part_of(whole, shape)

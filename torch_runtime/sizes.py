@@ -37,7 +37,8 @@ def marking(compiled: Callable[..., Any], varying: Sequence[tuple[int, int]]) ->
 
     def call(*operands: Any) -> Any:
         for index, dim in varying:
-            torch._dynamo.maybe_mark_dynamic(operands[index], dim)
+            if operands[index] is not None:
+                torch._dynamo.maybe_mark_dynamic(operands[index], dim)
         return compiled(*operands)
 
     return call

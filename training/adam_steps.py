@@ -13,7 +13,7 @@ from ..torch_runtime.program import BaseProgram
 from ..transforms.optimizer.update import state_name
 from .optimizers import Optimizers
 
-_SLOTS = ("beta1_pow_acc", "beta2_pow_acc")
+POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 
 
 class AdamSteps:
@@ -26,7 +26,7 @@ class AdamSteps:
         # The program's names for the parts of each weight.
         self.parts: dict[str, list[str]] = {}
         for name in program.plan.names("weight"):
-            if state_name(name, _SLOTS[0]) in program.plan.variables:
+            if state_name(name, POWERS[0]) in program.plan.variables:
                 self.parts.setdefault(program.plan.origin(name).name, []).append(name)
         self.numbers = [optimizers.number_of(weights[name]) for name in self.parts]
         states = [optimizers.state_of(weights[name]) for name in self.parts]
@@ -58,7 +58,7 @@ class AdamSteps:
         powers: dict[float, tuple[Tensor, ...]] = {}
         for index, (parts, number) in enumerate(zip(self.parts.values(), self.numbers)):
             group = self.optimizers.settings[number]
-            for slot, beta in zip(_SLOTS, (group.beta1, group.beta2)):
+            for slot, beta in zip(POWERS, (group.beta1, group.beta2)):
                 if beta not in powers:
                     powers[beta] = (beta**exponents).split(1)
                 keys = [key for part in parts if (key := self.program.own_key(state_name(part, slot))) in state]
@@ -75,7 +75,7 @@ class AdamSteps:
         return dict(zip(self.parts, self.counts.tolist()))
 
     def _from_powers(self, name: str, number: int) -> float:
-        power = self.program.whole(state_name(self.parts[name][0], _SLOTS[1])).item()
+        power = self.program.whole(state_name(self.parts[name][0], POWERS[1])).item()
         beta = self.optimizers.settings[number].beta2
         if 1e-30 < power < 1 and 0 < beta < 1:
             return round(math.log(power, beta)) - 1

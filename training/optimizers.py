@@ -147,7 +147,10 @@ class Optimizers:
         owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
         for number, options in enumerate(self._options()):
             for weight in options["params"]:
-                require(id(weight) in names, "the optimizer holds a weight that the model lacks")
+                if id(weight) not in names:
+                    hint = "put a new parameter into the optimizer too, or assign to the old one's .data"
+                    message = f"the optimizer holds a weight that the model lacks, of the shape {list(weight.shape)}"
+                    raise PirError(message, hint=hint)
                 require(id(weight) not in self._owners, "two groups of the optimizers hold the same weight")
                 self._owners[id(weight)] = (owners[number], number)
                 if weight.requires_grad:
@@ -162,6 +165,15 @@ class Optimizers:
 
     def state_of(self, weight: torch.Tensor) -> dict[str, Any]:
         return self._owners[id(weight)][0].state[weight]
+
+    def kept_for(self, weight: torch.Tensor) -> Mapping[str, Any]:
+        """Its state, without making an entry for one that has none."""
+        return self._owners[id(weight)][0].state.get(weight, {})
+
+    def keep_for(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
+        if state or self.kept_for(weight):
+            self.state_of(weight).clear()
+            self.state_of(weight).update(state)
 
     def number_of(self, weight: torch.Tensor) -> int:
         """That of its group."""

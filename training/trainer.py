@@ -28,6 +28,7 @@ from .optimizers import Optimizers
 from .outputs import of_a_step, of_an_evaluation
 from .pretrained import save_pretrained
 from .programs import Programs
+from .resting import RestingState
 from .shaping import Shaped
 
 FilePath = str | PathLike[str]
@@ -223,13 +224,15 @@ class Trainer:
         Without `wait`, it returns before the files are written. The checkpoint is whole or absent either way.
         """
         with self._live.synchronized():
+            resting = RestingState(self._live.binding)
             saved = {
                 "groups": self._optimizers.scheduled(),
                 "extra": extra,
                 "evaluations": self._evaluations,
                 "adam_steps": self._live.adam_steps.by_name(),
+                "state": resting.about(),
             }
-            self._live.program.save(folder, keep, saved, wait, self._live.unbound_state())
+            self._live.program.save(folder, keep, saved, wait, self._live.unbound_state() | resting.tensors())
 
     def wait(self) -> None:
         """Until the last checkpoint is written."""
@@ -242,14 +245,20 @@ class Trainer:
         """
         with self._live.synchronized():
             program = self._live.program
-            if not program.resume(folder, trust, self._live.unbound_state()):
+            checkpoint = program.last_saved(folder)
+            if checkpoint is None:
                 return None
-            # An exported program's checkpoint has only the variables.
-            saved: Any = {}
-            if isinstance(program.extra, dict) and "groups" in program.extra:
-                saved = program.extra
+            saved = program.checkpoints.extra(checkpoint.path, trust)
+            if not (isinstance(saved, dict) and "groups" in saved):
+                # An exported program's checkpoint has only the variables.
+                saved = {}
+            resting = RestingState(self._live.binding)
+            about = saved.get("state", {})
+            program.restore(checkpoint, self._live.unbound_state(), resting.unmatched(about))
+            if saved:
                 self._optimizers.restore(saved["groups"])
             self._live.adam_steps.resume(saved.get("adam_steps", {}))
+            resting.restore(checkpoint, about, saved.get("adam_steps", {}))
             self._evaluations = saved.get("evaluations", 0)
             self.steps = program.updates
             return saved.get("extra")

@@ -75,10 +75,12 @@ def in_chunks(
         for dtype, like, own in zip(dtypes, (inputs, weight, bias), (x.dtype, parts.dtype, parts.dtype))
     )
     parts[0].fill_(-math.inf)
+    # In an unpadded step, the rows of a chunk change from batch to batch.
+    softmax = compiled(softmax_of_chunk, varying=[(operand, 0) for operand in (0, 2, 3, 4)])
     for start in () if is_empty else range(0, len(labels), chunk):
         rows = slice(start, start + chunk)
         given = (None if column is None else column.reshape(-1, 1)[rows] for column in (log_sum, factors))
-        *found, error = compiled(softmax_of_chunk)(linear(inputs[rows], by_class.T), bias, labels[rows], *given, head)
+        *found, error = softmax(linear(inputs[rows], by_class.T), bias, labels[rows], *given, head)
         parts[:, rows] = torch.stack(found)
         if dtypes[0]:
             x_grad[rows] = linear(error, by_class)

@@ -25,7 +25,7 @@ def suits_onednn(x: Tensor, y: Tensor) -> bool:
     return torch.compiler.is_compiling() or x.numel() * y.shape[1] >= 1 << 20
 
 
-@opaque(lambda x, y: x.new_empty(len(x), y.shape[1]))
+@opaque(lambda x, y: x.new_empty(x.shape[0], y.shape[1]))
 def onednn_matmul(x: Tensor, y: Tensor) -> Tensor:
     # It is quick for a dense matrix either way round, but not for a slice of one.
     y = y if y.T.is_contiguous() else y.contiguous()

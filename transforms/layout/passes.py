@@ -76,7 +76,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     to_step: list[Pass] = []
     to_ranks: list[Pass] = []
 
-    # 1. Fuse, while the program is still as the model wrote it.
+    # 1. Rewrite the forward program, while no reshard stands between the ops of a pattern. Unpadding needs attention
+    # and the loss fused, since they tell it which positions are read.
     if layout.tp > 1 and recipe.packed is not None and recipe.plan_file is None:
         to_step.append(UnpackWeights(keep=",".join(recipe.packed)))
     to_step.append(Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
@@ -85,7 +86,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     if recipe.unpad is not None:
         to_step.append(recipe.unpad)
 
-    # 2. Place the inputs and the weights, and cut the layers into stages.
+    # 2. Place the inputs and the weights, and cut the layers into stages. Each gradient can then follow its op.
     if recipe.plan_file is not None:
         to_step.append(ShardByPlan(plan=recipe.plan_file))
     else:
@@ -96,7 +97,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
             layers = ",".join(map(str, recipe.chunk_layers)) or None
             to_step.append(SplitStages(layout.pp, layout.vpp, layers, layout.v_shape, scatter="tp"))
 
-    # 3. Differentiate and update, in the precision that is asked for.
+    # 3. Differentiate and update. A matmul in 8 bits has a gradient of its own, so it comes first, and the masters
+    # come last, since they rewrite the update. The loss is weighted by its labels, so any cut of the batch is exact.
     if layout.fp8:
         to_step.append(Float8())
     to_step.append(Backward(weighted=True))
@@ -104,7 +106,9 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     if layout.dtype == "bf16":
         to_step.append(MasterWeights(recipe.low_dtype, convert=not recipe.is_low_already))
 
-    # 4. Save memory, and cut the batch. An evaluation needs ZeRO too, since that decides where the weights lie.
+    # 4. Save memory, and cut the batch. This changes no number, which the proof checks. ZeRO gathers weights for what
+    # is recomputed too, and a pipeline orders all that the others have made. An evaluation is the step's forward pass,
+    # so that its weights lie as in training, and ZeRO has a say in that.
     if recipe.is_evaluation:
         to_step += _zero(layout, recipe)
         to_step.append(ForwardOnly())
@@ -112,6 +116,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         if layout.recompute != "none":
             to_ranks.append(Recompute(layers=True, selective=layout.recompute == "selective"))
         elif layout.sp:
+            # Backward gathers the sequence again, so that only its shards are kept.
             to_ranks.append(Regather())
         to_ranks += _zero(layout, recipe)
         if recipe.micro_batches > 1:
@@ -119,7 +124,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         if layout.pp > 1 or layout.splits_backward:
             to_ranks.append(Pipeline(schedule=layout.schedule_name, micro_batches=recipe.micro_batches))
 
-    # 5. Lower to each rank's program, which `--optimize-collectives` begins with, and hide the communication.
+    # 5. Lower to each rank's program, and merge and hide its communication. `--optimize-collectives` lowers first.
     to_ranks.append(OptimizeCollectives())
     if layout.tp_overlap:
         to_ranks.append(OVERLAP_IN_CHUNKS)
