@@ -107,9 +107,10 @@ def _plain_index(index: SSAValue, length: int) -> SSAValue:
     if _is_compared(op.condition, pd_op.LessThanOp, op.y, 0):
         return _plain_index(op.y, length)
     both = maker_of(op.condition)
-    if isinstance(both, pd_op.LogicalAndOp) and _is_compared(both.x, pd_op.GreaterThanOp, op.x, -1):
-        if _is_compared(both.y, pd_op.LessThanOp, op.x, length):
-            return _plain_index(op.x, length)
+    if not isinstance(both, pd_op.LogicalAndOp):
+        return index
+    if _is_compared(both.x, pd_op.GreaterThanOp, op.x, -1) and _is_compared(both.y, pd_op.LessThanOp, op.x, length):
+        return _plain_index(op.x, length)
     return index
 
 
@@ -315,6 +316,8 @@ class PaddingFlow:
             if result is op.loss and numbers[op.label] == op.ignore_index:
                 return 0
             return None
+        if isinstance(op, pd_op.PadOp) and values[0] == call_of(op).pad_value:
+            return values[0]
         if isinstance(op, pd_op.WhereOp):
             if values[0] is not None:
                 return values[2 - bool(values[0])]

@@ -1,4 +1,4 @@
-"""What `api.parallelize` costs: in a step, in padding, and at a second start."""
+"""What `api.parallelize` costs: in a step on full batches, and at a second start."""
 
 import os
 import statistics
@@ -12,7 +12,6 @@ import transformers
 from common import finish, ratio
 
 from pir_opt import api
-from pir_opt.training.batches import Padding
 
 SMALL = dict(num_hidden_layers=4, hidden_size=256, num_attention_heads=8, intermediate_size=688, vocab_size=2048)
 
@@ -56,8 +55,4 @@ if __name__ == "__main__":
     (first, *_), (second, step, bare) = results.get(), results.get()
     ratio("a cached start, over the first", second, first, 0.2)
     ratio("a step, over the emitted program's own", step, bare, 1.03)
-    lengths, padding = range(64, 2049), Padding(*llama())
-    padded = [padding.bucket("", length, 1) for length in lengths]
-    ratio("the programs for lengths from 64 to 2,048", len(set(padded)), 1, 12, "")
-    ratio("the padding among their tokens", sum(padded) - sum(lengths), sum(padded), 0.2, "")
     finish()

@@ -452,9 +452,9 @@ class BaseProgram:
         path = saved.path
         contents = saved.contents
         # The rate is this program's, where it has one, and so are the constants.
-        names = without(self.plan.names("weight", "buffer", "state"), left_out)
+        names = self.plan.names("weight", "buffer", "state")
         names += [name for name in self.plan.names("rate", "constant") if name in self.unset]
-        sources = find_sources(self.plan, names, saved)
+        sources = find_sources(self.plan, without(names, left_out), saved)
         faults = sources.faults
         if self.plan.names("rate"):
             unused = unused_tensors(sources, without(contents.about.get("trained", ()), left_out))

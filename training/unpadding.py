@@ -115,7 +115,7 @@ class LivePositions:
     def deal(
         self, tensors: Mapping[str, Tensor], cut: tuple[int, int], lengths: Mapping[str, Sequence[int]]
     ) -> dict[str, Tensor]:
-        """The rows that this rank gets instead of its own. Beyond `lengths`, all rows of a tensor hold the same padding."""
+        """The rows that this rank gets instead of its own. Beyond `lengths`, all rows hold the same padding."""
         size, count = cut
         ranks = len(self.peers)
         own = [

@@ -116,7 +116,7 @@ def _trace(
     earlier: Sequence[Change],
     symbols: Sequence[tuple[str, int]] = (),
 ) -> Trace:
-    """The call begins with the changes that an `earlier` one has left. `symbols` are dimensions of the batch's tensors."""
+    """The call begins with the changes that an `earlier` one has left. `symbols` are dimensions of the batch."""
     numbers = Numbers(changing.values())
     number_feeds = numbers.blank_feeds()
     # New ones, since export takes two arguments that are one tensor for one input.

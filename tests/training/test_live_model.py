@@ -5,7 +5,7 @@ import math
 
 import pytest
 from exporting import on_ranks, torch
-from side_by_side import adamw, assert_steps_agree, llama, own_rows, plain_step, trainer_for
+from side_by_side import adamw, assert_steps_agree, assert_trains, llama, own_rows, plain_step, trainer_for
 from tiny_models import causal_model
 from torch.distributed.tensor import DTensor
 
@@ -314,3 +314,44 @@ def test_a_dry_run_plays_one_rank_of_many(tmp_path):
             trainer.save(tmp_path)
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2, "zero": 3}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("frozen_at", ["save", "resume", "both"])
+def test_a_checkpoint_keeps_the_moments_of_weights_that_rest(frozen_at, layout, tmp_path):
+    (model, batch), (later, _) = llama(layers=1), llama(layers=1)
+    plain = copy.deepcopy(model)
+
+    def freeze(*models, frozen):
+        for one in models:
+            one.model.layers[0].mlp.requires_grad_(not frozen)
+
+    def work(rank):
+        trainer, optimizer = trainer_for(model, adamw(model), batch, layout), adamw(plain)
+        assert_steps_agree(trainer, plain, optimizer, [batch] * 2)
+        freeze(model, plain, frozen=frozen_at != "resume")
+        assert_steps_agree(trainer, plain, optimizer, [batch])
+        trainer.save(tmp_path / "run")
+        later_optimizer = adamw(later)
+        freeze(later, frozen=frozen_at != "save")
+        trainer = trainer_for(later, later_optimizer, batch, layout)
+        trainer.resume(tmp_path / "run")
+        freeze(later, plain, frozen=False)
+        assert_steps_agree(trainer, plain, optimizer, [batch] * 3)
+
+    on_ranks(2, tmp_path, work)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+
+    def forward(self, x):
+        return {"loss": self.layers(x).square().mean()}
+
+
+def test_a_pipeline_may_have_nothing_before_its_first_layer(tmp_path):
+    model = Stack()
+    on_ranks(2, tmp_path, lambda _: assert_trains(model, [BATCH] * 2, {"pp": 2, "vpp": 4, "micro-batch": 2}))

@@ -109,7 +109,7 @@ class Attention:
         return torch.where(math.prod(is_seen[1:], start=is_seen[0]), added, lowered)
 
     def sequences(self) -> list[tuple[slice, bool]] | None:
-        """On a CPU, the sequences that lie one after the other in a single row, and whether all keys of each are seen."""
+        """On a CPU, the sequences that follow each other in a single row, and whether all keys of each are seen."""
         mask = self.mask
         is_one_row = len(self.q) == 1 and self.q.is_cpu and self.queries == self.keys and not self.scores.first
         if mask is None or not holds_segments(mask) or not is_one_row or self.scores.mask_value is not None:

@@ -19,7 +19,7 @@ PREFERS_ONEDNN = (
 
 
 def suits_onednn(x: Tensor, y: Tensor) -> bool:
-    """A small product does not pay for the call. Compiled code does not ask, or it would be compiled for both answers."""
+    """A small product does not pay for the call. Compiled code does not ask, or it would be compiled twice."""
     if not (PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32):
         return False
     return torch.compiler.is_compiling() or x.numel() * y.shape[1] >= 1 << 20

@@ -1,7 +1,7 @@
 """Finds, backwards from the outputs, the positions at which each tensor is read.
 
-A position is live if a counted label or an output reads it, or a live query sees it. An op whose sharding rule lets both
-the rows and the positions pass treats all positions alike, and so can run on the live ones alone.
+A position is live if a counted label or an output reads it, or a live query sees it. An op whose sharding rule lets
+both the rows and the positions pass treats all positions alike, and so can run on the live ones alone.
 """
 
 from __future__ import annotations

@@ -223,7 +223,7 @@ class Packer:
         return True
 
     def run(self, ops: Sequence[Op]) -> list[Op]:
-        """Returns the new ops among the old, of which many are then unused. `ops` has what follows from the batch first."""
+        """Returns the new ops among the old, of which many are then unused. What the batch decides comes first."""
         for op in ops:
             self.b.like(op)
             if packed := self.liveness.packed.get(op):
