@@ -91,8 +91,8 @@ def _is_no_negative(value: SSAValue) -> bool:
 
 
 def _is_compared(condition: SSAValue, kind: type[Any], index: SSAValue, number: float) -> bool:
-    test = maker_of(condition)
-    if not isinstance(test, kind) or test.x is not index:
+    test: Any = maker_of(condition)
+    if type(test) is not kind or test.x is not index:
         return False
     return isinstance(other := maker_of(test.y), pd_op.FullOp) and call_of(other).value == number
 
@@ -135,6 +135,9 @@ class PaddingFlow:
         # The integers that are worked out from those. Only a look-up that does not need them may read them.
         self.of_sizes: set[SSAValue] = set()
         self.is_causal = is_causal
+        # What hides the added keys only by a finite number, and the least count of earlier keys that a query sees.
+        self.finite_masks: list[SSAValue] = []
+        self.reach = math.inf
         for op, other in zip(ops, longer):
             if op.name != other.name or len(result_slots(op)) != len(result_slots(other)):
                 raise Inexact(op)
@@ -274,6 +277,10 @@ class PaddingFlow:
             has_band = is_causal or max(c.window_size_left, c.window_size_right) >= 0
             if (has_band and not (is_in_order and is_aligned)) or not (is_masked or is_causal):
                 raise Inexact(op)
+            if hiding is not None and (c.mask_value is not None or c.attn_mask.is_float) and hiding.holds != -math.inf:
+                self.finite_masks.append(op.operand_values[op.definition.operand_index["attn_mask"]])
+                if c.window_size_left >= 0:
+                    self.reach = min(self.reach, c.window_size_left)
         if any(padded.dim > 1 for value in (op.q, op.k, op.v) for padded in self.padded.get(value, ())):
             raise Inexact(op)
         if op.q in self.padded:
@@ -384,6 +391,8 @@ class PaddingFlow:
             self._concatenate(op, dict(across))
         elif isinstance(op, pd_op.SoftmaxOp) and padded.holds is not None and padded.holds <= _HIDING:
             self._keep(op, padded, holds=0)
+            if padded.holds > -math.inf:
+                self.finite_masks.append(value)
         elif not is_in_order:
             raise Inexact(op)
         elif isinstance(op, pd_op.TrilOp | pd_op.TriuOp):

@@ -4,19 +4,22 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from ..analysis.padding import Inexact, PaddingFlow, fill_for
+from ..analysis.training import content_inputs
 from ..core.diagnostics import PirError
 from ..dialects.opdef.calls import call_of
-from ..dialects.opdef.operation import Op
+from ..dialects.opdef.operation import Op, producer
 from ..dialects.pir.module import body_ops, is_variable, layout_of, name_of, set_body, without_dead_ops
 from ..formats.torch.guards import Guards
 from ..formats.torch.numbers import Dependence
@@ -44,6 +47,24 @@ class Size(NamedTuple):
     limit: int = _UNLIMITED
     # For each output, its dimensions that grow with this size.
     outputs: Mapping[str, Sequence[int]] = {}
+    # The tensors that hide keys only by a finite number, as eager attention does, and how far back a query sees.
+    finite_masks: Sequence[str] = ()
+    reach: float = math.inf
+
+    def shows_in(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Under a finite mask, a query that sees no key attends to all, and so to those that would be added."""
+        labels = [tensors[key].cpu() != fill for key, fill in self.fills.items() if fill is not None and fill < 0]
+        for key in self.finite_masks:
+            seen = (tensors[key].cpu() != self.fills[key]).cumsum(1)
+            if self.reach < seen.shape[1]:
+                seen = seen - F.pad(seen, (int(self.reach) + 1, 0))[:, : seen.shape[1]]
+            is_blind = seen == 0
+            # A position's label may stand at the next one.
+            is_blind |= F.pad(is_blind, (1, 0))[:, :-1]
+            own = [counts for counts in labels if counts.shape == is_blind.shape] or [is_blind]
+            if any((is_blind & counts).any() for counts in own):
+                return True
+        return False
 
     def of(self, shapes: Shapes) -> int:
         key, dim = self.dims[0]
@@ -77,6 +98,12 @@ class Regime(NamedTuple):
     # Whether `--unpad` finds anything to do, and whether it leaves nothing of weight padded.
     can_unpad: bool = False
     is_padding_free: bool = False
+
+    def as_given(self) -> Regime:
+        """For a batch in which padding would show."""
+        why_not = "the attention of a padded position that has a label"
+        sizes = [size._replace(why_not=why_not) if size.finite_masks else size for size in self.sizes]
+        return self._replace(sizes=sizes, is_padding_free=False)
 
     def admits(self, shapes: Shapes) -> bool:
         alike = with_rows(self.shapes, 0)
@@ -162,6 +189,18 @@ def _lookup_limit(ops: Sequence[Op], longer: Sequence[Op], length: int) -> int:
     return limit
 
 
+def _feeds_behind(values: Sequence[SSAValue]) -> set[str]:
+    """Those that reach the values through no matmul and no look-up."""
+    pending = list(map(producer, values))
+    seen: set[Op] = set()
+    while pending:
+        op = pending.pop()
+        if op not in seen and not op.definition.is_product:
+            seen.add(op)
+            pending += map(producer, content_inputs(op))
+    return {name_of(op) for op in seen if op.definition.declares}
+
+
 def analyzed(dims: Sequence[Dim], ops: Sequence[Op], longer: Sequence[Op]) -> Size:
     """`longer` is the program for a size that is greater by one."""
     feeds = {name_of(op): op for op in ops if op.definition.declares and not is_variable(op)}
@@ -183,7 +222,10 @@ def analyzed(dims: Sequence[Dim], ops: Sequence[Op], longer: Sequence[Op]) -> Si
     published = {name_of(op): op.operand_values[0] for op in ops if op.definition.publishes}
     outputs = {name: [one.dim for one in flow.padded.get(value, ())] for name, value in published.items()}
     key, dim = dims[0]
-    return Size(tuple(dims), fills, "", _lookup_limit(ops, longer, layout_of(feeds[key]).shape[dim]), outputs)
+    limit = _lookup_limit(ops, longer, layout_of(feeds[key]).shape[dim])
+    behind = _feeds_behind(flow.finite_masks)
+    masks = [key for key, dim in dims if key in behind and dim == 1 and layout_of(feeds[key]).ndim == 2]
+    return Size(tuple(dims), fills, "", limit, outputs, masks, flow.reach)
 
 
 def sizes_of(

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ..core.diagnostics import PirError, require
 from ..torch_runtime.manifest import listed
 from ..torch_runtime.program import BaseProgram, program_in
@@ -90,10 +92,10 @@ class Programs:
         request = Request.of(shapes, trains=True).with_rows(0)
         return any(one.request.with_rows(0) == request for state in self._states.values() for one in state.executables)
 
-    def _attempt(self, everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable | None]:
+    def _attempt(self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable | None]:
         live = self.live
         shaper = self.shaper(trains)
-        shaped = shaper.shaped(everyones, self._takes_as_it_is)
+        shaped = shaper.shaped(tensors, everyones, self._takes_as_it_is)
         if executable := self._find(shaped.request):
             return shaped, executable
         if live.changes and self.world.leads:
@@ -109,11 +111,11 @@ class Programs:
             shaper.stop_unpadding()
         return shaped, None
 
-    def executable_for(self, everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable]:
+    def executable_for(self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable]:
         """All ranks call this, and rank 0 compiles if it must."""
         while True:
             try:
-                shaped, executable = self._attempt(everyones, trains)
+                shaped, executable = self._attempt(tensors, everyones, trains)
             except PirError:
                 if not self.live.watch.put_back():
                     raise

@@ -87,7 +87,9 @@ class Shaper:
             )
         return rows, []
 
-    def shaped(self, everyones: Sequence[Shapes], has_program: Callable[[Shapes], bool]) -> Shaped:
+    def shaped(
+        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], has_program: Callable[[Shapes], bool]
+    ) -> Shaped:
         """`has_program` says whether batches of just these lengths have a program that needs no padding."""
         if any(map(is_ragged, everyones)):
             if len(everyones) > 1:
@@ -107,6 +109,11 @@ class Shaper:
             regime = self._regime(everyones)
             self._requests[key] = (self.compiler.request(regime, everyones, self.trains), regime)
         request, regime = self._requests[key]
+        if doubtful := [size for size in regime.sizes if size.finite_masks]:
+            _, (shows,) = self.world.ranges([any(size.shows_in(tensors) for size in doubtful)])
+            if shows:
+                regime = regime.as_given()
+                request = self.compiler.request(regime, everyones, self.trains)
         sizes = [size for size in regime.sizes if not size.why_not]
         return Shaped(request.with_rows(rows), [*sizes, *row_sizes])
 

@@ -146,7 +146,7 @@ class Trainer:
 
     def _prepared(self, batch: Mapping[str, Any], trains: bool) -> _Run:
         tensors, everyones = self._agreed(batch)
-        shaped, executable = self._programs.executable_for(everyones, trains)
+        shaped, executable = self._programs.executable_for(tensors, everyones, trains)
         if executable.key not in self._has_run:
             self._refuse_other_rows(tensors)
             self._has_run.add(executable.key)

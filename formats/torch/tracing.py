@@ -143,7 +143,7 @@ def _trace(
     # Export replaces each list and dict of the model by a copy. Without the lazy module, it would also write the whole
     # graph's code anew for each `no_grad` in it.
     with left_as_it_is(model), torch.enable_grad(), preserve_node_meta(), _use_lazy_graph_module(True):
-        shapes = torch.export.ShapesCollection()
+        shapes: Any = torch.export.ShapesCollection()
         for key in dict(symbols):
             shapes[feeds[key]] = {dim: torch.export.Dim.AUTO for other, dim in symbols if other == key}
         inputs = tuple((feeds | number_feeds).values())

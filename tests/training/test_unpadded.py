@@ -209,6 +209,14 @@ def test_a_length_is_padded_only_if_the_program_shows_that_nothing_notices(name)
     assert bool(size.why_not) == (name in NOTICED)
 
 
+def test_a_query_that_sees_no_key_under_a_finite_mask_sees_no_added_one():
+    model, ids = causal_model("llama", layers=1)[0], torch.arange(3, 39).view(4, 9)
+    model.set_attn_implementation("eager")
+    mask = (torch.arange(9) >= torch.tensor([0, 2, 5, 7])[:, None]).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    assert_trains_on(model, [[batch], [batch | {"attention_mask": mask.flip(1)}]], {"micro-batch": 4})
+
+
 def test_a_threshold_in_the_models_code_is_kept_on_both_sides():
     model = Custom(lambda x, ids, mask: UNNOTICED["masked"](x, ids, mask) * (2 if ids.shape[1] > 20 else 1))
     plain, ids = copy.deepcopy(model), torch.arange(120).view(4, 30) % 37

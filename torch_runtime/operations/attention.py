@@ -142,7 +142,7 @@ class Attention:
             reach = span.stop - span.start - 1
             has_window = (self.left is not None and self.left < reach) or 0 < (self.right or 0) < reach
             if is_all_seen and kernel is not None and not has_window:
-                tensors = (x[:, :, span] for x in (self.q, self.k, self.v))
+                tensors = (self.q[:, :, span], self.k[:, :, span], self.v[:, :, span])
                 yield kernel, span, span, Block(*tensors, None, self.right == 0, self.scores.scale)
             else:
                 yield from self._blocks_of(span, span, False, kernel, random)

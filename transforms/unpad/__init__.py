@@ -12,7 +12,7 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import clone_module, meshes_in, new_module, set_body, without_dead_ops
 from ..cse import merge_equal_ops
@@ -85,7 +85,7 @@ def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
     needed = set(b.ops)
     for op in reversed([*given, *b.ops]):
         if op in needed:
-            needed.update(value.owner for value in op.operand_values)
+            needed.update(map(producer, op.operand_values))
     set_body(module.body.block, [op for op in (*given, *b.ops) if op in needed])
     return LiveSets(clone_module(module), list(costs.values()), is_complete)
 

@@ -225,7 +225,9 @@ class Liveness:
     def _reads_a_part(self, op: Op, need: Need | None) -> dict[int, Need]:
         """For an op that keeps its padded tensors."""
         slots = operand_slots(op)
-        axes = slots and self._leading(slots[0])
+        if not slots:
+            return {}
+        axes = self._leading(slots[0])
         if isinstance(op, pd_op.MultiplyOp | pd_op.WhereOp):
             return self._under_a_mask(op)
         if not axes or (spec_of(slots[0]).ndim < 3 and need is None):
