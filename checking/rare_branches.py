@@ -21,7 +21,7 @@ from ..dialects.pir.module import all_ops, name_of
 from ..kernels.dtypes import Array, widened
 from ..runtime.backends.simulator import simulate
 from ..runtime.inputs import Inputs
-from ..runtime.interpreter import OperandHook, Rank
+from ..runtime.interpreter import InterpretedRank, OperandHook
 from .comparison import finite_share
 
 # Past this, `exp` overflows even in float64.
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     in_lowered: OperandHook
 
 
-def _update_of(rank: Rank) -> int:
+def _update_of(rank: InterpretedRank) -> int:
     return rank.step // rank.program.main.micro_batches
 
 
@@ -47,13 +47,13 @@ def _in_update(module: ModuleOp, kind: type[Op]) -> list[Op]:
 
 
 def _scaling(kind: type[Op], factor: float) -> OperandHook:
-    def hook(rank: Rank, op: Op, operands: list[Any]) -> list[Any]:
+    def hook(rank: InterpretedRank, op: Op, operands: list[Any]) -> list[Any]:
         return [operands[0] * factor, *operands[1:]] if isinstance(op, kind) and op.role == "optimize" else operands
 
     return hook
 
 
-class Watch:
+class BranchWatch:
     """Notes how near the first update of a run comes to each branch."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Watch:
         # Each rank's gradients as they are checked for an overflow, by their shape and two sums.
         self.checked: dict[tuple[int, Op, int], tuple[tuple[int, ...], float, float]] = {}
 
-    def __call__(self, rank: Rank, op: Op, operands: list[Any]) -> list[Any]:
+    def __call__(self, rank: InterpretedRank, op: Op, operands: list[Any]) -> list[Any]:
         if op.role != "optimize" or _update_of(rank):
             return operands
         with np.errstate(all="ignore"):
@@ -93,12 +93,12 @@ class Watch:
         return min((replicas(*sums) for key, sums in self.checked.items() if key[0] == rank), key=len)
 
 
-def _overflowing(watch: Watch) -> OperandHook:
+def _overflowing(watch: BranchWatch) -> OperandHook:
     """The first update overflows on the first rank, and the second on the last."""
     ranks = sorted(rank for rank, _, _ in watch.checked)
     tiles = {0: watch.rarest_tile(ranks[0]), 1: watch.rarest_tile(ranks[-1])}
 
-    def hook(rank: Rank, op: Op, operands: list[Any]) -> list[Any]:
+    def hook(rank: InterpretedRank, op: Op, operands: list[Any]) -> list[Any]:
         if not isinstance(op, CheckFiniteAndUnscaleInplaceOp):
             return operands
         chosen = tiles.get(_update_of(rank), ())
@@ -116,7 +116,7 @@ def trials(source: ModuleOp, lowered: ModuleOp, inputs: Inputs) -> Iterator[Tria
     by_norm, by_value, unscales = (bool(_in_update(source, kind)) for kind in kinds)
     if not (by_norm or by_value or unscales):
         return
-    ours, theirs = Watch(), Watch()
+    ours, theirs = BranchWatch(), BranchWatch()
     simulate(source, inputs, on_operands=ours)
     if by_norm and _in_update(source, MaximumOp):
         if 0 < ours.norm_ratio < np.inf and _in_update(lowered, SquaredL2NormOp):
@@ -152,7 +152,7 @@ def growth_for_large_logits(source: ModuleOp, inputs: Inputs, names: Collection[
     """By how much the inputs `names` must grow to make all logits large, as far as the source stays finite."""
     found, largest = None, dict[Op, float]()
 
-    def note(rank: Rank, op: Op, operands: list[Any]) -> list[Any]:
+    def note(rank: InterpretedRank, op: Op, operands: list[Any]) -> list[Any]:
         if op.definition.logits:
             logits = widened(operands[op.operand_values.index(op.operand(op.definition.logits))])
             largest[op] = float(logits.max(initial=0, where=np.isfinite(logits)))

@@ -34,10 +34,10 @@ from .tiling import gather, scatter
 Running = Generator[tuple[Op, Sequence[Event], Sequence[Any]], Sequence[Any], None]
 Values = dict[Buffer, Any]
 # For checks: sees the operands of an op with a kernel, and returns those that it is to get.
-OperandHook = Callable[["Rank", Op, list[Any]], list[Any]]
+OperandHook = Callable[["InterpretedRank", Op, list[Any]], list[Any]]
 
 
-class Program:
+class InterpretedProgram:
     """What the ranks that share a program share of running it."""
 
     def __init__(self, block: Block, random_ids: dict[Op, int], inputs: Inputs) -> None:
@@ -84,10 +84,10 @@ def _routed(op: pir.AllToAllVOp, events: Sequence[Event], x: Array, ids: Array) 
     return blocks.sum(0).astype(x.dtype) if op.returns else blocks[arriving]
 
 
-class Rank:
+class InterpretedRank:
     """With `rank` None, one device runs the whole program on global tensors."""
 
-    def __init__(self, program: Program, rank: int | None, inputs: Inputs) -> None:
+    def __init__(self, program: InterpretedProgram, rank: int | None, inputs: Inputs) -> None:
         self.program, self.rank, self.inputs = program, rank, inputs
         self.state: Values = {}
         self.outputs: dict[Op, dict[int, Array]] = {}

@@ -12,7 +12,7 @@ from ..core.diagnostics import PirError
 from ..dialects.dist.tensors import Spec
 from ..dialects.pir.module import is_weight, layout_of, name_of
 from ..kernels.dtypes import Array
-from .interpreter import Rank
+from .interpreter import InterpretedRank
 from .tiling import agreed, gather
 
 
@@ -45,7 +45,7 @@ class Holding(NamedTuple):
     arrays: list[Array]
 
 
-def holdings(rank: Rank) -> Iterator[Holding]:
+def holdings(rank: InterpretedRank) -> Iterator[Holding]:
     number = rank.rank or 0
 
     def seen(layout: Spec) -> Spec:
@@ -60,7 +60,7 @@ def holdings(rank: Rank) -> Iterator[Holding]:
                 yield Holding(section, name, seen(layout_of(op)), number, [rank.state[op.results[0]]])
 
 
-def usage(rank: Rank) -> tuple[int, int, int]:
+def usage(rank: InterpretedRank) -> tuple[int, int, int]:
     weights = sum(holding.arrays[0].nbytes for holding in holdings(rank) if holding.section == "parameters")
     return rank.peak_bytes, rank.peak_micro_batches, weights
 

@@ -24,7 +24,7 @@ from .graphs import CapturedStep, Feeding, Outputs
 from .manifest import Manifest, Variable, listed
 from .rank import Rank
 from .resuming import Saved, find_sources, other_name, unused_tensors, without
-from .sizes import Sizes
+from .sizes import RuntimeSizes
 from .weights import Lookup, opened_safetensors
 
 if TYPE_CHECKING:
@@ -267,7 +267,11 @@ class BaseProgram:
         for first in range(-self.accumulated, count, per_step):
             present = range(max(-first, 0), min(count - first, per_step))
             step = partial(
-                self._step, variables, present, self.done + self.skipped_draws + first, list(map(Sizes, sizes[first:]))
+                self._step,
+                variables,
+                present,
+                self.done + self.skipped_draws + first,
+                list(map(RuntimeSizes, sizes[first:])),
             )
             if self.graphs is not None and len(present) == per_step:
                 step = self.graphs.setdefault(variables, CapturedStep(step))
@@ -283,7 +287,12 @@ class BaseProgram:
         return {name: torch.stack(shards) for name, shards in outputs.items()}
 
     def _step(
-        self, fed_variables: Sequence[str], present: range, first_draw: int, sizes: Sequence[Sizes], feeding: Feeding
+        self,
+        fed_variables: Sequence[str],
+        present: range,
+        first_draw: int,
+        sizes: Sequence[RuntimeSizes],
+        feeding: Feeding,
     ) -> Outputs:
         """Runs the jobs of those micro-batches. The update counts as a job of the last one, whose tensors it reads."""
         rank = self.rank

@@ -14,7 +14,7 @@ from torch import Tensor
 from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
-from .sizes import Sizes, marking
+from .sizes import RuntimeSizes, marking
 from .world import World
 
 _REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
@@ -80,7 +80,7 @@ class Rank:
         self.micro_batch = 0
         self.is_last = False
         self.draw = 0
-        self.sizes = Sizes({})
+        self.sizes = RuntimeSizes({})
         self.shard_of_feed: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
 

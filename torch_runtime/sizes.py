@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Sizes:
+class RuntimeSizes:
     def __init__(self, values: Mapping[int, int]) -> None:
         """By their primes."""
         self.values = values

@@ -91,7 +91,7 @@ def in_modes(modes: Mapping[Any, bool]) -> Iterator[None]:
             module.training = trains
 
 
-class Form:
+class BatchForm:
     """What all batches have in common with the example: its structure, and its values that are no tensors."""
 
     def __init__(self, example: Mapping[str, Any]) -> None:

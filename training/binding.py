@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.diagnostics import PirError, require
-from ..formats.torch.holding import Held, held_by
+from ..formats.torch.holding import HeldTensor, held_by
 from ..torch_runtime.collectives import as_bytes
 from ..torch_runtime.manifest import Origin
 from ..torch_runtime.program import BaseProgram
@@ -30,7 +30,7 @@ from .split_tensors import Part, Shards, SplitTensor, become, whole_of
 
 
 @dataclass
-class Link:
+class TensorLink:
     """A tensor of the module or of an optimizer, and the variables that hold it."""
 
     # The dicts that hold the tensor, with its keys there. A tied weight has several.
@@ -89,10 +89,10 @@ class Binding:
         self.device = device
         self.program: BaseProgram
         # By the name of the module's tensor, and for the optimizer's state by that and its key.
-        self.links: dict[Any, Link] = {}
+        self.links: dict[Any, TensorLink] = {}
         # The types that the user gave the module's tensors.
         self.dtypes = {one.name: one.tensor.dtype for one in held_by(model)}
-        self._opened: list[Link] = []
+        self._opened: list[TensorLink] = []
         self._hooked: set[nn.Module] = set()
         self.remember()
 
@@ -131,14 +131,14 @@ class Binding:
                 return False
         return True
 
-    def _links_to(self, program: BaseProgram) -> dict[Any, Link]:
+    def _links_to(self, program: BaseProgram) -> dict[Any, TensorLink]:
         plan = program.plan
         held = held_by(self.model)
         tensors = {one.name: one.tensor for one in held}
         places: dict[int, list[tuple[dict[str, Any], str]]] = {}
         for one in held:
             places.setdefault(id(one.tensor), []).append((one.table, one.key))
-        links: dict[Any, Link] = {}
+        links: dict[Any, TensorLink] = {}
         for name in plan.names("weight", "buffer"):
             origin = plan.origin(name)
             tensor: Any = tensors.get(origin.name)
@@ -146,12 +146,12 @@ class Binding:
             if tensor.is_complex():
                 # The program holds it in pairs of floats, so it is copied in before each run.
                 continue
-            link = links.setdefault(origin.name, Link(places[id(tensor)], tensor, {}))
+            link = links.setdefault(origin.name, TensorLink(places[id(tensor)], tensor, {}))
             link.origins[plan.masters.get(name, name)] = origin
             for slot, key in STATE_KEYS.items():
                 if state_name(name, slot) in plan.variables:
                     state = self.optimizers.state_of(tensor)
-                    link = links.setdefault((origin.name, key), Link([(state, key)], state.get(key), {}))
+                    link = links.setdefault((origin.name, key), TensorLink([(state, key)], state.get(key), {}))
                     link.origins[state_name(name, slot)] = origin
         return links
 
@@ -169,7 +169,7 @@ class Binding:
         is_alike = set(names) == set(self.program.plan.names("weight", "buffer", "state"))
         return is_alike and self._memory(program, names) == self._memory(self.program, names)
 
-    def _attach(self, link: Link, program: BaseProgram) -> None:
+    def _attach(self, link: TensorLink, program: BaseProgram) -> None:
         """The tensor gets its own storage over the variable's memory, so it does not bring a whole bucket along."""
         rank = program.rank
         parts: list[Part] = []
@@ -200,7 +200,7 @@ class Binding:
         dist.broadcast(as_bytes(value), 0)
         return value
 
-    def _agreed_forms(self, links: dict[Any, Link], kept: Collection[Any]) -> dict[Any, bool]:
+    def _agreed_forms(self, links: dict[Any, TensorLink], kept: Collection[Any]) -> dict[Any, bool]:
         """For each tensor that any rank has to adopt, whether rank 0 has a value for it."""
 
         def form(x: Any) -> Any:
@@ -274,7 +274,7 @@ class Binding:
                 module.register_load_state_dict_pre_hook(_take_whole_tensors)
             self._hooked.add(module)
 
-    def unbound(self) -> Iterator[Held]:
+    def unbound(self) -> Iterator[HeldTensor]:
         """The parameters and buffers that the step does not read, or takes for constants. A tied one comes once."""
         seen = {id(link.tensor) for link in self.links.values()}
         for one in held_by(self.model):
@@ -282,7 +282,7 @@ class Binding:
                 seen.add(id(one.tensor))
                 yield one
 
-    def _of_module(self) -> Iterator[tuple[str, Link]]:
+    def _of_module(self) -> Iterator[tuple[str, TensorLink]]:
         return ((key, link) for key, link in self.links.items() if isinstance(key, str))
 
     @torch.no_grad()

@@ -23,7 +23,7 @@ from ..transforms.layout.keys import ParallelLayout
 from ..transforms.shard.plans import read_plan
 from .batches import Request, Shapes, is_ragged
 from .cache import digest, read_entry, write_entry
-from .compiling import Choice, Compiler, Executable, Groups, Settings, say
+from .compiling import Compiler, Executable, Groups, LayoutChoice, Settings, say
 from .padding import Regime, fused_program, varying_dims
 
 # If the best layout does not compile or cannot be proved, so many are tried in all.
@@ -33,7 +33,7 @@ _LEAST_PADDING = 0.05
 
 
 class Start(NamedTuple):
-    choice: Choice
+    choice: LayoutChoice
     plan: TrainingPlan
     executable: Executable
     regimes: list[Regime]
@@ -52,23 +52,23 @@ def _layout_of_file(settings: Settings, example: Mapping[str, Any]) -> ParallelL
     return ParallelLayout(**{**settings.fixed, **degrees})
 
 
-def _choices(compiler: Compiler, estimator: Estimator, key: str) -> Iterator[Choice]:
+def _choices(compiler: Compiler, estimator: Estimator, key: str) -> Iterator[LayoutChoice]:
     """The best first. The search sees a few of the layers, which can cost speed but never changes a number."""
     settings = compiler.settings
     if settings.plan_file is not None:
-        yield Choice(_layout_of_file(settings, compiler.form.example), ())
+        yield LayoutChoice(_layout_of_file(settings, compiler.form.example), ())
         return
     tried: set[ParallelLayout] = set()
     if entry := read_entry(key):
         tried.add(ParallelLayout.of(entry["layout"]))
-        yield Choice(ParallelLayout.of(entry["layout"]), tuple(entry["chunk_layers"]))
+        yield LayoutChoice(ParallelLayout.of(entry["layout"]), tuple(entry["chunk_layers"]))
     say(f"searching the layouts for {counted(settings.devices, 'device')}")
     for top in (1, _TRIES):
         for plan in best_plans(estimator, settings.devices, settings.fixed, top, exact=False):
             layout = ParallelLayout.of(plan.layout)
             if layout not in tried:
                 tried.add(layout)
-                yield Choice(layout, tuple(estimator.recipe(layout).chunk_layers))
+                yield LayoutChoice(layout, tuple(estimator.recipe(layout).chunk_layers))
 
 
 def _searched_shapes(compiler: Compiler) -> Shapes:

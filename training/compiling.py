@@ -39,7 +39,7 @@ from ..transforms.layout.passes import Recipe, compile_layout, passes_for
 from ..transforms.optimizer.update import ParamGroup
 from ..transforms.shard_layers import ShardLayers
 from ..transforms.unpad import Unpad, live_sets
-from .batches import Cutting, Form, Request, Shapes, in_modes, rows_in
+from .batches import BatchForm, Cutting, Request, Shapes, in_modes, rows_in
 from .batches import with_rows as shapes_with_rows
 from .cache import digest, read_entry, write_entry
 from .optimizers import GroupedOptimizer
@@ -73,7 +73,7 @@ class Settings(NamedTuple):
         return self._replace(cluster=vars(self.cluster)), self.plan_file and Path(self.plan_file).read_bytes()
 
 
-class Choice(NamedTuple):
+class LayoutChoice(NamedTuple):
     """What all programs of a run share, so that their weights lie alike."""
 
     layout: ParallelLayout
@@ -139,12 +139,12 @@ def _digest_with(constants: Mapping[str, torch.Tensor], text: str) -> str:
 
 
 class Compiler:
-    def __init__(self, model: torch.nn.Module, form: Form, settings: Settings, changing: Changing) -> None:
+    def __init__(self, model: torch.nn.Module, form: BatchForm, settings: Settings, changing: Changing) -> None:
         self.model = model
         self.form = form
         self.settings = settings
         self.changing = changing
-        self.choice: Choice
+        self.choice: LayoutChoice
 
     def _in_mode(self, trains: bool) -> Any:
         if trains:

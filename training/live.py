@@ -27,7 +27,7 @@ from .split_tensors import become
 from .watching import Watch
 
 
-class Findings(NamedTuple):
+class Noticed(NamedTuple):
     """What a rank has noticed since the last step. All ranks then act on what any has noticed."""
 
     # Something that a trace reads has changed, so another program may be needed.
@@ -101,13 +101,13 @@ class LiveModel:
         self._settle()
         self.watch.note_variables(name for name in self.binding.links if isinstance(name, str))
 
-    def check(self) -> Findings:
+    def check(self) -> Noticed:
         """It involves no other rank and no device."""
         is_changed = not (self.optimizers.is_current() and self.watch.is_current())
         is_unbound = not (self.binding.is_current() and self.adam_steps.is_current())
-        return Findings(is_changed, is_unbound, self.masters.are_exposed)
+        return Noticed(is_changed, is_unbound, self.masters.are_exposed)
 
-    def catch_up(self, findings: Findings) -> None:
+    def catch_up(self, findings: Noticed) -> None:
         if findings.is_changed:
             self.world.together(self.optimizers.look)
             self.changes += self.watch.look()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.diagnostics import PirError
-from ..formats.torch.holding import Held, held_by, initial_values
+from ..formats.torch.holding import HeldTensor, held_by, initial_values
 from ..formats.torch.stored import pretrained_parts, stored_forms
 from ..torch_runtime.manifest import Manifest, Sharding, Variable, listed
 from ..torch_runtime.weights import Lookup, opened_safetensors
@@ -109,7 +109,7 @@ class Loader:
             become(lost[name].tensor, value)
             self.empty.discard(name)
 
-    def _unbound_from_files(self, unbound: Mapping[str, Held]) -> Iterator[tuple[str, Tensor]]:
+    def _unbound_from_files(self, unbound: Mapping[str, HeldTensor]) -> Iterator[tuple[str, Tensor]]:
         """For what the step does not read, such as a vision tower in a run on text."""
         if self.folder is None or not unbound:
             return

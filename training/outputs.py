@@ -16,7 +16,7 @@ from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.rank import Rank
 from .batches import rows_in
 from .compiling import Executable
-from .shaping import Shaped
+from .shaping import ShapedBatch
 
 
 def merged(x: Tensor, way: Merging, counts: Tensor | None) -> Tensor:
@@ -83,7 +83,7 @@ def of_an_evaluation(
     program: BaseProgram,
     executable: Executable,
     shards: Mapping[str, Tensor],
-    shaped: Shaped,
+    shaped: ShapedBatch,
     given: Mapping[str, Tensor],
 ) -> dict[str, Tensor]:
     """`given` is this rank's batch before its padding."""

@@ -16,7 +16,7 @@ from ..torch_runtime.program import BaseProgram, program_in
 from .batches import Request, Shapes
 from .compiling import Compiler, Executable, say
 from .live import LiveModel
-from .shaping import Shaped, Shaper
+from .shaping import ShapedBatch, Shaper
 from .unpadding import LivePositions
 
 # A model that goes through more states than this is compiled again, or read from the cache, when one comes back.
@@ -92,7 +92,9 @@ class Programs:
         request = Request.of(shapes, trains=True).with_rows(0)
         return any(one.request.with_rows(0) == request for state in self._states.values() for one in state.executables)
 
-    def _attempt(self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable | None]:
+    def _attempt(
+        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
+    ) -> tuple[ShapedBatch, Executable | None]:
         live = self.live
         shaper = self.shaper(trains)
         shaped = shaper.shaped(tensors, everyones, self._takes_as_it_is)
@@ -111,7 +113,9 @@ class Programs:
             shaper.stop_unpadding()
         return shaped, None
 
-    def executable_for(self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool) -> tuple[Shaped, Executable]:
+    def executable_for(
+        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
+    ) -> tuple[ShapedBatch, Executable]:
         """All ranks call this, and rank 0 compiles if it must."""
         while True:
             try:

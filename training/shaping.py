@@ -16,7 +16,7 @@ from .padding import Regime, Size, padded, varying_dims
 _MOST_REMEMBERED = 10_000
 
 
-class Shaped(NamedTuple):
+class ShapedBatch(NamedTuple):
     request: Request
     # The sizes that are padded, with the rows last.
     sizes: Sequence[Size]
@@ -89,7 +89,7 @@ class Shaper:
 
     def shaped(
         self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], has_program: Callable[[Shapes], bool]
-    ) -> Shaped:
+    ) -> ShapedBatch:
         """`has_program` says whether batches of just these lengths have a program that needs no padding."""
         if any(map(is_ragged, everyones)):
             if len(everyones) > 1:
@@ -97,11 +97,11 @@ class Shaper:
                 raise PirError(
                     "the batch's tensors differ in their first dimensions, so they cannot be padded", hint=hint
                 )
-            return Shaped(Request.of(everyones[0], self.trains), [])
+            return ShapedBatch(Request.of(everyones[0], self.trains), [])
         rows, row_sizes = self._padded_rows(everyones)
         lengths = {tuple(with_rows(shapes, 0).values()) for shapes in everyones}
         if len(lengths) == 1 and has_program(everyones[0]):
-            return Shaped(Request.of(with_rows(everyones[0], rows), self.trains), row_sizes)
+            return ShapedBatch(Request.of(with_rows(everyones[0], rows), self.trains), row_sizes)
         key = frozenset(lengths)
         if key not in self._requests:
             if len(self._requests) > _MOST_REMEMBERED:
@@ -115,7 +115,7 @@ class Shaper:
                 regime = regime.as_given()
                 request = self.compiler.request(regime, everyones, self.trains)
         sizes = [size for size in regime.sizes if not size.why_not]
-        return Shaped(request.with_rows(rows), [*sizes, *row_sizes])
+        return ShapedBatch(request.with_rows(rows), [*sizes, *row_sizes])
 
     def stop_unpadding(self) -> None:
         self.regimes = [regime._replace(can_unpad=False) for regime in self.regimes]

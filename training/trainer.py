@@ -19,17 +19,17 @@ from ..formats.torch.changing import Changing
 from ..planning.search.explaining import plan_table
 from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.world import World
-from .batches import Form, OwnRows, Shapes, fingerprint
+from .batches import BatchForm, OwnRows, Shapes, fingerprint
 from .choosing import start
 from .compiling import Compiler, Executable, Settings, say
-from .live import Findings, LiveModel
+from .live import LiveModel, Noticed
 from .loading import Loader, local_folder, take_generation_config
 from .optimizers import Optimizers
 from .outputs import of_a_step, of_an_evaluation
 from .pretrained import save_pretrained
 from .programs import Programs
 from .resting import RestingState
-from .shaping import Shaped
+from .shaping import ShapedBatch
 
 FilePath = str | PathLike[str]
 # An evaluation counts its random draws from here, where no step will come.
@@ -50,7 +50,7 @@ class _Run(NamedTuple):
 
     program: BaseProgram
     executable: Executable
-    shaped: Shaped
+    shaped: ShapedBatch
     # This rank's tensors as they were given, and the largest shape that any rank has given for each.
     tensors: dict[str, Tensor]
     longest: Shapes
@@ -75,7 +75,7 @@ class Trainer:
         self._may_skip = settings.skip_nonfinite or settings.dtype == torch.float16
         self._optimizers = world.together(lambda: Optimizers(model, optimizer))
         loader = world.together(lambda: self._loader(model, weights))
-        self._form = world.together(lambda: Form(example))
+        self._form = world.together(lambda: BatchForm(example))
         examples = world.all_gather(self._form.shapes)
         forms = {tuple((key, len(shape)) for key, shape in shapes.items()) for shapes in examples}
         require(len(forms) == 1, "the ranks' examples have different tensors")
@@ -120,9 +120,9 @@ class Trainer:
             own = [False, *self._live.check(), *self._form.sizes_of(tensors)]
         except PirError as caught:
             error = caught
-            own = [True, *[0] * (len(Findings._fields) + self._form.count)]
+            own = [True, *[0] * (len(Noticed._fields) + self._form.count)]
         everyones = self._world.numbers(own)
-        count = 1 + len(Findings._fields)
+        count = 1 + len(Noticed._fields)
         has_failed, *findings = map(any, zip(*(numbers[:count] for numbers in everyones)))
         if has_failed:
 
@@ -131,7 +131,7 @@ class Trainer:
                     raise error
 
             self._world.together(fail)
-        self._live.catch_up(Findings(*findings))
+        self._live.catch_up(Noticed(*findings))
         return tensors, self._form.shapes_from([numbers[count:] for numbers in everyones])
 
     def _refuse_other_rows(self, tensors: Mapping[str, Tensor]) -> None:

@@ -63,7 +63,7 @@ def _rows(buffer: Buffer, spec: Spec) -> int:
     return 1 if spec.is_static or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
 
 
-class Change(NamedTuple):
+class MemoryChange(NamedTuple):
     """The bytes that an op takes and then gives back, each with its category."""
 
     op: Op
@@ -71,7 +71,9 @@ class Change(NamedTuple):
     freed: list[tuple[int, int]]
 
 
-def _changes(computing: Computing, parts: Sequence[list[Instruction]], kinds: dict[Buffer, int]) -> list[list[Change]]:
+def _changes(
+    computing: Computing, parts: Sequence[list[Instruction]], kinds: dict[Buffer, int]
+) -> list[list[MemoryChange]]:
     """For the jobs of one micro-batch. Memory is freed with the last of its views."""
     views, names = computing.views, Counter[Buffer]()
 
@@ -86,15 +88,15 @@ def _changes(computing: Computing, parts: Sequence[list[Instruction]], kinds: di
                     found.append((kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec)))
         return found
 
-    def change(op: Op, makes: Sequence[Buffer], frees: Sequence[Buffer]) -> Change:
+    def change(op: Op, makes: Sequence[Buffer], frees: Sequence[Buffer]) -> MemoryChange:
         size = op.definition.workspace(call_of(op)) if op.definition.is_fused else 0
         workspace = [(_ACTIVATIONS, size)] if size else []
-        return Change(op, counted(makes, 1) + workspace, counted(frees, -1) + workspace)
+        return MemoryChange(op, counted(makes, 1) + workspace, counted(frees, -1) + workspace)
 
     return [[change(*instruction) for instruction in part] for part in parts]
 
 
-def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, list[Change]]]]:
+def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, list[MemoryChange]]]]:
     """What the variables hold, and what each job of a step does."""
     execution = computing.execution
     categories, held = _categories(execution), [0] * len(CATEGORIES)
@@ -106,7 +108,7 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
     step, sequences = list(execution.step()), dict[int, list[list[Instruction]]]()
     for job, instructions in step:
         sequences.setdefault(job.micro_batch, []).append(instructions)
-    changes: dict[int, list[Change]] = {}
+    changes: dict[int, list[MemoryChange]] = {}
     for parts in sequences.values():
         if id(parts[0]) not in changes:
             changes.update(zip(map(id, parts), _changes(computing, parts, categories)))

@@ -41,7 +41,7 @@ class Action(NamedTuple):
     is_early: bool = False
 
 
-class Trace(NamedTuple):
+class TimedTrace(NamedTuple):
     jobs: Sequence[Job]
     parts: Mapping[str, Sequence[Action]]
     # The share of its computing in which the device only waits for the host.
@@ -105,7 +105,7 @@ def computing_of(program: Op) -> Computing:
 
 def trace_of(
     program: Op, computing: Computing, cluster: Cluster, meetings: Meetings, segments: Mapping[Op, str] | None = None
-) -> Trace:
+) -> TimedTrace:
     """For whichever of the program's first and last rank computes more. `segments` cuts jobs into `job/segment`."""
     ends = dict.fromkeys((ranks_of(program)[0], ranks_of(program)[-1]))
     seconds = max((computing.seconds(cluster, rank) for rank in ends), key=lambda found: sum(found.values()))
@@ -134,14 +134,14 @@ def trace_of(
     for name, ops in (pair for own in pieces.values() for pair in own.items()):
         runs = itertools.groupby(ops, early.__contains__)
         parts[name] = [action._replace(is_early=is_early) for is_early, run in runs for action in actions(run)]
-    return Trace(
+    return TimedTrace(
         [Job(name, job.micro_batch) for job in execution.jobs for name in pieces[job.name]],
         parts,
         1 - on_device / (sum(seconds.values()) or 1),
     )
 
 
-def _play(trace: Trace, contention: float) -> Process:
+def _play(trace: TimedTrace, contention: float) -> Process:
     clock = compute = communication = 0.0
     spans, busy, free = list[Span](), defaultdict[str, float](float), [0.0, 0.0]
     # When what is under way will be done, and when a peer sends what a receive is open for.
@@ -182,7 +182,7 @@ def _play(trace: Trace, contention: float) -> Process:
     return Timing(spans, compute, communication, busy)
 
 
-def play_traces(traces: Sequence[Trace], cluster: Cluster) -> list[Timing]:
+def play_traces(traces: Sequence[TimedTrace], cluster: Cluster) -> list[Timing]:
     def meet(_: Event, data: Sequence[tuple[float, float]]) -> list[tuple[float, ...]]:
         return [tuple(map(max, zip(*data)))] * len(data)
 

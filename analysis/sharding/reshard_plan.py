@@ -19,13 +19,13 @@ class Step(NamedTuple):
     result: Spec
 
 
-class Plan(NamedTuple):
+class ReshardPlan(NamedTuple):
     steps: tuple[Step, ...]
     # What the busiest rank receives, summed over the steps.
     bytes: float
 
-    def then(self, other: Plan) -> Plan:
-        return Plan(self.steps + other.steps, self.bytes + other.bytes)
+    def then(self, other: ReshardPlan) -> ReshardPlan:
+        return ReshardPlan(self.steps + other.steps, self.bytes + other.bytes)
 
 
 @bounded_cache
@@ -34,7 +34,7 @@ def _without_unit_axes(dist: TensorDistAttr) -> tuple[tuple[int, ...], tuple[Pla
     return tuple(dist.mesh.shape[axis] for axis in kept), tuple(dist.placements[axis] for axis in kept)
 
 
-def _within_mesh(src: Spec, dst: Spec) -> Plan:
+def _within_mesh(src: Spec, dst: Spec) -> ReshardPlan:
     (mesh, start), (_, end) = _without_unit_axes(src.placed), _without_unit_axes(dst.placed)
     path, elements = search(tuple(map(abs, src.shape)), mesh, start, end)
     steps: list[Step] = []
@@ -43,7 +43,7 @@ def _within_mesh(src: Spec, dst: Spec) -> Plan:
         target = dst.placed
         placements = tuple(next(changed) if n > 1 else p for n, p in zip(target.mesh.shape, target.placements))
         steps.append(Step(kind, src.with_dist(TensorDistAttr(target.mesh, placements))))
-    return Plan(tuple(steps), elements * src.itemsize)
+    return ReshardPlan(tuple(steps), elements * src.itemsize)
 
 
 def _spread(spec: Spec, axes: Sequence[int], like: TensorDistAttr) -> Spec:
@@ -64,7 +64,7 @@ def _spread(spec: Spec, axes: Sequence[int], like: TensorDistAttr) -> Spec:
     return spec.with_dist(dist)
 
 
-def _between_meshes(src: Spec, dst: Spec) -> Plan:
+def _between_meshes(src: Spec, dst: Spec) -> ReshardPlan:
     source, target = src.placed, dst.placed
     kinds = [p for p in (*source.placements, *target.placements) if isinstance(p, Partial)]
     carries = source.mesh.shape == target.mesh.shape and all(kind.commutes_with(kinds[0]) for kind in kinds)
@@ -74,7 +74,7 @@ def _between_meshes(src: Spec, dst: Spec) -> Plan:
     if are_disjoint(src, dst):
         # Each byte crosses once. The target mesh then gathers, over its own links.
         landing = _spread(dst, unsplit, leaving.placed)
-        crossing = Plan((Step("exchange", landing),), landing.largest_tile.nbytes)
+        crossing = ReshardPlan((Step("exchange", landing),), landing.largest_tile.nbytes)
     else:
         placements = tuple(REPLICATE if a in unsplit else p for a, p in enumerate(target.placements))
         landing = dst.with_dist(TensorDistAttr(target.mesh, placements))
@@ -83,12 +83,12 @@ def _between_meshes(src: Spec, dst: Spec) -> Plan:
             rank in source.mesh and tile(src.shape, leaving.placed, rank) == tile(src.shape, landing.placed, rank)
             for rank in target.mesh.ranks
         )
-        crossing = Plan((Step("relabel" if stays else "exchange", landing),), elements * src.itemsize)
+        crossing = ReshardPlan((Step("relabel" if stays else "exchange", landing),), elements * src.itemsize)
     return _within_mesh(src, leaving).then(crossing).then(_within_mesh(landing, dst))
 
 
 @bounded_cache
-def plan_reshard(src: Spec, dst: Spec) -> Plan:
+def plan_reshard(src: Spec, dst: Spec) -> ReshardPlan:
     """The steps that bring the busiest rank the fewest bytes. There is at least one, and the last yields `dst`."""
     a, b = src.placed.mesh, dst.placed.mesh
     if a is b:
@@ -97,7 +97,7 @@ def plan_reshard(src: Spec, dst: Spec) -> Plan:
         plan = _within_mesh(src, dst.with_dist(TensorDistAttr(a, dst.placed.placements)))
     else:
         plan = _between_meshes(src, dst)
-    return plan if plan.steps and plan.steps[-1].result is dst else plan.then(Plan((Step("relabel", dst),), 0))
+    return plan if plan.steps and plan.steps[-1].result is dst else plan.then(ReshardPlan((Step("relabel", dst),), 0))
 
 
 @bounded_cache

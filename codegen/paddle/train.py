@@ -68,7 +68,7 @@ def joined(tiles: Mapping[int, Any], layout: Any, leading: int) -> Any:
     return parts[0]
 
 
-class Rank:
+class PaddleRank:
     def __init__(self, rank: int, device: str, seed: int) -> None:
         self.rank, self.seed, self.plan = rank, seed, plan_of(rank)
         self.scope = paddle.static.global_scope()
@@ -196,7 +196,7 @@ def main() -> None:
     seed, done, accumulated = (int(params[name]) if name in params else 0 for name in PROGRESS)
     seed = seed if arguments.seed is None else arguments.seed
     paddle.enable_static()
-    rank = Rank(ranks[int(os.environ.get("PADDLE_TRAINER_ID", "0"))], arguments.device, seed)
+    rank = PaddleRank(ranks[int(os.environ.get("PADDLE_TRAINER_ID", "0"))], arguments.device, seed)
     for name in rank.plan["feeds"].keys() - feeds.keys():
         parser.error(f"the feeds lack '{name}'")
     store = core.create_or_get_global_tcp_store() if len(ranks) > 1 else None

@@ -43,7 +43,7 @@ class Number(int):
     """An integer that may change from one repeat of a loop to the next."""
 
 
-class Size(int):
+class LargeInteger(int):
     """An integer that is large enough to be the multiple of a prime that stands for a size."""
 
 
@@ -222,7 +222,7 @@ def literal(value: object) -> Code:
         pairs = (code("{key}: {item}", key=key, item=item) for key, item in value.items())
         return Code(("{", *listed(pairs), "}"))
     if type(value) is int and value >= LEAST_PRIME:
-        return Code((Size(value),))
+        return Code((LargeInteger(value),))
     return text(_scalar(value))
 
 

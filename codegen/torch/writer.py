@@ -36,8 +36,8 @@ from .syntax import (
     Block,
     Code,
     Items,
+    LargeInteger,
     Number,
-    Size,
     Tensor,
     call,
     code,
@@ -156,13 +156,13 @@ class Writer:
     def _with_sizes(self, value: Any) -> Any:
         """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
 
-        def sized(size: Size) -> Any:
+        def sized(size: LargeInteger) -> Any:
             if not self._is_sized(size):
                 return size
             return call("len", self.outers.of(code("rank.sizes.tensor({size})", size=text(str(size))), "size"))
 
         if isinstance(value, Code):
-            return replaced(value, Size, sized)
+            return replaced(value, LargeInteger, sized)
         return value and type(value)(map(self._with_sizes, value))
 
     def _lowered(self, a: Arguments) -> Lowered:

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ...core.diagnostics import PirError
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     """One name of a parameter, a buffer or a plain attribute. `table` is the module's dict for its kind."""
 
     name: str
@@ -28,20 +28,20 @@ class Held(NamedTuple):
     is_saved: bool
 
 
-def held_by(model: nn.Module) -> list[Held]:
-    found: list[Held] = []
+def held_by(model: nn.Module) -> list[HeldTensor]:
+    found: list[HeldTensor] = []
     for path, module in model.named_modules(remove_duplicate=False):
         for table in (module._parameters, module._buffers, vars(module)):
             is_registered = table is not vars(module)
             for key, tensor in table.items():
                 if isinstance(tensor, Tensor):
                     is_saved = is_registered and key not in module._non_persistent_buffers_set
-                    found.append(Held(f"{path}.{key}".lstrip("."), table, key, tensor, is_registered, is_saved))
+                    found.append(HeldTensor(f"{path}.{key}".lstrip("."), table, key, tensor, is_registered, is_saved))
     return found
 
 
 @contextmanager
-def swapped(held: Collection[Held], new: Mapping[int, Tensor]) -> Iterator[None]:
+def swapped(held: Collection[HeldTensor], new: Mapping[int, Tensor]) -> Iterator[None]:
     """`new` goes by the `id` of a tensor, so that tied ones stay tied."""
     changed = [one for one in held if id(one.tensor) in new]
     try:
@@ -113,7 +113,7 @@ def _traced_type(tensor: Tensor, arithmetic: torch.dtype | None) -> torch.dtype:
     return torch.float32
 
 
-def stand_ins(model: nn.Module, held: Collection[Held], arithmetic: torch.dtype | None) -> dict[int, Tensor]:
+def stand_ins(model: nn.Module, held: Collection[HeldTensor], arithmetic: torch.dtype | None) -> dict[int, Tensor]:
     """On the host, so that a model on any device is traced as one on a CPU. Weights take no memory there.
 
     A model on `meta` has lost what it computed when it was built, so its initializers compute that again.

@@ -28,7 +28,7 @@ from .changing import Changing
 from .complex import from_pairs
 from .graph import Graph, position
 from .guards import Guards
-from .holding import Held, held_by, refuse_shared_memory, stand_ins, swapped
+from .holding import HeldTensor, held_by, refuse_shared_memory, stand_ins, swapped
 from .nesting import flattened
 from .numbers import FEED_PREFIX, Dependence
 from .plans import own_styles
@@ -78,7 +78,7 @@ def _with_buffers_in_their_layers(ops: list[Op], copies: Sequence[Op], writes: S
     return sorted(ops, key=place.__getitem__)
 
 
-def _note_other_names(ops: Sequence[Op], model: Any, held: Sequence[Held]) -> None:
+def _note_other_names(ops: Sequence[Op], model: Any, held: Sequence[HeldTensor]) -> None:
     """Tied weights have several names, and a checkpoint may hold a weight in another form."""
     names, forms = dict[int, list[str]](), stored_forms(model)
     for one in held:
@@ -109,7 +109,9 @@ def _startup(ops: Sequence[Op], tensors: Mapping[str, Tensor]) -> list[Op]:
 
 
 class _Reader:
-    def __init__(self, program: Any, held: Sequence[Held], traced: Mapping[int, Tensor], live: Collection[str]) -> None:
+    def __init__(
+        self, program: Any, held: Sequence[HeldTensor], traced: Mapping[int, Tensor], live: Collection[str]
+    ) -> None:
         """The values of the `live` tensors are not known before a step."""
         self.program = program
         self.held = {one.name: one for one in held}

@@ -1,7 +1,8 @@
 """Traces a Python number that keeps changing, such as an annealed weight, as an input of the program.
 
-A `Number` takes its place, and notes the arithmetic that the model does on it. Where it meets a tensor it becomes a
-feed. Where the model branches on it, or needs its very value, the trace holds only under a condition.
+A `TracedNumber` takes its place, and notes the arithmetic that the model does on it. Where it meets a tensor it
+becomes a feed. Where the model branches on it, or needs its very value, the trace holds only under a
+condition.
 """
 
 # pyright: reportPrivateImportUsage=false
@@ -67,7 +68,7 @@ def is_number(value: Any) -> bool:
     return issubclass(type(value), Real) and type(value) is not bool
 
 
-class Number:
+class TracedNumber:
     __slots__ = ("_formula", "_numbers")
 
     def __init__(self, numbers: Numbers, formula: Formula) -> None:
@@ -83,12 +84,12 @@ class Number:
         return self._numbers.decided(self._formula)
 
     def _apply(self, function: str, *operands: Any) -> Any:
-        if not all(type(x) is Number or issubclass(type(x), Real) for x in operands):
+        if not all(type(x) is TracedNumber or issubclass(type(x), Real) for x in operands):
             return NotImplemented
-        formula = Formula(function, tuple(x._formula if type(x) is Number else x for x in operands))
+        formula = Formula(function, tuple(x._formula if type(x) is TracedNumber else x for x in operands))
         if function in (*_COMPARISONS, "truth"):
             return self._numbers.decided(formula)
-        return Number(self._numbers, formula)
+        return TracedNumber(self._numbers, formula)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -106,7 +107,7 @@ class Number:
 
 def _define_operators() -> None:
     def define(method: str, function: Callable[..., Any]) -> None:
-        setattr(Number, f"__{method}__", function)
+        setattr(TracedNumber, f"__{method}__", function)
 
     for name in (*_ARITHMETIC, *_COMPARISONS):
         define(name, lambda self, other, name=name: self._apply(name, self, other))
@@ -131,8 +132,8 @@ class Numbers(TorchFunctionMode):
         self._free: dict[str, Tensor] = {}
         self._taken: dict[Formula, Tensor] = {}
 
-    def number(self, label: str) -> Number:
-        return Number(self, Formula(None, (label,)))
+    def number(self, label: str) -> TracedNumber:
+        return TracedNumber(self, Formula(None, (label,)))
 
     def blank_feeds(self) -> dict[str, Tensor]:
         """A trace must have its inputs before it knows how many it needs. Those that stay unread are dropped."""
@@ -146,7 +147,7 @@ class Numbers(TorchFunctionMode):
         value = self.dependence.conditions[formula] = formula.value(self.values)
         return value
 
-    def _feed(self, number: Number, has_float64: bool) -> Any:
+    def _feed(self, number: TracedNumber, has_float64: bool) -> Any:
         formula = number._formula
         is_integer = self.decided(Formula("is_integer", (formula,)))
         if formula not in self._taken:
@@ -162,15 +163,15 @@ class Numbers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         leaves = tree_leaves((args, kwargs))
-        if Number not in map(type, leaves):
+        if TracedNumber not in map(type, leaves):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
         has_float64 = any(x is torch.float64 or (torch.is_tensor(x) and x.dtype == torch.float64) for x in leaves)
-        if name in ("tensor", "as_tensor") and args and type(args[0]) is Number:
+        if name in ("tensor", "as_tensor") and args and type(args[0]) is TracedNumber:
             return func(self._feed(args[0], has_float64), *args[1:], **kwargs)
 
         def replaced(x: Any) -> Any:
-            if type(x) is not Number:
+            if type(x) is not TracedNumber:
                 return x
             if name in _TAKE_TENSORS and x is not kwargs.get("alpha"):
                 return self._feed(x, has_float64)
@@ -193,7 +194,7 @@ class Numbers(TorchFunctionMode):
 
         def traced(name: str) -> Callable[..., Any]:
             def function(x: Any, *more: Any) -> Any:
-                if type(x) is Number:
+                if type(x) is TracedNumber:
                     return x._apply(name, x, *more)
                 return _FUNCTIONS[name](x, *more)
 

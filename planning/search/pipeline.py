@@ -9,7 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from ...analysis.cost.cluster import Cluster
-from ...analysis.cost.timing import Action, Trace, play_traces
+from ...analysis.cost.timing import Action, TimedTrace, play_traces
 from ...analysis.execution.timeline import Job, Part, play
 from ...core.caching import without_collection
 from ...transforms.layout.keys import ParallelLayout
@@ -20,7 +20,7 @@ from .estimate import HOST_BOUND_SHARE, Estimate
 _Channels = dict[tuple[Part, Part], tuple[str, str]]
 
 
-class Cost(NamedTuple):
+class JobCost(NamedTuple):
     """What some layers cost one rank."""
 
     # The seconds of one micro-batch's three jobs.
@@ -58,9 +58,9 @@ class Cost(NamedTuple):
         """The seconds of early reductions that outlast its last job, if others were under way when that began."""
         return max(self.late, under_way + self.early - (self.backward_w or self.backward))
 
-    def then(self, later: Cost) -> Cost:
+    def then(self, later: JobCost) -> JobCost:
         """The cost of these layers followed by the later ones, which backward reaches first."""
-        return Cost(*map(operator.add, self, later))._replace(
+        return JobCost(*map(operator.add, self, later))._replace(
             late=self.reductions_left(later.late),
             forward_peak=max(self.forward_peak, self.kept + later.forward_peak),
             backward_peak=max(later.backward_peak, later.gained + self.backward_peak),
@@ -70,20 +70,20 @@ class Cost(NamedTuple):
 
 class ModelCosts(NamedTuple):
     # What comes before the first layer, each layer, and what follows the last.
-    embedding: Cost
-    layers: Sequence[Cost]
-    head: Cost
+    embedding: JobCost
+    layers: Sequence[JobCost]
+    head: JobCost
     # What the head adds on a stage of its own for a weight that it shares with the embedding, and that one's gradient.
-    tied: Cost
+    tied: JobCost
     tied_bytes: float
     # The bytes that a rank sends to the next stage, and the seconds that the receiver takes to gather them.
     boundary: float
     gathering: float
     groups: int
 
-    def chunks(self, chunk_layers: Sequence[int], copies_tied_weight: bool) -> list[Cost]:
+    def chunks(self, chunk_layers: Sequence[int], copies_tied_weight: bool) -> list[JobCost]:
         bounds = itertools.pairwise(itertools.accumulate(chunk_layers, initial=0))
-        chunks = [reduce(Cost.then, self.layers[start:stop], Cost()) for start, stop in bounds]
+        chunks = [reduce(JobCost.then, self.layers[start:stop], JobCost()) for start, stop in bounds]
         chunks[0] = self.embedding.then(chunks[0])
         chunks[-1] = chunks[-1].then(self.head)
         if copies_tied_weight:
@@ -123,7 +123,9 @@ def _jobs(layout: ParallelLayout, micro_batches: int) -> tuple[list[list[Job]], 
     return with_transfers(play(orders, waits_for, lambda *_: 1), channels, is_early=True), channels
 
 
-def _peak_bytes(jobs: Sequence[Job], chunks: Sequence[Cost], stage: Cost, accumulates: bool, is_split: bool) -> float:
+def _peak_bytes(
+    jobs: Sequence[Job], chunks: Sequence[JobCost], stage: JobCost, accumulates: bool, is_split: bool
+) -> float:
     """With accumulators, a micro-batch's last job leaves nothing behind. Without, it leaves the gradients."""
     held = peak = stage.state
     for job in jobs:
@@ -149,7 +151,7 @@ def _peak_bytes(jobs: Sequence[Job], chunks: Sequence[Cost], stage: Cost, accumu
     return max(peak, in_update)
 
 
-def _with_early_reductions(stage: Cost, last: Job, chunks: Sequence[Cost], contention: float) -> Cost:
+def _with_early_reductions(stage: JobCost, last: Job, chunks: Sequence[JobCost], contention: float) -> JobCost:
     """The last job hides some reductions, unless it is a send."""
     kind, _, place = last.name.partition(" ")
     if kind == "send":
@@ -160,7 +162,7 @@ def _with_early_reductions(stage: Cost, last: Job, chunks: Sequence[Cost], conte
 
 
 def _actions(
-    costs: ModelCosts, chunks: Sequence[Cost], channels: _Channels, layout: ParallelLayout, cluster: Cluster
+    costs: ModelCosts, chunks: Sequence[JobCost], channels: _Channels, layout: ParallelLayout, cluster: Cluster
 ) -> dict[str, list[Action]]:
     """What each job does, by its name."""
     actions: dict[str, list[Action]] = {}
@@ -190,14 +192,16 @@ def pipeline_estimate(
         # The two stages of a tied weight swap its gradient.
         swapping = 2 * _transfer(cluster, layout, costs.tied_bytes, 0, layout.pp - 1).seconds
 
-    stages: list[Cost] = []
-    traces: list[Trace] = []
+    stages: list[JobCost] = []
+    traces: list[TimedTrace] = []
     peak = 0.0
     for number, jobs in enumerate(orders):
-        stage = reduce(Cost.then, (chunks[place] for place in layout.places(number)))
+        stage = reduce(JobCost.then, (chunks[place] for place in layout.places(number)))
         stage = _with_early_reductions(stage, jobs[-1], chunks, cluster.rates.contention)
         sharing_norm = Action(stage.reducing, "call", None, swapping, members=tuple(range(layout.pp)))
-        traces.append(Trace([*jobs, Job("update", 0)], actions | {"update": [sharing_norm, Action(stage.updating)]}))
+        traces.append(
+            TimedTrace([*jobs, Job("update", 0)], actions | {"update": [sharing_norm, Action(stage.updating)]})
+        )
         stages.append(stage)
         peak = max(peak, _peak_bytes(jobs, chunks, stage, micro_batches > 1, layout.splits_backward))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.computing import Computing
 from ...analysis.cost.memory import groups_of, memory_changes
-from ...analysis.cost.timing import Timing, Trace, computing_of, play_traces, trace_of
+from ...analysis.cost.timing import TimedTrace, Timing, computing_of, play_traces, trace_of
 from ...analysis.execution.matching import Meetings
 from ...analysis.layers import layer_names
 from ...dialects.opdef.operation import Op, producer, spec_of
@@ -18,10 +18,10 @@ from ...dialects.pir.module import body_ops, is_weight, name_of, programs_of, ra
 from ...transforms.layout.keys import ParallelLayout
 from ...transforms.layout.passes import Compiled
 from ..report import flops_of
-from .pipeline import Cost, ModelCosts
-from .units import PHASES, Place, StandIns, boundary_bytes, layers_of, places_of, units_of_weights
+from .pipeline import JobCost, ModelCosts
+from .units import PHASES, Moment, StandIns, boundary_bytes, layers_of, places_of, units_of_weights
 
-_UPDATE = Place("update", 0)
+_UPDATE = Moment("update", 0)
 
 
 class _Variables(NamedTuple):
@@ -36,19 +36,19 @@ class _Memory(NamedTuple):
     # The bytes that the rank holds at all times.
     lasting: int
     # By place: the bytes that are held more at its end than at its start, and at its peak.
-    changes: Counter[Place]
-    peaks: Counter[Place]
+    changes: Counter[Moment]
+    peaks: Counter[Moment]
     # What the update holds more once it has reduced the gradients.
     reduced: int
     flops: dict[int, float]
 
 
-def _memory_of(program: Op, computing: Computing, places: Mapping[Op, Place]) -> _Memory:
+def _memory_of(program: Op, computing: Computing, places: Mapping[Op, Moment]) -> _Memory:
     """Follows the last micro-batch and the update."""
     held, jobs = memory_changes(computing)
     last_micro_batch = jobs[-1][0].micro_batch
-    changes: Counter[Place] = Counter()
-    peaks: Counter[Place] = Counter()
+    changes: Counter[Moment] = Counter()
+    peaks: Counter[Moment] = Counter()
     flops: dict[int, float] = defaultdict(float)
     reduced = None
     for job, steps in jobs:
@@ -67,7 +67,7 @@ def _memory_of(program: Op, computing: Computing, places: Mapping[Op, Place]) ->
     return _Memory(sum(held), changes, peaks, reduced or 0, flops)
 
 
-def _segment_of(place: Place) -> str:
+def _segment_of(place: Moment) -> str:
     if place.phase == "update":
         return "update"
     return f"{place.phase} {place.unit}"
@@ -117,7 +117,7 @@ class Proxy:
                 found.tied.update(trained=spec.nbytes, elements=spec.size)
         return found
 
-    def _unit_costs(self, program: Op, trace: Trace, timing: Timing, places: Mapping[Op, Place]) -> list[Cost]:
+    def _unit_costs(self, program: Op, trace: TimedTrace, timing: Timing, places: Mapping[Op, Moment]) -> list[JobCost]:
         """The cost of each unit. Then come that of a tied weight's copy, and the size of its gradient."""
         computing = self.programs[program]
         memory = _memory_of(program, computing, places)
@@ -135,10 +135,10 @@ class Proxy:
         all_trained = sum(variables.trained.values()) or 1
         buckets = memory.lasting - sum(variables.held.values())
 
-        def update_cost(trained: int, held: int) -> Cost:
+        def update_cost(trained: int, held: int) -> JobCost:
             """The update and the gradients' buckets are shared out by the sizes of the trained weights."""
             share = trained / all_trained
-            return Cost(
+            return JobCost(
                 reducing=reducing * share,
                 updating=computed["update"] * share,
                 early=early * share,
@@ -147,9 +147,9 @@ class Proxy:
                 reduced=memory.reduced * share,
             )
 
-        costs: list[Cost] = []
+        costs: list[JobCost] = []
         for unit in range(2 * len(self.layers) + 1):
-            segments = [_segment_of(Place(phase, unit)) for phase in PHASES]
+            segments = [_segment_of(Moment(phase, unit)) for phase in PHASES]
             forward, backward, backward_w = (busy[segment] / self.micro_batches for segment in segments)
             arithmetic = sum(computed[segment] for segment in segments)
             share_of_largest = variables.trained[unit] / max(*variables.trained.values(), 1)
@@ -160,21 +160,21 @@ class Proxy:
                 exposed=forward + backward + backward_w - arithmetic,
                 starved=trace.starved * arithmetic,
                 flops=memory.flops[unit] * self.layout.stage_size / len(ranks_of(program)),
-                kept=memory.changes[Place("forward", unit)],
-                gained=memory.changes[Place("backward", unit)],
-                released=memory.changes[Place("backward_w", unit)],
-                forward_peak=memory.peaks[Place("forward", unit)],
-                backward_peak=memory.peaks[Place("backward", unit)],
+                kept=memory.changes[Moment("forward", unit)],
+                gained=memory.changes[Moment("backward", unit)],
+                released=memory.changes[Moment("backward_w", unit)],
+                forward_peak=memory.peaks[Moment("forward", unit)],
+                backward_peak=memory.peaks[Moment("backward", unit)],
                 update_peak=(memory.peaks[_UPDATE] - memory.reduced) * share_of_largest,
             )
             costs.append(cost)
         tied = variables.tied
-        return [*costs, update_cost(tied["trained"], tied["held"]), Cost(state=4 * tied["elements"])]
+        return [*costs, update_cost(tied["trained"], tied["held"]), JobCost(state=4 * tied["elements"])]
 
     def costs(self, cluster: Cluster) -> ModelCosts:
         meetings = Meetings(list(self.programs))
-        all_places: list[dict[Op, Place]] = []
-        traces: list[Trace] = []
+        all_places: list[dict[Op, Moment]] = []
+        traces: list[TimedTrace] = []
         for program, computing in self.programs.items():
             ops = [op for job in computing.execution.parts.values() for op in job]
             places = places_of(ops, self.layers, self.layer_named)
@@ -183,12 +183,12 @@ class Proxy:
             traces.append(trace_of(program, computing, cluster, meetings, segments))
         by_program = map(self._unit_costs, self.programs, traces, play_traces(traces, cluster), all_places)
         # Where uneven shards give a stage several programs, each figure is the largest.
-        *units, tied, tied_gradient = (Cost(*map(max, zip(*alike))) for alike in zip(*by_program))
+        *units, tied, tied_gradient = (JobCost(*map(max, zip(*alike))) for alike in zip(*by_program))
 
         unit_of = {layer: 2 * index + 1 for index, layer in enumerate(self.layers)}
         # What lies between two layers goes with the first of them.
         between = {layer: [units[unit_of[layer] + 1]] for layer in self.layers[:-1]}
-        layers = [reduce(Cost.then, between.get(layer, ()), units[unit_of[like]]) for layer, like in self.stand_ins]
+        layers = [reduce(JobCost.then, between.get(layer, ()), units[unit_of[like]]) for layer, like in self.stand_ins]
         gathering = 0.0
         if not self.layout.sp:
             gathering = cluster.seconds("all_gather", self.boundary * (self.layout.tp - 1), range(self.layout.tp))

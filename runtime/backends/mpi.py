@@ -18,7 +18,7 @@ from ...dialects.opdef.operation import Op
 from ...dialects.pir.module import inside, programs_of, random_ids, ranks_of
 from ...kernels.dtypes import Array, numpy_dtype, widened
 from ..inputs import Inputs
-from ..interpreter import Program, Rank
+from ..interpreter import InterpretedProgram, InterpretedRank
 from ..results import Result, collect, holdings, join, usage
 
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
@@ -122,7 +122,7 @@ def world_size(module: ModuleOp) -> int:
     return 1 + max(max(ranks_of(program)) for program in programs_of(module))
 
 
-def _drive(rank: Rank) -> None:
+def _drive(rank: InterpretedRank) -> None:
     running, outcomes = rank.run(), None
     while True:
         try:
@@ -147,7 +147,9 @@ def run_own_rank(
             f"the program has {needed} ranks, but MPI started {world.size}", hint=f"start it with -n {needed}"
         )
     program = next((program for program in programs_of(module) if world.rank in ranks_of(program)), None)
-    rank = program and Rank(Program(inside(program), random_ids(module), inputs), world.rank, inputs)
+    rank = program and InterpretedRank(
+        InterpretedProgram(inside(program), random_ids(module), inputs), world.rank, inputs
+    )
     if rank:
         rank.on_progress = on_progress
         _drive(rank)

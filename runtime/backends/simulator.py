@@ -12,7 +12,7 @@ from ...analysis.execution.communication import Event
 from ...analysis.execution.rendezvous import Process, run_together
 from ...dialects.pir.module import inside, programs_of, random_ids, ranks_of
 from ..inputs import Inputs
-from ..interpreter import OperandHook, Program, Rank
+from ..interpreter import InterpretedProgram, InterpretedRank, OperandHook
 from ..results import Result, collect, holdings, usage
 from ..tiling import reduced
 
@@ -34,7 +34,7 @@ def _complete(event: Event, data: Sequence[Any]) -> Sequence[Any]:
     return [total] * count if event.kind == "all_reduce" else np.split(total, count)
 
 
-def _one_event_at_a_time(rank: Rank) -> Process:
+def _one_event_at_a_time(rank: InterpretedRank) -> Process:
     running, outcomes = rank.run(), None
     while True:
         try:
@@ -46,16 +46,16 @@ def _one_event_at_a_time(rank: Rank) -> Process:
             outcomes.append((yield call))
 
 
-def make_ranks(module: ModuleOp, inputs: Inputs) -> list[Rank]:
+def make_ranks(module: ModuleOp, inputs: Inputs) -> list[InterpretedRank]:
     """The ranks of a dense module. Any other module runs as one device."""
     ids = random_ids(module)
     if not programs_of(module):
-        return [Rank(Program(module.body.block, ids, inputs), None, inputs)]
-    programs = [(Program(inside(op), ids, inputs), ranks_of(op)) for op in programs_of(module)]
-    return [Rank(program, rank, inputs) for program, ranks in programs for rank in ranks]
+        return [InterpretedRank(InterpretedProgram(module.body.block, ids, inputs), None, inputs)]
+    programs = [(InterpretedProgram(inside(op), ids, inputs), ranks_of(op)) for op in programs_of(module)]
+    return [InterpretedRank(program, rank, inputs) for program, ranks in programs for rank in ranks]
 
 
-def run_ranks(ranks: Sequence[Rank]) -> None:
+def run_ranks(ranks: Sequence[InterpretedRank]) -> None:
     run_together({rank.rank or 0: _one_event_at_a_time(rank) for rank in ranks}, _complete)
 
 

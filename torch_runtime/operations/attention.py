@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention_kernels import Block, CudnnKernel, PlainKernel, masked_kernel, seeded, suits_cudnn, suits_flash
+from .attention_kernels import AttentionBlock, CudnnKernel, PlainKernel, masked_kernel, seeded, suits_cudnn, suits_flash
 from .common import LOW, Compiled, is_emulated, opaque, wide_dtype
 
 
@@ -125,7 +125,7 @@ class Attention:
         spans = zip(ends.tolist(), lengths.tolist(), seen.tolist())
         return [(slice(end - length, end), count == length) for end, length, count in spans if count]
 
-    def blocks(self, random: torch.Generator | None) -> Iterator[tuple[Any, slice, slice, Block]]:
+    def blocks(self, random: torch.Generator | None) -> Iterator[tuple[Any, slice, slice, AttentionBlock]]:
         """Each with its kernel, its queries and its keys."""
         if self.is_empty:
             return
@@ -143,13 +143,13 @@ class Attention:
             has_window = (self.left is not None and self.left < reach) or 0 < (self.right or 0) < reach
             if is_all_seen and kernel is not None and not has_window:
                 tensors = (self.q[:, :, span], self.k[:, :, span], self.v[:, :, span])
-                yield kernel, span, span, Block(*tensors, None, self.right == 0, self.scores.scale)
+                yield kernel, span, span, AttentionBlock(*tensors, None, self.right == 0, self.scores.scale)
             else:
                 yield from self._blocks_of(span, span, False, kernel, random)
 
     def _blocks_of(
         self, queries: slice, within: slice, is_whole: bool, kernel: Any, random: torch.Generator | None
-    ) -> Iterator[tuple[Any, slice, slice, Block]]:
+    ) -> Iterator[tuple[Any, slice, slice, AttentionBlock]]:
         is_whole = is_whole and kernel is not None
         dtype = self.q.dtype
         heads = 1
@@ -169,7 +169,7 @@ class Attention:
             if keys.start < keys.stop:
                 bias = self.bias(rows, keys, not is_whole, dtype)
                 tensors = (self.q[:, :, rows], self.k[:, :, keys], self.v[:, :, keys])
-                yield kernel, rows, keys, Block(*tensors, bias, is_whole and self.is_causal, self.scores.scale)
+                yield kernel, rows, keys, AttentionBlock(*tensors, bias, is_whole and self.is_causal, self.scores.scale)
 
     def forward(
         self, random: torch.Generator | None, compiled: Compiled | None

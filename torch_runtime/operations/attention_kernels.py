@@ -15,7 +15,7 @@ from torch import Tensor
 from .common import LOW, capability, wide
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     """Some queries with the keys that they see. `is_causal` lines the first query up with the first key."""
 
     q: Tensor
@@ -27,11 +27,11 @@ class Block(NamedTuple):
 
 
 class CpuKernel:
-    def forward(self, b: Block) -> Any:
+    def forward(self, b: AttentionBlock) -> Any:
         run = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return run(b.q, b.k, b.v, 0.0, b.is_causal, attn_mask=b.bias, scale=b.scale)
 
-    def backward(self, b: Block, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
+    def backward(self, b: AttentionBlock, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
         run = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         return run(grad, b.q, b.k, b.v, out, lse, 0.0, b.is_causal, attn_mask=b.bias, scale=b.scale)
 
@@ -39,12 +39,12 @@ class CpuKernel:
 class CudnnKernel:
     """The fastest from Hopper on. It gets no bias."""
 
-    def forward(self, b: Block) -> Any:
+    def forward(self, b: AttentionBlock) -> Any:
         run = torch.ops.aten._scaled_dot_product_cudnn_attention
         out, lse, *_ = run(b.q, b.k, b.v, None, True, 0.0, b.is_causal, False, scale=b.scale)
         return out, lse.reshape(out.shape[:3])
 
-    def backward(self, b: Block, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
+    def backward(self, b: AttentionBlock, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
         run, seed = torch.ops.aten._scaled_dot_product_cudnn_attention_backward, out.new_empty((), dtype=torch.int64)
         unused, lengths = (seed, seed, None, None, None), (b.q.shape[2], b.k.shape[2])
         return run(
@@ -55,19 +55,19 @@ class CudnnKernel:
 class EfficientKernel:
     """It takes any bias, and float32, but no grouped heads."""
 
-    def _operands(self, b: Block) -> list[Any]:
+    def _operands(self, b: AttentionBlock) -> list[Any]:
         keys, shared = b.k.shape[2], b.q.shape[1] // b.k.shape[1]
         # The bias's rows must begin at multiples of 16.
         bias = None if b.bias is None else F.pad(b.bias.expand(*b.bias.shape[:3], keys), (0, -keys % 16))[..., :keys]
         k, v = (x if shared == 1 else x.repeat_interleave(shared, 1) for x in (b.k, b.v))
         return [b.q, k, v, None if bias is None else bias.expand(*b.q.shape[:3], keys)]
 
-    def forward(self, b: Block) -> Any:
+    def forward(self, b: AttentionBlock) -> Any:
         run = torch.ops.aten._scaled_dot_product_efficient_attention
         out, lse, *_ = run(*self._operands(b), True, 0.0, b.is_causal, scale=b.scale)
         return out, lse[..., : out.shape[2]]
 
-    def backward(self, b: Block, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
+    def backward(self, b: AttentionBlock, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
         run, seed = torch.ops.aten._scaled_dot_product_efficient_attention_backward, torch.empty((), dtype=torch.int64)
         lse, wanted = F.pad(lse, (0, -lse.shape[2] % 32), value=math.inf), [True, True, True, False]
         q, k, v, _ = run(grad, *self._operands(b), out, lse, seed, seed, 0.0, wanted, b.is_causal, scale=b.scale)
@@ -81,7 +81,7 @@ class PlainKernel(NamedTuple):
     dropout: float
     random: torch.Generator | None
 
-    def _weights(self, b: Block) -> tuple[Tensor, Tensor, Any, Any]:
+    def _weights(self, b: AttentionBlock) -> tuple[Tensor, Tensor, Any, Any]:
         """The softmax, its log-sum-exp, dropout's factors, and the slope of the scores."""
         scores, slope = self._product(wide(b.q) * b.scale, wide(b.k).mT), b.scale
         if self.soft_cap:
@@ -102,11 +102,11 @@ class PlainKernel(NamedTuple):
     def _by_group(self, x: Tensor, shared: Tensor) -> Tensor:
         return x.reshape(*shared.shape[:2], -1, x.shape[3])
 
-    def forward(self, b: Block) -> Any:
+    def forward(self, b: AttentionBlock) -> Any:
         weights, lse, kept, _ = self._weights(b)
         return self._product(weights.mul_(kept), wide(b.v)), lse
 
-    def backward(self, b: Block, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
+    def backward(self, b: AttentionBlock, out: Tensor, lse: Tensor, grad: Tensor) -> Any:
         (weights, _, kept, slope), grad = self._weights(b), wide(grad)
         v_grad = self._by_group(weights * kept, b.k).mT @ self._by_group(grad, b.k)
         scores = self._product(grad, wide(b.v).mT).mul_(kept)

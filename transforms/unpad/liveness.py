@@ -23,7 +23,7 @@ from ...dialects.pd_op.attention import has_segments
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import has_effect, inputs_of, is_random, is_variable, is_weight, layout_of
-from .positions import Atom, Axes, Picked, Positions, Shifted, Span, Unequal, attended, length_of, union
+from .positions import Atom, Axes, Interval, Picked, Positions, Shifted, Unequal, attended, length_of, union
 
 
 class Need(NamedTuple):
@@ -31,7 +31,7 @@ class Need(NamedTuple):
     positions: Positions
 
 
-class Packed(NamedTuple):
+class PackedOp(NamedTuple):
     """An op that runs on some positions alone, and where its operands and results have theirs, if they have any."""
 
     positions: Positions
@@ -67,7 +67,7 @@ class Liveness:
             self._classify(op)
         # None stands for all positions. A value that nothing reads has no entry.
         self.needs: dict[SSAValue, Need | None] = {}
-        self.packed: dict[Op, Packed] = {}
+        self.packed: dict[Op, PackedOp] = {}
         self.order: dict[Atom, int] = {}
         for op in reversed(ops):
             if not op.definition.is_plumbing:
@@ -153,7 +153,7 @@ class Liveness:
         takes_position_ids = isinstance(op, pd_op.FusedRotaryPositionEmbeddingOp) and not op.time_major
         if has_one and not (is_broadcasting(op) or takes_position_ids):
             return
-        self.packed[op] = Packed(positions, operands, [_axes_in(slot, factors) for slot in space.results])
+        self.packed[op] = PackedOp(positions, operands, [_axes_in(slot, factors) for slot in space.results])
 
     def _pack_by_rule(self, op: Op, results: Sequence[SSAValue]) -> None:
         slots = dict(zip(result_slots(op), space_of(op).results))
@@ -199,7 +199,7 @@ class Liveness:
             rows = positions = dim_with(self.rows * length, stride)
         if rows is not None and positions is not None and not op.stops_gradient(0):
             operands = [Axes(rows, positions), *[None] * (len(operand_slots(op)) - 1)]
-            self.packed[op] = Packed(need.positions, operands, [need.axes])
+            self.packed[op] = PackedOp(need.positions, operands, [need.axes])
 
     def _attention(self, op: pd_op.FlashAttnOp, need: Need) -> dict[int, Need]:
         c = call_of(op)
@@ -219,7 +219,7 @@ class Liveness:
             return needs
         own = Need(need.axes, self._noted(attended(need.positions, mask, c.causal)))
         if self.packs_attention:
-            self.packed[op] = Packed(own.positions, [own.axes] * 3 + [None] * 2, [own.axes] + [None] * 3)
+            self.packed[op] = PackedOp(own.positions, [own.axes] * 3 + [None] * 2, [own.axes] + [None] * 3)
         return dict.fromkeys(range(3), own)
 
     def _reads_a_part(self, op: Op, need: Need | None) -> dict[int, Need]:
@@ -238,7 +238,7 @@ class Liveness:
             start = range(length)[c.starts[0] :].start
             if need is not None and need.axes == axes:
                 return {0: Need(axes, self._only(Shifted(length, need.positions, start)))}
-            return {0: Need(axes, self._only(Span(length, start, c.out.shape[1])))}
+            return {0: Need(axes, self._only(Interval(length, start, c.out.shape[1])))}
         is_by_position = isinstance(op, pd_op.TakeAlongAxisOp) and op.axis == 1 and op.indices in self.given
         if is_by_position and c.indices.size <= self.rows * length and c.indices.shape[0] == self.rows:
             return {0: Need(axes, self._only(Picked(length, slots[1])))}

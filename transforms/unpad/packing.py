@@ -18,7 +18,7 @@ from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import has_segments
 from ...dialects.pir import LinearCrossEntropyOp
 from ..editing.copying import copy_op
-from .liveness import Liveness, Packed, is_broadcasting
+from .liveness import Liveness, PackedOp, is_broadcasting
 from .positions import Axes, Masks, Positions, length_of
 
 # A live token's segment is even. These stand for a key that no query sees, and for a query that sees no key.
@@ -158,7 +158,7 @@ class Packer:
 
         return self._once((value, shape, axes, positions), make).value
 
-    def _operands(self, op: Op, packed: Packed) -> list[SSAValue]:
+    def _operands(self, op: Op, packed: PackedOp) -> list[SSAValue]:
         result_axes = packed.results[0]
         operands: list[SSAValue] = []
         for value, axes, slot in zip(operand_slots(op), packed.operands, space_of(op).operands):
@@ -190,7 +190,7 @@ class Packer:
         both = [is_seen.choose(segments, _HIDDEN), is_live.choose(segments, _IDLE)]
         return segments.call("stack", both, axis=1).view(self.ranks, 1, 2, -1)
 
-    def _rewrite(self, op: Op, packed: Packed) -> Sequence[SSAValue]:
+    def _rewrite(self, op: Op, packed: PackedOp) -> Sequence[SSAValue]:
         positions = packed.positions
         specs: list[Spec | None] = list(map(spec_of, result_slots(op)))
         for index, (spec, axes) in enumerate(zip(specs, packed.results)):

@@ -43,7 +43,7 @@ class Unequal(Atom):
 
 
 @dataclass(frozen=True)
-class Span(Atom):
+class Interval(Atom):
     start: int
     count: int
 
@@ -138,7 +138,7 @@ class Masks:
             after = atom.length - atom.start - length_of(atom.inner)
             return self.of(atom.inner).to("int32").pad(0, paddings=[0, 0, atom.start, after]) > 0
         places = self.counting(atom.length)
-        if isinstance(atom, Span):
+        if isinstance(atom, Interval):
             return (places > atom.start - 1).logical_and(places < atom.start + atom.count)
         if isinstance(atom, Picked):
             indices = Term(self.b, atom.indices).to("int64").view(self.rows, -1, 1)
