@@ -228,10 +228,15 @@ def test_backward_hooks_are_refused():
         api.from_torch(model, example())
 
 
-@pytest.mark.parametrize("nested", [lambda x: [x], lambda x: {"a": x}, torch.Tensor.numpy])
-def test_data_that_is_no_argument_of_its_own_is_not_baked_in(nested):
-    with pytest.raises(api.PirError, match="'ids' holds data"):
-        api.from_torch(Model(lambda m, x, ids: [x]), example() | {"ids": nested(torch.ones(4))})
+@pytest.mark.parametrize(("key", "nested"), [(0, lambda x: [x]), ("a", lambda x: {"a": x})])
+def test_a_nested_tensor_is_an_input(key, nested):
+    module, _ = api.from_torch(Model(lambda m, x, ids: [ids[key] * 2]), example() | {"ids": nested(torch.ones(4))})
+    assert f'name = "ids.{key}"' in api.to_text(module)
+
+
+def test_an_array_is_not_baked_in():
+    with pytest.raises(api.PirError, match="'ids' holds an array"):
+        api.from_torch(Model(lambda m, x, ids: [x]), example() | {"ids": torch.ones(4).numpy()})
 
 
 def test_a_branch_on_data_is_refused():
