@@ -80,9 +80,7 @@ def _stamp(path: Path) -> object:
 def _as_one_error() -> Iterator[None]:
     """PyTorch wraps the ranks' errors in one that is no `Exception`."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
+        yield
     except dcp.CheckpointException as wrapper:
         error, _ = next(iter(wrapper.failures.values()))
         raise OSError(f"{type(error).__name__}: {error}") from error
@@ -135,6 +133,8 @@ class Checkpoints:
         self.world = world
         self.job: str = world.from_rank_0(lambda: uuid.uuid4().hex)
         self._options: dict[str, Any] = {"process_group": world.host_group("checkpoints"), "no_dist": world.is_alone}
+        # One process is meant to work alone. A thread that writes in the background warns too, so the filter stays.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         self._writing: Future[Any] | None = None
         # The checkpoints that are known to be whole, with their stamps.
         self._whole: dict[Path, object] = {}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..analysis.padding import fill_for
 from ..analysis.training import batch_feeds
 from ..core.diagnostics import PirError, counted, require
 from ..dialects.dist.placement import Shard
@@ -21,6 +20,7 @@ from ..planning.search.traced import TracedModel
 from ..transforms.editing.normal_form import normalize
 from ..transforms.layout.keys import ParallelLayout
 from ..transforms.shard.plans import read_plan
+from ..transforms.unpad.flow import fill_for
 from .batches import Request, Shapes, is_ragged
 from .cache import digest, read_entry, write_entry
 from .compiling import Compiler, Executable, Groups, LayoutChoice, Settings, say

@@ -15,7 +15,6 @@ from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ..analysis.padding import Inexact, PaddingFlow, fill_for
 from ..analysis.training import content_inputs
 from ..core.diagnostics import PirError
 from ..dialects.opdef.calls import call_of
@@ -27,6 +26,7 @@ from ..transforms.editing.normal_form import normalize
 from ..transforms.framework.driver import transform
 from ..transforms.fuse import Fuse
 from ..transforms.fuse_attention.masks import Constants
+from ..transforms.unpad.flow import Inexact, PaddingFlow, fill_for
 from .batches import Shapes, with_rows
 
 # A tensor's key, and one of its dimensions.
@@ -208,14 +208,8 @@ def analyzed(dims: Sequence[Dim], ops: Sequence[Op], longer: Sequence[Op]) -> Si
     if dims[0][1] == 0:
         # A row of zeros might give a NaN, which no ignored label hides from the gradient.
         fills = {key: fill if fill and fill < 0 else None for key, fill in fills.items()}
-    constants = Constants(ops)
-
-    def is_causal(mask: SSAValue, length: int) -> bool:
-        band = constants.band(mask, length, length)
-        return band is not None and bool(band["causal"])
-
     try:
-        flow = PaddingFlow(ops, longer, fills, is_causal)
+        flow = PaddingFlow(ops, longer, fills)
     except Inexact as noticed:
         layer = noticed.op.attr("struct_name", "").strip("/").replace("/", ".")
         return Size(tuple(dims), fills, f"{noticed.op.definition.short_name} in {layer or 'the model'}")

@@ -7,28 +7,27 @@ elements hold, and requires that they reach no result: a sum may add only zeros 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ..dialects import pd_op
-from ..dialects.opdef.calls import call_of
-from ..dialects.opdef.operation import Op, spec_of
-from ..dialects.opdef.rule import WHOLE
-from ..dialects.pd_op.attention import has_segments
-from ..dialects.pd_op.elementwise import Elementwise
-from ..dialects.pir import LinearCrossEntropyOp
-from ..dialects.pir.module import is_variable, name_of
-from ..kernels.dispatch import BoundKernel
-from ..kernels.dtypes import numpy_dtype
-from .sharding.strategies import Slot, space_of
-from .slots import operand_slots, result_slots
-from .training import content_inputs, maker_of, readers_of
+from ...analysis.sharding.strategies import Slot, space_of
+from ...analysis.slots import operand_slots, result_slots
+from ...analysis.training import content_inputs, maker_of, readers_of
+from ...dialects import pd_op
+from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.rule import WHOLE
+from ...dialects.pd_op.attention import has_segments
+from ...dialects.pd_op.elementwise import Elementwise
+from ...dialects.pir import LinearCrossEntropyOp
+from ...dialects.pir.module import is_variable, name_of
+from ...kernels.dispatch import BoundKernel
+from ...kernels.dtypes import numpy_dtype
+from ..fuse_attention.masks import HIDING, Constants
 
-# Beside a key that is seen, one whose score is lowered by this much has no weight.
-_HIDING = -9000.0
 _LOSSES = (LinearCrossEntropyOp, pd_op.CrossEntropyWithSoftmaxOp)
 # The operand of these that says which size to make, or where to stop.
 _SIZES = ("shape", "ends", "end", "repeat_times")
@@ -115,17 +114,10 @@ def _plain_index(index: SSAValue, length: int) -> SSAValue:
 
 
 class PaddingFlow:
-    def __init__(
-        self,
-        ops: Sequence[Op],
-        longer: Sequence[Op],
-        fills: Mapping[str, float | None],
-        is_causal: Callable[[SSAValue, int], bool],
-    ) -> None:
+    def __init__(self, ops: Sequence[Op], longer: Sequence[Op], fills: Mapping[str, float | None]) -> None:
         """Both are in normal form, and `longer` is for a size that is greater by one. It raises `Inexact`.
 
-        `fills` has what is added to each input that has the size, or None if that may be anything. `is_causal` says
-        whether a mask for so many positions is constant, and hides all later ones.
+        `fills` has what is added to each input that has the size, or None if that may be anything.
         """
         self.fills = fills
         self.padded: dict[SSAValue, list[Padded]] = {}
@@ -134,7 +126,7 @@ class PaddingFlow:
         self.sized: set[SSAValue] = set()
         # The integers that are worked out from those. Only a look-up that does not need them may read them.
         self.of_sizes: set[SSAValue] = set()
-        self.is_causal = is_causal
+        self.constants = Constants(ops)
         # What hides the added keys only by a finite number, and the least count of earlier keys that a query sees.
         self.finite_masks: list[SSAValue] = []
         self.reach = math.inf
@@ -258,9 +250,10 @@ class PaddingFlow:
         op = maker_of(mask)
         if isinstance(op, pd_op.AddOp):
             return any(self._hides_later_keys(part, length) for part in op.operand_values)
-        if isinstance(op, pd_op.WhereOp) and (self._number(op.y) or 0) <= _HIDING:
-            return self.is_causal(op.condition, length)
-        return self.is_causal(mask, length)
+        if isinstance(op, pd_op.WhereOp) and (self._number(op.y) or 0) <= HIDING:
+            mask = op.condition
+        band = self.constants.band(mask, length, length)
+        return band is not None and bool(band["causal"])
 
     def _attend(self, op: pd_op.FlashAttnOp) -> None:
         c = call_of(op)
@@ -268,7 +261,7 @@ class PaddingFlow:
             hiding = self._along(op.operand("attn_mask"), 3)
             is_masked = False
             if hiding is not None and hiding.holds is not None and not has_segments(c):
-                is_masked = hiding.holds <= _HIDING or (c.attn_mask.dtype == "bool" and not hiding.holds)
+                is_masked = hiding.holds <= HIDING or (c.attn_mask.dtype == "bool" and not hiding.holds)
             is_in_order = keys.length == c.k.shape[1]
             is_aligned = self._along(op.q, 1) is not None and c.q.shape[1] == c.k.shape[1] and not c.query_offset
             is_causal = c.causal
@@ -364,7 +357,7 @@ class PaddingFlow:
             return 1
         if isinstance(op, pd_op.AddOp) and spec_of(op.out).is_float:
             # No score makes up for a mask's.
-            return next((number for number in values if number is not None and number <= _HIDING), None)
+            return next((number for number in values if number is not None and number <= HIDING), None)
         return None
 
     @staticmethod
@@ -374,7 +367,7 @@ class PaddingFlow:
             return False
         reduction = space_of(op).rule.reduce
         if reduction == "max":
-            return holds <= _HIDING or (holds == 0 and _is_no_negative(op.operand_values[0]))
+            return holds <= HIDING or (holds == 0 and _is_no_negative(op.operand_values[0]))
         if reduction in ("all", "prod"):
             return holds == 1
         return reduction in ("sum", "any") and holds == 0
@@ -389,7 +382,7 @@ class PaddingFlow:
         is_in_order = padded.length == spec_of(value).shape[padded.dim]
         if isinstance(op, pd_op.ConcatOp):
             self._concatenate(op, dict(across))
-        elif isinstance(op, pd_op.SoftmaxOp) and padded.holds is not None and padded.holds <= _HIDING:
+        elif isinstance(op, pd_op.SoftmaxOp) and padded.holds is not None and padded.holds <= HIDING:
             self._keep(op, padded, holds=0)
             if padded.holds > -math.inf:
                 self.finite_masks.append(value)
