@@ -32,7 +32,7 @@ from ..planning.search.estimator import Estimator
 from ..planning.search.plans import TrainingPlan, warn_if_cut
 from ..planning.search.row_sums import Merging
 from ..planning.search.traced import TracedModel, with_rows
-from ..transforms.editing.resizing import resized, unused_primes
+from ..transforms.editing.resizing import is_sized, resized, unused_primes
 from ..transforms.framework.driver import transform
 from ..transforms.layout.keys import ParallelLayout
 from ..transforms.layout.passes import Recipe, compile_layout, passes_for
@@ -362,7 +362,7 @@ def _require_any_size(ranks: ModuleOp, primes: Sequence[int]) -> None:
     """The program must be valid for other values of the primes too. A pass may have cut a tensor into uneven parts."""
     shapes = (layout_of(op).shape for op in all_ops(ranks) if is_variable(op))
     require(
-        all(size % prime or not size for shape in shapes for size in shape for prime in primes),
+        not any(is_sized(size, primes) for shape in shapes for size in shape),
         "a weight has the size of the slots",
     )
     resized(ranks, {prime: 2 * prime + 2 for prime in primes})

@@ -13,6 +13,7 @@ from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp
 from ...dialects.pir.module import specs_in
+from ...transforms.editing.resizing import is_sized
 from .statements import LayerPart, Statement
 from .syntax import (
     BREAK,
@@ -99,7 +100,7 @@ class Regions:
                 yield index, 0
             elif isinstance(parameter.kind, Spec):
                 for dim, size in enumerate(parameter.kind.shape):
-                    if size and any(size % prime == 0 for prime in self.primes):
+                    if is_sized(size, self.primes):
                         yield index, dim
 
     def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Tensor]) -> Statement:

@@ -23,6 +23,7 @@ from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
 from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp, WaitOp, YieldOp
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
+from ...transforms.editing.resizing import is_sized
 from .arguments import Arguments, number_in
 from .buffers import Buffers
 from .communication import lowered_communication
@@ -121,7 +122,7 @@ class Writer:
     def offset(self, offset: Offset) -> Code:
         values = {rank: offset.at(rank) for rank in ranks_of(self.program)}
         expression = self.tables.per_rank("OFFSETS", values)
-        if self._is_sized(offset.size):
+        if is_sized(offset.size, self.primes):
             return self.outers.of(call("rank.sizes.of", expression), "offset")
         if len(set(values.values())) == 1:
             return expression
@@ -150,14 +151,11 @@ class Writer:
         self.tensors[buffer] = Tensor(_stem_for(op, buffer), buffer_spec(buffer), layer)
         return self.tensors[buffer]
 
-    def _is_sized(self, number: int) -> bool:
-        return number != 0 and any(number % prime == 0 for prime in self.primes)
-
     def _with_sizes(self, value: Any) -> Any:
         """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
 
         def sized(size: LargeInteger) -> Any:
-            if not self._is_sized(size):
+            if not is_sized(size, self.primes):
                 return size
             return call("len", self.outers.of(code("rank.sizes.tensor({size})", size=text(str(size))), "size"))
 
@@ -170,7 +168,7 @@ class Writer:
         if not self.primes:
             return lowered
         specs = specs_in([*a.op.operand_values, *a.op.results])
-        if any(self._is_sized(size) for spec in specs if spec for size in spec.shape):
+        if any(is_sized(size, self.primes) for spec in specs if spec for size in spec.shape):
             return self._with_sizes(lowered)
         return lowered
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,11 @@ from ...dialects.dist.tiles import Offset
 from ...dialects.opdef.operation import kind_of, retype
 from ...dialects.pir.module import all_ops, clone_module
 from ...dialects.pir.verify import verify_module
+
+
+def is_sized(number: int, primes: Sequence[int]) -> bool:
+    """Whether it grows with a size that one of the primes stands for."""
+    return number != 0 and any(number % prime == 0 for prime in primes)
 
 
 def resized(module: ModuleOp, sizes: Mapping[int, int]) -> ModuleOp:
