@@ -17,18 +17,30 @@ from ..transforms.fuse_attention import fuse_attention
 
 
 def from_torch(
-    model: Any, batch: Mapping[str, Any], outputs: Collection[str] = (), dtype: Any = None
+    model: Any,
+    batch: Mapping[str, Any],
+    outputs: Collection[str] = (),
+    dtype: Any = None,
+    dynamic: Mapping[str, Mapping[int, str]] | None = None,
 ) -> tuple[ModuleOp, dict[str, NDArray[Any]]]:
     """Returns the program and its weights and buffers by name. A model on the `meta` device has only what it computes.
 
     `batch` holds the keyword arguments of `forward`. Each tensor becomes an input, of which only the type counts. The
     output is `loss` if the model returns a scalar or has that field. `outputs` names other fields to yield beside it.
-    With a 16-bit `dtype`, the model is traced in that type, and what it widens itself stays in float32.
+    With a 16-bit `dtype`, the model is traced in that type, and what it widens itself stays in float32. `dynamic`
+    names the dimensions that are symbols, as in `{"input_ids": {0: "rows", 1: "length"}}`.
     """
     require_extra("torch")
     from ..formats.torch.models import as_array, read_model
 
-    module, tensors, _ = read_model(model, batch, outputs, dtype)
+    varying: dict[str, list[tuple[str, int]]] = {}
+    for key, names in (dynamic or {}).items():
+        for dim, name in names.items():
+            if not name.isidentifier() or not 0 <= dim < getattr(batch.get(key), "ndim", 0):
+                raise UsageError(f"dynamic needs a name for a dimension of a tensor, not '{name}' for {key}[{dim}]")
+            varying.setdefault(name, []).append((key, dim))
+    module, tensors, *_, sizes = read_model(model, batch, outputs, dtype, varying=varying)
+    sizes.require_no_guards()
     # While it is exported, a model spells out the masks that it would otherwise leave to the kernel.
     fuse_attention(module.body.block, finds_written_out=False)
     return module, {name: as_array(tensor) for name, tensor in tensors.items()}

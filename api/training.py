@@ -50,7 +50,7 @@ def parallelize(
 
     from ..runtime.devices import cluster_of, device_of
     from ..torch_runtime.world import World
-    from ..training.compiling import Settings
+    from ..training.settings import Settings
     from ..training.trainer import Trainer
 
     if dtype is None:
@@ -94,7 +94,7 @@ def parallelize(
         prove=prove,
         longest=longest,
         packs_attention=device.type == "cpu",
-        may_unpad=not cuda_graph,
+        has_fixed_sizes=cuda_graph,
     )
     options = {"device": device, "seed": world.all_gather(seed)[0], "compile": compile, "cuda_graph": cuda_graph}
     return Trainer(model, optimizer, dict(example), settings, weights, options, world)

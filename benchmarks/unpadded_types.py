@@ -39,10 +39,10 @@ def outcome(model, batch):
     got = trainer.step(batch)
     if not (torch.isclose(got["loss"], loss, rtol=1e-4) and torch.isclose(got["grad_norm"], norm, rtol=1e-3)):
         return "WRONG"
-    (regime,) = trainer._programs.shaper(trains=True).regimes
-    if not regime.can_unpad:
+    (program,) = trainer._programs.all
+    if not program.unpadding:
         return "padded"
-    if regime.is_padding_free:
+    if program.unpadding.is_complete:
         return "unpadded throughout"
     return "unpadded in part"
 

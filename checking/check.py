@@ -15,7 +15,7 @@ from ..dialects.pir.module import (
 from ..runtime.running import runnable
 from ..transforms.framework.driver import transform
 from . import proof
-from .numeric import CheckResult, compare_runs, placed, why_not_run, with_static_shapes
+from .numeric import CheckResult, compare_runs, placed, why_not_run, with_sizes_of
 from .paddle_layouts import borrow_layouts, lacks_layouts
 from .static import unset_variables, unshared_randomness
 
@@ -70,6 +70,6 @@ def check(
 @without_collection()
 def _proof(source: ModuleOp, lowered: ModuleOp) -> str:
     try:
-        return proof.prove(with_static_shapes(source, lowered), with_static_shapes(lowered, source))
+        return proof.prove(with_sizes_of(source, lowered), lowered)
     except PirError as error:
         raise PirError(f"not proved: {error.message}", error.position) from None

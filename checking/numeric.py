@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.cost.memory import memory_profile
 from ..analysis.training import GRADIENT_SUFFIX
 from ..core.diagnostics import PirError, PirWarning, position_of, without_warnings
+from ..core.sizes import substituted
 from ..dialects.dist.tensors import DYNAMIC, FLOATS
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import walk
@@ -30,6 +31,7 @@ from ..dialects.pir.module import (
     specs_in,
     startup_setters,
 )
+from ..dialects.pir.sizes import feeds_in, symbols_of
 from ..kernels.dispatch import can_run, needs_kernel
 from ..kernels.dtypes import Array, is_float
 from ..runtime.backends.simulator import simulate
@@ -37,10 +39,10 @@ from ..runtime.inputs import Inputs, declarations
 from ..runtime.interpreter import OperandHook
 from ..runtime.results import Result
 from ..runtime.running import micro_batches_of
+from ..transforms.editing.sizes import set_shapes
 from ..transforms.framework.driver import transform
 from ..transforms.gradient_merge import GradientMerge
 from ..transforms.propagate import Propagate
-from ..transforms.set_shapes import set_shapes
 from .comparison import TOLERANCES, difference, finite_share, first_not_finite, first_wrong_value
 from .rare_branches import grown, growth_for_large_logits, trials
 from .sampling import IndexUse, index_uses, sample
@@ -81,6 +83,7 @@ def _float_dtypes(module: ModuleOp) -> set[str]:
 
 
 def why_not_run(source: ModuleOp, lowered: ModuleOp) -> str | None:
+    lowered = _with_numbers(lowered)
     for op in (*all_ops(source), *all_ops(lowered)):
         if needs_kernel(op) and not can_run(op.definition):
             return f"{op.name} has no kernel"
@@ -324,21 +327,37 @@ def placed(source: ModuleOp) -> ModuleOp:
         return source if programs_of(source) else transform(source, Propagate())
 
 
-def with_static_shapes(source: ModuleOp, lowered: ModuleOp) -> ModuleOp:
-    """The source, with the sizes that the lowered program has for its dynamic dimensions."""
-    theirs = declarations(lowered)
-    dynamic = {
-        name: layout_of(theirs.get(name, op)).shape
-        for name, op in declarations(source).items()
-        if not layout_of(op).is_static
+def with_sizes_of(module: ModuleOp, other: ModuleOp) -> ModuleOp:
+    """With the numbers and symbols that the other program has for its dynamic sizes."""
+    theirs = {name_of(feed): layout_of(feed).shape for feed in feeds_in(other)}
+    shapes = {}
+    for feed in feeds_in(module):
+        shape = theirs.get(name_of(feed))
+        if shape and shape != layout_of(feed).shape and DYNAMIC not in shape and not layout_of(feed).is_static:
+            shapes[name_of(feed)] = shape
+    if shapes:
+        module = transform(module)
+        set_shapes(module, shapes)
+    return module
+
+
+def _with_numbers(module: ModuleOp) -> ModuleOp:
+    """Each symbol gets another value, so that two which a program confuses show."""
+    symbols = sorted(symbols_of(module), key=lambda symbol: symbol.name)
+    values = {symbol: min(symbol.least + 2 + number, symbol.most) for number, symbol in enumerate(symbols)}
+    shapes = {
+        name_of(feed): [
+            _DYNAMIC_SIZE if size == DYNAMIC else substituted(size, values) for size in layout_of(feed).shape
+        ]
+        for feed in feeds_in(module)
+        if not layout_of(feed).is_static
     }
-    if dynamic:
-        source = transform(source)
-        set_shapes(
-            source, {name: [_DYNAMIC_SIZE if n == DYNAMIC else n for n in shape] for name, shape in dynamic.items()}
-        )
-    return source
+    if shapes:
+        module = transform(module)
+        set_shapes(module, shapes)
+    return module
 
 
 def compare_runs(source: ModuleOp, lowered: ModuleOp, seed: int, result: CheckResult) -> None:
-    _Comparison(with_static_shapes(source, lowered), with_static_shapes(lowered, source), seed, result).run()
+    lowered = _with_numbers(with_sizes_of(lowered, source))
+    _Comparison(_with_numbers(with_sizes_of(source, lowered)), lowered, seed, result).run()

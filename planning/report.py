@@ -17,12 +17,14 @@ from ..analysis.execution.communication import payload, received_bytes, rings_of
 from ..analysis.execution.order import Execution
 from ..core.caching import without_collection
 from ..core.diagnostics import PirError, position_of, warn
+from ..core.sizes import symbols_in
 from ..dialects import pir
-from ..dialects.dist.tensors import Spec
+from ..dialects.dist.tensors import DYNAMIC, Spec
 from ..dialects.opdef.operation import Op
 from ..dialects.pd_op import FlashAttnGradOp
 from ..dialects.pir import LinearCrossEntropyGradOp
 from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
+from ..dialects.pir.sizes import at_example, feeds_in
 from ..transforms.tune_for_torch import tuned
 from .figures import Collective, Figures, RankClass
 from .page import page
@@ -140,14 +142,15 @@ def report(
 
     With `compiled`, or where `pir-plan` has marked the program so, chains of elementwise ops count as fused.
     """
-    cluster, programs = Cluster.load(cluster), programs_of(tuned(module))
+    for feed in feeds_in(module):
+        sizes = layout_of(feed).shape
+        if DYNAMIC in sizes or any(symbol.example == 1 for symbol in symbols_in(sizes)):
+            message = f"'{name_of(feed)}' has a dynamic size, so the cost is unknown"
+            raise PirError(message, feed, "fix it with --set-shapes")
+    cluster, programs = Cluster.load(cluster), programs_of(at_example(tuned(module)))
     layouts: dict[Spec, list[str]] = {}
     ops = [op for program in programs for op in body_ops(inside(program))]
     for op in (op for op in ops if op.definition.declares):
-        if not layout_of(op).is_static:
-            raise PirError(
-                f"'{name_of(op)}' has a dynamic size, so the cost is unknown", op, "fix it with --set-shapes"
-            )
         if layout_of(op).dist and (is_weight(op) or not is_variable(op)):
             layouts.setdefault(layout_of(op), []).append(name_of(op))
     unpriced = sorted({op.name for op in ops if not is_priced(op)})

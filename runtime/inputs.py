@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 
 from ..core.diagnostics import PirError, nearest, warn
-from ..dialects.dist.tensors import DYNAMIC, Spec
+from ..dialects.dist.tensors import Spec, is_fixed
 from ..dialects.opdef.operation import Op
 from ..dialects.pir.module import (
     all_blocks,
@@ -74,7 +74,7 @@ def declarations(module: ModuleOp) -> dict[str, Op]:
 def _check_array(kind: str, name: str, array: Array, op: Op) -> None:
     spec = layout_of(op).plain
     shape = array.shape[1:] if kind == "feed" else array.shape
-    fits = len(shape) == spec.ndim and all(want in (got, DYNAMIC) for got, want in zip(shape, spec.shape))
+    fits = len(shape) == spec.ndim and all(want == got or not is_fixed(want) for got, want in zip(shape, spec.shape))
     is_scalar = spec.is_static and spec.size == 1 and np.prod(shape) == 1 and is_variable(op)
     if not (fits or is_scalar) or (kind == "feed" and not array.ndim):
         wanted = ["micro-batches", *spec.shape] if kind == "feed" else spec.shape

@@ -17,7 +17,6 @@ from ..dialects.pir import StartupOp
 from ..dialects.pir.adoption import adopted
 from ..dialects.pir.module import (
     body_ops,
-    is_variable,
     layout_of,
     main_blocks,
     name_of,
@@ -25,11 +24,12 @@ from ..dialects.pir.module import (
     random_ids,
     require_layouts,
 )
+from ..dialects.pir.sizes import feeds_in
 from ..transforms.decompose import Decompose, can_decompose
 from ..transforms.dist_to_dense import lower
 from ..transforms.editing.local_regions import expand_local_code, has_local_code
+from ..transforms.editing.sizes import set_shapes
 from ..transforms.framework.driver import transform
-from ..transforms.set_shapes import set_shapes
 from ..transforms.tune_for_torch import tuned
 from .backends import mpi
 from .backends.mpi_launch import launch
@@ -57,8 +57,7 @@ def micro_batches_of(module: ModuleOp) -> int:
 
 
 def _with_fed_shapes(module: ModuleOp, feeds: Mapping[str, ArrayLike]) -> ModuleOp:
-    ops = body_ops(module.body.block)
-    dynamic = [op for op in ops if op.definition.declares and not is_variable(op) and not layout_of(op).is_static]
+    dynamic = [op for op in feeds_in(module) if not layout_of(op).is_static]
     shapes = {name_of(op): np.shape(feeds[name_of(op)])[1:] for op in dynamic if name_of(op) in feeds}
     if not shapes:
         return module

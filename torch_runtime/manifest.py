@@ -44,6 +44,14 @@ class Sharding(NamedTuple):
     ranks: Sequence[int]
     mesh: tuple[int, ...]
     placements: tuple[int | str | None, ...]
+    # Where it has symbolic sizes, this gives the shape for a rank's present ones, and `shape` is the example's.
+    sized: Callable[[Any], tuple[int, ...]] | None = None
+
+    def at(self, rank: Any) -> Sharding:
+        """With the sizes of the rank's latest micro-batch."""
+        if self.sized is None:
+            return self
+        return self._replace(shape=self.sized(rank), sized=None)
 
     @property
     def is_partial(self) -> bool:
@@ -164,6 +172,29 @@ class Stage(NamedTuple):
     needs_host: str | None = None
 
 
+class SizeSource(NamedTuple):
+    """Where a symbol is read: that dimension of that feed is `factor * symbol + constant`."""
+
+    feed: str
+    dim: int
+    factor: int
+    constant: int
+    least: int
+    most: int
+
+    def value(self, shape: Sequence[int]) -> int:
+        if len(shape) <= self.dim:
+            raise ValueError(f"'{self.feed}' has the shape {list(shape)}, with too few dimensions")
+        value, rest = divmod(shape[self.dim] - self.constant, self.factor)
+        if rest or not self.least <= value <= self.most:
+            least, most = (self.factor * bound + self.constant for bound in (self.least, self.most))
+            needed = f"{least} to {most} in steps of {self.factor}"
+            raise ValueError(
+                f"dimension {self.dim} of '{self.feed}' is {shape[self.dim]}, but the program takes {needed}"
+            )
+        return value
+
+
 class Manifest(NamedTuple):
     micro_batches: int
     stages: Sequence[Stage]
@@ -179,6 +210,7 @@ class Manifest(NamedTuple):
     aliases: Mapping[str, Sequence[str]]
     stored: Mapping[str, Sequence[Sequence[Sequence[Any]]]]
     masters: Mapping[str, str]
+    symbols: Mapping[str, SizeSource] = {}
 
     def names(self, *kinds: str) -> list[str]:
         return list(dict.fromkeys(variable.name for variable in self.variables.values() if variable.kind in kinds))

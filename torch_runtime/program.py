@@ -21,10 +21,9 @@ from torch import Tensor
 
 from .collectives import scope
 from .graphs import CapturedStep, Feeding, Outputs
-from .manifest import Manifest, Variable, listed
+from .manifest import Manifest, Variable, listed, shape_of
 from .rank import Rank
 from .resuming import Saved, find_sources, other_name, unused_tensors, without
-from .sizes import RuntimeSizes
 from .weights import Lookup, opened_safetensors
 
 if TYPE_CHECKING:
@@ -78,6 +77,8 @@ class BaseProgram:
         needs_host = next((stage.needs_host for stage in self.plan.stages if stage.needs_host), None)
         if cuda_graph and (needs_host or device.type != "cuda"):
             raise ValueError(f"a CUDA graph cannot hold {needs_host or 'a step that runs on a CPU'}")
+        if cuda_graph and self.plan.symbols:
+            raise ValueError("a CUDA graph needs fixed sizes")
         pool: Any = WeakValueDictionary()
         if like is not None:
             pool = like.rank.memory.pool
@@ -242,12 +243,8 @@ class BaseProgram:
         feeds: Mapping[str, Any],
         count: int,
         report: Callable[[int], None] | None = None,
-        sizes: Sequence[Mapping[int, int]] = (),
     ) -> dict[str, Tensor]:
-        """Any number of micro-batches, with an update after each whole step. Returns this rank's shards.
-
-        `sizes` has, for each micro-batch, the value of each prime that stands for a size.
-        """
+        """Any number of micro-batches, with an update after each whole step. Returns this rank's shards."""
         rank = self.rank
         per_step = self.plan.micro_batches
         fed = self._fed(feeds)
@@ -256,10 +253,7 @@ class BaseProgram:
             rank.counts_steps = False
 
         def shard_of(first: int, index: int, variable: Variable) -> Tensor:
-            layout = variable.layout
-            if sizes and variable.name not in self._keys:
-                layout = layout._replace(shape=rank.sizes.of(layout.shape))
-            shard = layout.shard(variable.name, feeds[variable.name][first + index], rank.number)
+            shard = variable.layout.at(rank).shard(variable.name, feeds[variable.name][first + index], rank.number)
             return rank.on_device(shard, variable.layout.dtype)
 
         outputs: Outputs = {}
@@ -271,7 +265,7 @@ class BaseProgram:
                 variables,
                 present,
                 self.done + self.skipped_draws + first,
-                list(map(RuntimeSizes, sizes[first:])),
+                {index: self._sizes_in(feeds, first + index) for index in present},
             )
             if self.graphs is not None and len(present) == per_step:
                 step = self.graphs.setdefault(variables, CapturedStep(step))
@@ -286,12 +280,15 @@ class BaseProgram:
         self.done += count
         return {name: torch.stack(shards) for name, shards in outputs.items()}
 
+    def _sizes_in(self, feeds: Mapping[str, Any], index: int) -> dict[str, int]:
+        return {name: source.value(shape_of(feeds[source.feed][index])) for name, source in self.plan.symbols.items()}
+
     def _step(
         self,
         fed_variables: Sequence[str],
         present: range,
         first_draw: int,
-        sizes: Sequence[RuntimeSizes],
+        sizes: Mapping[int, Mapping[str, int]],
         feeding: Feeding,
     ) -> Outputs:
         """Runs the jobs of those micro-batches. The update counts as a job of the last one, whose tensors it reads."""
@@ -305,8 +302,7 @@ class BaseProgram:
             if index not in present:
                 continue
             rank.micro_batch = index
-            if sizes:
-                rank.sizes = sizes[index]
+            rank.sizes = sizes[index]
             rank.is_last = index == last
             rank.draw = first_draw + index
             rank.shard_of_feed = partial(feeding, index)

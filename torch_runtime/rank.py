@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
-from .sizes import RuntimeSizes, marking
+from .sizes import carrier, marking
 from .world import World
 
 _REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
@@ -80,7 +80,8 @@ class Rank:
         self.micro_batch = 0
         self.is_last = False
         self.draw = 0
-        self.sizes = RuntimeSizes({})
+        self.sizes: Mapping[str, int] = {}
+        self.carrier = carrier
         self.shard_of_feed: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
 
@@ -100,7 +101,7 @@ class Rank:
     ) -> Any:
         if not (self.compile or always):
             return function
-        if not self.sizes.values:
+        if not self.plan.symbols:
             varying = ()
         if function not in self._compiled:
             backend = "inductor"
@@ -184,6 +185,7 @@ class Rank:
 
     def whole(self, sharding: Sharding, shards: Tensor | None, count: int) -> Tensor:
         """`count` global tensors, on every rank. All ranks call this, with None if they hold no part."""
+        sharding = sharding.at(self)
         if shards is not None and sharding.is_whole_on(self.world.size):
             return shards
         # Each element has one rank that writes it. The terms of a partial lie side by side.

@@ -14,31 +14,27 @@ from torch import Tensor
 
 from ..core.diagnostics import PirError, require
 from ..formats.torch.nesting import flattened
+from ..formats.torch.sizes import Dim, Varying
 from ..torch_runtime.collectives import as_bytes
 
 # The shape of each tensor of one rank's batch.
 Shapes = dict[str, tuple[int, ...]]
+# The name of the symbol for the rows.
+ROWS = "rows"
 _SAMPLED = 4096
 
 
 class Request(NamedTuple):
     """What a program is wanted for."""
 
-    # The shapes on every rank, once they are padded.
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    # One such batch.
+    shapes: Shapes
     trains: bool
-    is_unpadded: bool = False
-
-    @staticmethod
-    def of(shapes: Shapes, trains: bool, is_unpadded: bool = False) -> Request:
-        return Request(tuple(shapes.items()), trains, is_unpadded)
-
-    @property
-    def rows(self) -> int:
-        return rows_in(dict(self.shapes))
-
-    def with_rows(self, rows: int) -> Request:
-        return Request.of(with_rows(dict(self.shapes), rows), self.trains, self.is_unpadded)
+    varying: Varying = {}
+    # The dimensions that the program must take just as they are, since padding them would show.
+    fixed: tuple[Dim, ...] = ()
+    # Likewise for the rows, which may then need another count of micro-batches.
+    has_own_cut: bool = False
 
 
 def rows_in(shapes: Shapes) -> int:
@@ -55,6 +51,11 @@ def with_rows(shapes: Shapes, rows: int) -> Shapes:
     if is_ragged(shapes):
         return shapes
     return {key: shape and (rows, *shape[1:]) for key, shape in shapes.items()}
+
+
+def longest_of(everyones: Sequence[Shapes]) -> Shapes:
+    """The largest size of each dimension."""
+    return {key: tuple(map(max, zip(*(shapes[key] for shapes in everyones)))) for key in everyones[0]}
 
 
 class Cutting(NamedTuple):
@@ -133,6 +134,33 @@ class BatchForm:
             start += len(like) or 1
         require(max(map(rows_in, found)), "the batch has no rows")
         return found
+
+    def varying(self, everyones: Sequence[Shapes], earlier: Sequence[Varying]) -> Varying:
+        """The dimensions that become symbols, with the rows first. Those that have been equal so far share one.
+
+        They are the first ones, the second of a tensor of integers, and any that has differed.
+        """
+        known = {dim for varying in earlier for dims in varying.values() for dim in dims}
+        alike: dict[tuple[object, ...], list[Dim]] = {}
+        wanted: set[tuple[object, ...]] = set()
+        for key, x in self.tensors.items():
+            for dim in range(x.ndim):
+                sizes = (x.shape[dim], *(shapes[key][dim] for shapes in everyones))
+                kind = (dim == 0, *sizes)
+                if dim == 0 or len(set(sizes)) > 1 or (key, dim) in known or (dim == 1 and not x.is_floating_point()):
+                    wanted.add(kind)
+                elif dim > 1:
+                    continue
+                if dim == 0 or max(sizes[1:]) > 1:
+                    alike.setdefault(kind, []).append((key, dim))
+        groups = [dims for kind, dims in alike.items() if kind in wanted]
+        firsts = [dims for dims in groups if dims[0][1] == 0]
+        others = [dims for dims in groups if dims[0][1] > 0]
+        if is_ragged(longest_of(everyones)):
+            named = {f"count{number or ''}": dims for number, dims in enumerate(firsts)}
+        else:
+            named = {ROWS: [dim for dims in firsts for dim in dims]}
+        return named | {f"length{number or ''}": dims for number, dims in enumerate(others)}
 
     def blank(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         """For a trace."""

@@ -89,10 +89,10 @@ def of_an_evaluation(
     """`given` is this rank's batch before its padding."""
     rank = program.rank
     own_shapes = {key: tuple(x.shape) for key, x in given.items()}
-    cut = executable.cutting.cut(shaped.request.rows)
+    cut = shaped.cut
     data_ranks = executable.data_ranks
     own = OwnOutputs(rank, data_ranks[rank.world.rank], max(data_ranks) + 1, cut, rows_in(own_shapes))
-    shardings = {output.name: output.layout for output in program.plan.outputs.values()}
+    shardings = {output.name: output.layout.at(rank) for output in program.plan.outputs.values()}
     counts = None
     if LABEL_COUNT in shardings:
         counts = rank.whole(shardings.pop(LABEL_COUNT), shards.get(LABEL_COUNT), cut[1])
@@ -100,9 +100,8 @@ def of_an_evaluation(
     outputs: dict[str, Tensor] = {}
     for name, sharding in shardings.items():
         way = executable.merging.get(name, "same")
-        lengths = [size for size in shaped.sizes if size.dims[0][1]]
-        padding = {size.dims: size.of(dict(shaped.request.shapes)) - size.of(own_shapes) for size in lengths}
-        added = {dim: padding[size.dims] for size in lengths for dim in size.outputs.get(name, ())}
+        lengths = [(size, target) for size, target in shaped.targets if size.dims[0][1]]
+        added = {dim: target - size.of(own_shapes) for size, target in lengths for dim in size.outputs.get(name, ())}
         if isinstance(way, Along):
             outputs[name] = own.with_rows(sharding, shards.get(name), way, added)
             continue

@@ -1,10 +1,10 @@
-"""The programs of one run: one for each state of the model and each shape of a batch that has come."""
+"""The programs of one run: one for each state of the model, and for each way that its code takes with the sizes."""
 
 from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,15 @@ from torch import Tensor
 from ..core.diagnostics import PirError, require
 from ..torch_runtime.manifest import listed
 from ..torch_runtime.program import BaseProgram, program_in
-from .batches import Request, Shapes
-from .compiling import Compiler, Executable, say
+from .batches import Request, Shapes, longest_of
+from .compiling import Compiler, Executable
 from .live import LiveModel
-from .shaping import ShapedBatch, Shaper
+from .settings import say
+from .shaping import Misfit, ShapedBatch, shaped_for
 from .unpadding import LivePositions
 
 # A model that goes through more states than this is compiled again, or read from the cache, when one comes back.
 _MOST_STATES = 8
-
-
-@dataclass
-class _State:
-    executables: list[Executable] = field(default_factory=list)
-    # For steps, and for evaluations.
-    shapers: dict[bool, Shaper] = field(default_factory=dict)
 
 
 class Programs:
@@ -37,23 +31,22 @@ class Programs:
         self.world = live.world
         self.options = options
         # By the keys of the model's and the optimizers' state, the one that was last used coming last.
-        self._states: dict[tuple[str, str], _State] = {}
+        self._states: dict[tuple[str, str], list[Executable]] = {}
         self._started: dict[str, BaseProgram] = {}
         self._live_positions: dict[str, LivePositions] = {}
         self._classes: dict[str, type[BaseProgram]] = {}
         # A program's functions need their file for as long as they may be compiled.
         self._folder = tempfile.TemporaryDirectory(prefix="pir-opt-")
 
-    def _state(self) -> _State:
+    def _executables(self) -> list[Executable]:
+        """Those for the present state."""
         key = (self.live.watch.key, self.live.optimizers.key)
-        state = self._states[key] = self._states.pop(key, None) or _State()
-        return state
+        executables = self._states[key] = self._states.pop(key, [])
+        return executables
 
-    def shaper(self, trains: bool) -> Shaper:
-        shapers = self._state().shapers
-        if trains not in shapers or not shapers[trains].holds(self.live.watch.changing.values()):
-            shapers[trains] = Shaper(self.compiler, self.world, trains, self.live.optimizers.groups)
-        return shapers[trains]
+    @property
+    def all(self) -> list[Executable]:
+        return [one for executables in self._states.values() for one in executables]
 
     def add(self, executable: Executable) -> None:
         watch = self.live.watch
@@ -64,68 +57,75 @@ class Programs:
             if len(set(self.world.all_gather(own))) > 1:
                 hint = "put what differs into the batch, with a value for each row"
                 raise PirError("the model reads a Python value that differs between the ranks", hint=hint)
-        self._state().executables.append(executable)
+        self._executables().append(executable)
         watch.keep()
         for key in list(self._states)[:-_MOST_STATES]:
             del self._states[key]
         watch.forget_all_but(key for key, _ in self._states)
-        kept = {one.key for state in self._states.values() for one in state.executables}
+        kept = {one.key for one in self.all}
         for made in (self._started, self._classes, self._live_positions):
             for key in made.keys() - kept:
                 del made[key]
 
-    def _find(self, request: Request) -> Executable | None:
+    def _candidates(self, trains: bool) -> list[Executable]:
+        """The latest first."""
         numbers = self.live.watch.changing.values()
-        found = self._state().executables
-        index = next(
-            (index for index, one in enumerate(found) if one.serves(request) and one.dependence.holds(numbers)), -1
-        )
-        if numbers:
-            least, most = self.world.ranges([index])
+        found = [one for one in reversed(self._executables()) if one.request.trains == trains]
+        holding = [one.dependence.holds(numbers) for one in found]
+        if numbers and found:
+            least, most = self.world.ranges(holding)
             require(least == most, f"{' or '.join(numbers)} differs between the ranks, but they run one program")
-        if index < 0:
-            return None
-        return found[index]
+        return list(compress(found, holding))
 
-    def _takes_as_it_is(self, shapes: Shapes) -> bool:
-        """Whether a step has been compiled for just these lengths. Then so are later states and evaluations."""
-        request = Request.of(shapes, trains=True).with_rows(0)
-        return any(one.request.with_rows(0) == request for state in self._states.values() for one in state.executables)
+    def _shaped(
+        self, executable: Executable, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes]
+    ) -> ShapedBatch | None:
+        shaped = shaped_for(executable, everyones, shows=False)
+        if shaped and (doubtful := [size for size, _ in shaped.targets if size.finite_masks]):
+            _, (shows,) = self.world.ranges([any(size.shows_in(tensors) for size in doubtful)])
+            if shows:
+                return shaped_for(executable, everyones, shows=True)
+        return shaped
 
-    def _attempt(
+    def _find(
         self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
-    ) -> tuple[ShapedBatch, Executable | None]:
+    ) -> tuple[ShapedBatch, Executable] | Request:
+        """A program for the batches, or else what to compile."""
+        request = None
+        for executable in self._candidates(trains):
+            try:
+                if shaped := self._shaped(executable, tensors, everyones):
+                    return shaped, executable
+            except Misfit as misfit:
+                request = request or misfit.request
+        varying = self.compiler.form.varying(everyones, [one.request.varying for one in self.all])
+        return request or Request(longest_of(everyones), trains, varying)
+
+    def _compile(self, request: Request) -> None:
         live = self.live
-        shaper = self.shaper(trains)
-        shaped = shaper.shaped(tensors, everyones, self._takes_as_it_is)
-        if executable := self._find(shaped.request):
-            return shaped, executable
         if live.changes and self.world.leads:
             say(f"tracing again, since this has changed: {listed(live.changes[:3])}")
         live.changes = []
-        try:
-            self.add(self.world.from_rank_0(lambda: self.compiler.compile(shaped.request, live.optimizers.groups)))
-        except PirError as error:
-            if not shaped.request.is_unpadded:
-                raise
-            if self.world.leads:
-                say(f"the step stays padded: {error.message}")
-            shaper.stop_unpadding()
-        return shaped, None
+        self.add(self.world.from_rank_0(lambda: self.compiler.compile(request, live.optimizers.groups)))
 
     def executable_for(
         self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
     ) -> tuple[ShapedBatch, Executable]:
         """All ranks call this, and rank 0 compiles if it must."""
-        while True:
+        compiled: list[Request] = []
+        while isinstance(found := self._find(tensors, everyones, trains), Request):
+            if found in compiled:
+                # The usual count of micro-batches gives sizes that the model's code treats differently.
+                found = found._replace(has_own_cut=True)
+                require(found not in compiled, "no program takes the ranks' batches as they are")
             try:
-                shaped, executable = self._attempt(tensors, everyones, trains)
+                self._compile(found)
+                compiled.append(found)
             except PirError:
                 if not self.live.watch.put_back():
                     raise
-            else:
-                if executable is not None:
-                    return shaped, executable
+                compiled.clear()
+        return found
 
     def live_positions(self, executable: Executable) -> LivePositions:
         assert executable.unpadding is not None

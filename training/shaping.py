@@ -1,126 +1,150 @@
-"""Brings the ranks' batches to the shapes of one program, by padding that changes no number."""
+"""Fits the ranks' batches to a program. A size is padded only where that is needed, and changes no number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..core.diagnostics import PirError
-from ..torch_runtime.world import World
-from .batches import Request, Shapes, is_ragged, rows_in, with_rows
-from .compiling import Compiler, Groups
-from .padding import Regime, Size, padded, varying_dims
-
-_MOST_REMEMBERED = 10_000
+from .batches import Request, Shapes, is_ragged, longest_of, rows_in, with_rows
+from .compiling import Executable
+from .padding import VaryingSize, padded
 
 
 class ShapedBatch(NamedTuple):
-    request: Request
-    # The sizes that are padded, with the rows last.
-    sizes: Sequence[Size]
+    # For each size that is padded, what it is padded to on all ranks. The rows come last.
+    targets: Sequence[tuple[VaryingSize, int]]
+    # The rows of a micro-batch, and how many there are.
+    cut: tuple[int, int]
+    # Whether all ranks then have the same shapes.
+    is_uniform: bool
 
     def pad(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        target = dict(self.request.shapes)
         found = dict(tensors)
-        for size in self.sizes:
+        for size, target in self.targets:
             for key, dim in size.dims:
                 shape = list(found[key].shape)
-                shape[dim] = target[key][dim]
+                shape[dim] = target
                 found[key] = padded(found[key], shape, size.fills[key])
         return found
 
 
-class Shaper:
-    """For one state of the model, and for steps or for evaluations. All ranks call it alike, and rank 0 analyzes."""
+class Misfit(Exception):
+    """The program has the formula for these batches, but cannot take their sizes."""
 
-    def __init__(self, compiler: Compiler, world: World, trains: bool, groups: Groups) -> None:
-        self.compiler = compiler
-        self.world = world
-        self.trains = trains
-        self.groups = groups
-        self.regimes: list[Regime] = []
-        self._rows: Size | None = None
-        # By the lengths of the ranks' batches.
-        self._requests: dict[object, tuple[Request, Regime]] = {}
+    def __init__(self, request: Request) -> None:
+        # For a program that can.
+        self.request = request
 
-    def _regime(self, everyones: Sequence[Shapes]) -> Regime:
-        for regime in self.regimes:
-            if all(map(regime.admits, everyones)):
-                return regime
-        longest = max(everyones, key=lambda shapes: [shape[1:] for shape in shapes.values()])
-        dims = varying_dims(everyones, self.compiler.form.tensors, self.regimes)
-        regime = self.world.from_rank_0(lambda: self.compiler.regime(longest, dims, self.trains, self.groups))
-        self.regimes.append(regime)
-        if not all(map(regime.admits, everyones)):
-            other = next(shapes for shapes in everyones if not regime.admits(shapes))
-            key = next(key for key in other if other[key][1:] != longest[key][1:])
-            message = f"'{key}' is {list(other[key])} on one rank and {list(longest[key])} on another"
-            raise PirError(
-                f"{message}, and the model's code treats those sizes differently", hint="pad them to one size yourself"
-            )
-        return regime
 
-    def _row_size(self, shapes: Shapes) -> Size:
-        if self._rows is None:
-            self._rows = self.world.from_rank_0(lambda: self.compiler.row_size(shapes, self.trains, self.groups))
-        return self._rows
+class _Fitting:
+    def __init__(self, executable: Executable, everyones: Sequence[Shapes], shows: bool) -> None:
+        self.executable = executable
+        self.everyones = everyones
+        self.longest = longest_of(everyones)
+        self.shows = shows
 
-    def _padded_rows(self, everyones: Sequence[Shapes]) -> tuple[int, list[Size]]:
-        """A step with fewer rows than usual takes the usual program, if rows may be added."""
-        counts = set(map(rows_in, everyones))
-        layout = self.compiler.choice.layout
+    def why_not(self, size: VaryingSize) -> str:
+        if self.shows and size.finite_masks:
+            return "the attention of a query that sees no key"
+        return size.why_not
+
+    def has_formula(self, shapes: Shapes, rows: int) -> bool:
+        """Whether a trace of one rank's batch, in micro-batches of so many rows, would be this program's."""
+        executable = self.executable
+        alike = executable.request.shapes
+        for size in executable.sizes:
+            alike = size.set(alike, size.of(shapes))
+        if with_rows(alike, 0) != with_rows(shapes, 0):
+            return False
+        return executable.guards.hold(with_rows(shapes, rows * executable.traced_ranks))
+
+    def _misfit(self, **changes: object) -> Misfit:
+        request = self.executable.request
+        return Misfit(request._replace(shapes=self.longest, **changes))
+
+    def cut(self) -> tuple[int, int] | None:
+        """None if the program is for another count of micro-batches."""
+        executable = self.executable
+        size = executable.rows
+        counts = set(map(rows_in, self.everyones))
         rows = max(counts)
-        wanted = rows + -rows % layout.micro_batch
-        if self.trains:
-            wanted = max(wanted, self.compiler.settings.global_batch // layout.dp)
-        if counts == {wanted}:
-            return rows, []
-        size = self._row_size(max(everyones, key=rows_in))
-        if not size.why_not:
-            return wanted, [size]
+        if is_ragged(self.longest):
+            return rows, 1
+        if executable.request.trains or executable.cutting.stays_whole:
+            count = executable.micro_batches
+        else:
+            count = -(-rows // min(size.most, executable.cutting.micro_batch))
+        each = size.next_taken(-(-rows // count))
+        if each > size.most:
+            return None
+        if counts == {each * count} or not size.why_not:
+            return each, count
         if len(counts) > 1:
             hint = "give all ranks equally many rows, as with drop_last=True"
             raise PirError(
                 f"the ranks differ in their rows, and rows of padding would change {size.why_not}", hint=hint
             )
-        return rows, []
+        each, count = executable.cutting.cut(rows)
+        if not executable.request.trains and size.least <= each <= size.most:
+            return each, count
+        raise self._misfit(has_own_cut=True)
 
-    def shaped(
-        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], has_program: Callable[[Shapes], bool]
-    ) -> ShapedBatch:
-        """`has_program` says whether batches of just these lengths have a program that needs no padding."""
-        if any(map(is_ragged, everyones)):
-            if len(everyones) > 1:
-                hint = "give all ranks tensors of the same shapes"
-                raise PirError(
-                    "the batch's tensors differ in their first dimensions, so they cannot be padded", hint=hint
-                )
-            return ShapedBatch(Request.of(everyones[0], self.trains), [])
-        rows, row_sizes = self._padded_rows(everyones)
-        lengths = {tuple(with_rows(shapes, 0).values()) for shapes in everyones}
-        if len(lengths) == 1 and has_program(everyones[0]):
-            return ShapedBatch(Request.of(with_rows(everyones[0], rows), self.trains), row_sizes)
-        key = frozenset(lengths)
-        if key not in self._requests:
-            if len(self._requests) > _MOST_REMEMBERED:
-                self._requests.clear()
-            regime = self._regime(everyones)
-            self._requests[key] = (self.compiler.request(regime, everyones, self.trains), regime)
-        request, regime = self._requests[key]
-        if doubtful := [size for size in regime.sizes if size.finite_masks]:
-            _, (shows,) = self.world.ranges([any(size.shows_in(tensors) for size in doubtful)])
-            if shows:
-                regime = regime.as_given()
-                request = self.compiler.request(regime, everyones, self.trains)
-        sizes = [size for size in regime.sizes if not size.why_not]
-        return ShapedBatch(request.with_rows(rows), [*sizes, *row_sizes])
+    def target(self, size: VaryingSize, rows: int) -> int | None:
+        """What all ranks pad the size to, or None if each keeps its own."""
+        values = set(map(size.of, self.everyones))
+        are_taken = all(value == size.next_taken(value) <= size.most for value in values)
+        if are_taken and len(values) == 1:
+            return None
+        target = size.next_taken(max(values))
+        fits = target <= min(size.most, size.limit) and self.has_formula(size.set(self.longest, target), rows)
+        may_pad = fits and not self.why_not(size)
+        # Rows can be dealt out only if they have one length, and the padding then gets no work.
+        is_free = may_pad and self.executable.unpadding is not None
+        if are_taken and size.may_differ and not is_free:
+            return None
+        if may_pad:
+            return target
+        if len(values) > 1 and (fits or size.least == size.most == max(values)):
+            message = (
+                f"'{size.dims[0][0]}' has other sizes on other ranks, and padding it would change {self.why_not(size)}"
+            )
+            raise PirError(message, hint="pad it to one size yourself, or mask the padding out of the loss")
+        raise self._misfit(fixed=(*self.executable.request.fixed, *size.dims))
 
-    def stop_unpadding(self) -> None:
-        self.regimes = [regime._replace(can_unpad=False) for regime in self.regimes]
-        self._requests.clear()
+    def shaped(self) -> ShapedBatch | None:
+        executable = self.executable
+        if not self.has_formula(self.longest, executable.traced_rows):
+            return None
+        cut = self.cut()
+        if cut is None or not self.has_formula(self.longest, cut[0]):
+            return None
+        if any(
+            size.of(self.longest) > size.most or 2 * size.of(self.longest) < size.least for size in executable.sizes
+        ):
+            return None
+        for shapes in self.everyones:
+            if not self.has_formula(shapes, cut[0]):
+                key = next(key for key in shapes if with_rows(shapes, 0)[key] != with_rows(self.longest, 0)[key])
+                message = f"'{key}' is {list(shapes[key])} on one rank and {list(self.longest[key])} on another"
+                hint = "pad them to one size yourself"
+                raise PirError(f"{message}, and the model's code treats those sizes differently", hint=hint)
+        targets: list[tuple[VaryingSize, int]] = []
+        is_uniform = True
+        for size in executable.sizes:
+            if (target := self.target(size, cut[0])) is not None:
+                targets.append((size, target))
+            else:
+                is_uniform &= len(set(map(size.of, self.everyones))) == 1
+        if not is_ragged(self.longest) and set(map(rows_in, self.everyones)) != {cut[0] * cut[1]}:
+            targets.append((executable.rows, cut[0] * cut[1]))
+        return ShapedBatch(targets, cut, is_uniform)
 
-    def holds(self, numbers: Mapping[str, Any]) -> bool:
-        """Whether the model still branches on its changing numbers as it did when it was analyzed."""
-        return all(regime.dependence.holds(numbers) for regime in self.regimes)
+
+def shaped_for(executable: Executable, everyones: Sequence[Shapes], shows: bool) -> ShapedBatch | None:
+    """None if the program is for other batches. `shows` says that padding would show under a finite mask."""
+    if is_ragged(executable.request.shapes) != is_ragged(longest_of(everyones)):
+        return None
+    return _Fitting(executable, everyones, shows).shaped()

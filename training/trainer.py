@@ -19,9 +19,9 @@ from ..formats.torch.changing import Changing
 from ..planning.search.explaining import plan_table
 from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.world import World
-from .batches import BatchForm, OwnRows, Shapes, fingerprint
+from .batches import BatchForm, OwnRows, Shapes, fingerprint, longest_of
 from .choosing import start
-from .compiling import Compiler, Executable, Settings, say
+from .compiling import Compiler, Executable
 from .live import LiveModel, Noticed
 from .loading import Loader, local_folder, take_generation_config
 from .optimizers import Optimizers
@@ -29,6 +29,7 @@ from .outputs import of_a_step, of_an_evaluation
 from .pretrained import save_pretrained
 from .programs import Programs
 from .resting import RestingState
+from .settings import Settings, say
 from .shaping import ShapedBatch
 
 FilePath = str | PathLike[str]
@@ -82,7 +83,7 @@ class Trainer:
 
         changing = Changing()
         compiler = Compiler(model, self._form, settings, changing)
-        compiler.choice, self.plan, executable, regimes = world.from_rank_0(
+        compiler.choice, self.plan, executable = world.from_rank_0(
             lambda: start(compiler, examples, self._optimizers.groups)
         )
         layout = compiler.choice.layout
@@ -100,7 +101,6 @@ class Trainer:
         self._programs = Programs(compiler, self._live, options)
         self._live.start(self._programs.started(executable, None), loader, options["seed"], changing)
         self._programs.add(executable)
-        self._programs.shaper(trains=True).regimes += regimes
 
     def _loader(self, model: Any, weights: FilePath | None) -> Loader:
         folder = None
@@ -151,23 +151,18 @@ class Trainer:
             self._refuse_other_rows(tensors)
             self._has_run.add(executable.key)
         program = self._programs.started(executable, self._live.program)
-        longest = {key: tuple(map(max, zip(*(shapes[key] for shapes in everyones)))) for key in tensors}
-        return _Run(program, executable, shaped, tensors, longest)
+        return _Run(program, executable, shaped, tensors, longest_of(everyones))
 
     def _run(self, run: _Run) -> dict[str, Tensor]:
         """Returns this rank's shards of the outputs."""
         program, executable, shaped, *_ = run
-        size, count = cut = executable.cutting.cut(shaped.request.rows)
+        size, count = cut = shaped.cut
         tensors = shaped.pad(run.tensors)
         parts: dict[str, Sequence[Tensor]] = {}
-        sizes: list[dict[int, int]] = []
         if executable.unpadding is not None:
             positions = self._programs.live_positions(executable)
-            may_deal = executable.is_row_wise and count * self.data_ranks > 1
-            if may_deal and positions.is_worth_dealing(run.longest, tensors):
-                tensors = positions.deal(tensors, cut, run.longest)
-            places, sizes = positions.feeds(tensors, cut)
-            parts |= places
+            may_deal = executable.is_row_wise and shaped.is_uniform and count * self.data_ranks > 1
+            tensors, parts = positions.prepared(tensors, cut, run.longest, may_deal)
         for key, x in tensors.items():
             parts[key] = [x] * count
             if x.ndim and count > 1:
@@ -179,7 +174,7 @@ class Trainer:
             feeds[feed.name] = parts[feed.name]
             if feed.layout.shape:
                 feeds[feed.name] = [OwnRows(x, self.data_rank, self.data_ranks) for x in parts[feed.name]]
-        return program.run(feeds, count, sizes=sizes)
+        return program.run(feeds, count)
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """One update. Returns the whole batch's `loss`, `grad_norm` before clipping, and the model's other scalars."""

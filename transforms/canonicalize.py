@@ -48,7 +48,7 @@ class FoldReshapes(RewritePattern):
     def match_and_rewrite(self, op: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         inner, result = op.x.owner, spec_of(op.out)
         # In a shape, Paddle reads 0 as "copy the size".
-        if isinstance(inner, ReshapeOp) and result.is_static and result.size and _may_bypass(inner, op, rewriter):
+        if isinstance(inner, ReshapeOp) and result.is_known and result.size and _may_bypass(inner, op, rewriter):
             rewriter.replace(op, ReshapeOp(inner.x, result.shape))
 
 
@@ -63,7 +63,7 @@ class RemoveIdentityOp(RewritePattern):
         elif isinstance(op, TransposeOp):
             is_identity = all(axis % spec.ndim == index for index, axis in enumerate(op.perm))
         else:
-            is_identity = spec.is_static
+            is_identity = spec.is_known
         if is_identity:
             replace_by_operand(op, rewriter)
 

@@ -33,7 +33,7 @@ def _leading_to(ops: Sequence[Op], ends: set[Op]) -> set[Op]:
 
 def _is_linear_layer(op: MatmulOp) -> bool:
     x, weight = spec_of(op.x), spec_of(op.y)
-    fits = x.is_static and x.ndim >= weight.ndim == 2 and not any(size % _ALIGNMENT for size in weight.shape)
+    fits = x.is_known and x.ndim >= weight.ndim == 2 and not any(size % _ALIGNMENT for size in weight.shape)
     is_plain = not (op.transpose_x or op.flag("in_float32") or unknown_attribute(op, "transpose_x", "transpose_y"))
     is_narrowable = weight.is_float and weight.dtype != "float64" and not any(map(is_overwritten, (op.x, op.out)))
     return is_weight(producer(op.y)) and fits and is_plain and is_narrowable

@@ -23,7 +23,7 @@ class ExpandReshard(RewritePattern):
         if spec_of(value).dist is None:
             return
         for step in plan_reshard(spec_of(value), target).steps:
-            if not target.is_static and step.kind not in ("all_reduce", "relabel"):
+            if not target.is_known and step.kind not in ("all_reduce", "relabel"):
                 raise PirError(f"cannot reshard {target.plain}: its size is dynamic", op, "fix it with --set-shapes")
             attrs = {name: op.attr(name) for name in ("cause", "anchored", "repeatable")}
             value = b.like(op).raw(f"dist.{step.kind}", [value], [step.result], attrs).results[0]

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from ..analysis.sharding.strategies import space_of
 from ..analysis.slots import members_of, operand_slots, result_slots
 from ..core.diagnostics import PirError
+from ..core.sizes import sliced_range
 from ..dialects import pd_op
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.calls import call_of
@@ -20,6 +21,7 @@ from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.opdef.rule import WHOLE
 from ..dialects.opdef.terms import Term
+from ..dialects.pd_op.reduction import reduced_axes
 from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, set_body, without_dead_ops
 from .editing.copying import copy_op
 from .editing.normal_form import normalize
@@ -119,7 +121,7 @@ class _Stacker:
         c = call_of(op)
         ndim = spec_of(result_slots(op)[0]).ndim
         if isinstance(op, pd_op.SliceOp) and [axis % ndim for axis in c.axes] == [dim] and not c.decrease_axis:
-            start = range(c.input.shape[dim])[c.starts[0] :].start
+            start = sliced_range(c.input.shape[dim], slice(c.starts[0], None))[0]
             results = [opened(op.input).part(dim + 1, start, c.out.shape[dim])]
         elif isinstance(op, pd_op.SplitOp | pd_op.SplitWithNumOp) and c.axis % ndim == dim:
             results = opened(op.x).split([spec.shape[dim] for spec in c.out], dim + 1)
@@ -127,10 +129,28 @@ class _Stacker:
             results = [Term(self.b, self.b.concat([opened(x).value for x in members_of(op.x)], dim + 1))]
         elif isinstance(op, pd_op.GatherOp) and c.axis == dim and c.index.ndim == 1 and not self.differs(op.index):
             results = [opened(op.x).gather(Term(self.b, op.index), dim + 1)]
+        elif isinstance(op, pd_op.GatherOp) and c.axis == dim == 0 and c.index.ndim == 1:
+            places = opened(op.index).view(self.ranks, -1, *[1] * (ndim - 1)).broadcast((self.ranks, *c.out.shape))
+            results = [opened(op.x).take_along_axis(places, axis=1)]
+        elif isinstance(op, pd_op.TakeAlongAxisOp) and c.axis % ndim == dim:
+            results = [opened(op.arr).take_along_axis(opened(op.indices), axis=dim + 1)]
+        elif isinstance(op, pd_op.CumsumOp) and c.axis % ndim == dim and not c.flatten:
+            results = [opened(op.x).cumsum(dim + 1, exclusive=c.exclusive, reverse=c.reverse)]
         else:
             return False
         for value, result in zip(result_slots(op), results):
             self.joined[value] = _Joined(result.view(*self.stacked(spec_of(value), dim).shape).value, dim)
+        return True
+
+    def reduce(self, op: Op, dim: int) -> bool:
+        """Each rank reduces its own part, so that only the results travel."""
+        if not isinstance(op, pd_op.SumOp | pd_op.MeanOp) or spec_of(op.x).dtype != spec_of(op.out).dtype:
+            return False
+        c = call_of(op)
+        opened = self.join(op.x, dim).view(*_resized(c.x.shape, dim, self.ranks, c.x.shape[dim]))
+        ranks_first = opened.permuted(dim, *range(dim), *range(dim + 1, opened.ndim))
+        reduced = ranks_first.call(op.name, ranks_first, [axis + 1 for axis in reduced_axes(c.x.ndim, c.axis)])
+        self.apart[op.out] = [own.view(*c.out.shape).value for own in reduced.split_with_num(0, num=self.ranks)]
         return True
 
     def run_once(self, op: Op) -> bool:
@@ -143,7 +163,9 @@ class _Stacker:
             dim = self.joined[lead].dim
         if op.definition.strides == "regrouped":
             return not op.stops_gradient(0) and self.reshape(op.operand_values[0], op.results[0], dim)
-        return self.run_by_rule(op, lead, dim) or (not op.stops_gradient(0) and self.rearrange(op, dim))
+        if self.run_by_rule(op, lead, dim):
+            return True
+        return not op.stops_gradient(0) and (self.reduce(op, dim) or self.rearrange(op, dim))
 
     def output(self, value: SSAValue) -> SSAValue:
         spec = spec_of(value)

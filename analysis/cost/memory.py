@@ -60,7 +60,7 @@ def _categories(execution: Execution) -> dict[Buffer, int]:
 
 def _rows(buffer: Buffer, spec: Spec) -> int:
     """What a dynamic size is expected to be."""
-    return 1 if spec.is_static or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
+    return 1 if spec.is_known or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
 
 
 class MemoryChange(NamedTuple):

@@ -48,12 +48,12 @@ def read_values(op: Op) -> list[SSAValue]:
     return [
         value
         for index, value in enumerate(inputs)
-        if not (index < len(ports) and ports[index].shape_only and _is_static(value))
+        if not (index < len(ports) and ports[index].shape_only and _is_known(value))
     ]
 
 
-def _is_static(value: SSAValue) -> bool:
-    return all(spec.is_static for spec in specs_of(kind_of(value)))
+def _is_known(value: SSAValue) -> bool:
+    return all(spec.is_known for spec in specs_of(kind_of(value)))
 
 
 class Execution:

@@ -6,7 +6,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.pir.module import is_variable
 from ..slots import result_slots
@@ -41,7 +41,7 @@ def _live_bytes(spine: Sequence[Op]) -> list[int]:
 
 def balanced_cuts(spine: Sequence[Op], parts: int, uncut: Collection[Op] = ()) -> list[list[Op]]:
     """`parts` runs from at least that many ops. Where it can be helped, no run starts at an `uncut` op."""
-    work = list(itertools.accumulate((op.definition.flops(call_of(op)) + 1e-3 for op in spine), initial=0.0))
+    work = list(itertools.accumulate((flops_of(op) + 1e-3 for op in spine), initial=0.0))
     live, share = _live_bytes(spine), work[-1] / parts
     cuts = [0]
     for index in range(1, parts):

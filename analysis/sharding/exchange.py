@@ -6,6 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from ...core.caching import bounded_cache
+from ...core.sizes import is_at_most, larger, smaller
 from ...dialects.dist.placement import splitting_axes
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, piece, tile, volume
@@ -23,8 +24,16 @@ def _pieces(spec: Spec, dim: int) -> list[tuple[tuple[int, int], dict[int, int]]
     pieces: list[tuple[tuple[int, int], dict[int, int]]] = [((0, spec.shape[dim]), {})]
     for axis in splitting_axes(spec.placed.placements, dim):
         ways = spec.placed.mesh.shape[axis]
-        pieces = [(piece(*span, ways, i), {**at, axis: i}) for span, at in pieces for i in range(ways)]
-    return [(span, at) for span, at in pieces if span[0] < span[1]]
+        pieces = [(piece(*span, ways, i, smaller), {**at, axis: i}) for span, at in pieces for i in range(ways)]
+    return [(span, at) for span, at in pieces if span[0] != span[1]]
+
+
+def _overlap(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int] | None:
+    start = larger(first[0], second[0])
+    stop = smaller(first[1], second[1])
+    if is_at_most(stop, start):
+        return None
+    return start, stop
 
 
 @bounded_cache
@@ -40,8 +49,8 @@ def transfers_to(src: Spec, dst: Spec, receiver: int) -> list[Transfer]:
         index = sum(c * stride for c, stride in zip(target.coordinates[receiver], target.strides))
         nearest = source.coordinates[source.ranks[index % len(source.ranks)]]
     overlaps = [
-        [((max(start, a), min(stop, b)), at) for (a, b), at in _pieces(src, dim) if max(start, a) < min(stop, b)]
-        for dim, (start, stop) in enumerate(tile(dst.shape, dst.placed, receiver))
+        [(span, at) for own, at in _pieces(src, dim) if (span := _overlap(own, wanted))]
+        for dim, wanted in enumerate(tile(dst.shape, dst.placed, receiver))
     ]
     found: list[Transfer] = []
     for parts in itertools.product(*overlaps):
@@ -86,7 +95,7 @@ def is_one_to_one(src: Spec, dst: Spec) -> bool:
         return False
     if any(ways > 1 and p is not q for ways, p, q in zip(a.mesh.shape, a.placements, b.placements)):
         return False
-    return src.local(a.mesh.ranks[-1]).size > 0 and src.largest_tile is src.local(a.mesh.ranks[-1])
+    return src.local(a.mesh.ranks[-1]).size != 0 and src.largest_tile is src.local(a.mesh.ranks[-1])
 
 
 def counterpart(src: Spec, dst: Spec, rank: int) -> int:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.caching import bounded_cache
+from ...core.sizes import divides, example
 from ...dialects.dist.placement import REPLICATE, Partial, Placement, Shard, TensorDistAttr
-from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tensors import DYNAMIC, Spec
 from ...dialects.dist.tiles import tile
 from .exchange import are_disjoint, received_elements
 from .reshard_search import lacking, search
@@ -36,7 +37,7 @@ def _without_unit_axes(dist: TensorDistAttr) -> tuple[tuple[int, ...], tuple[Pla
 
 def _within_mesh(src: Spec, dst: Spec) -> ReshardPlan:
     (mesh, start), (_, end) = _without_unit_axes(src.placed), _without_unit_axes(dst.placed)
-    path, elements = search(tuple(map(abs, src.shape)), mesh, start, end)
+    path, elements = search(src.counted_shape, mesh, start, end)
     steps: list[Step] = []
     for kind, state in path:
         changed = iter(state)
@@ -55,9 +56,8 @@ def _spread(spec: Spec, axes: Sequence[int], like: TensorDistAttr) -> Spec:
         sizes, ways = spec.with_dist(dist).largest_tile.shape, dist.mesh.shape[axis]
         preferred = like.placements[axis : axis + 1] if like.mesh.shape == dist.mesh.shape else ()
         for shard in (p for p in (*preferred, *map(Shard, range(spec.ndim))) if isinstance(p, Shard)):
-            is_even = (
-                sizes[shard.dim] > 0 and sizes[shard.dim] % ways == 0 and spec.shape[shard.dim] % sizes[shard.dim] == 0
-            )
+            size = sizes[shard.dim]
+            is_even = size != DYNAMIC and divides(ways, size) and divides(size, spec.shape[shard.dim])
             if ways > 1 and is_even and shard not in dist.placements[axis:]:
                 dist = dist.with_axis(axis, shard)
                 break
@@ -78,7 +78,7 @@ def _between_meshes(src: Spec, dst: Spec) -> ReshardPlan:
     else:
         placements = tuple(REPLICATE if a in unsplit else p for a, p in enumerate(target.placements))
         landing = dst.with_dist(TensorDistAttr(target.mesh, placements))
-        elements = max(received_elements(leaving, landing, rank) for rank in target.mesh.ranks)
+        elements = max(example(received_elements(leaving, landing, rank)) for rank in target.mesh.ranks)
         stays = not elements and all(
             rank in source.mesh and tile(src.shape, leaving.placed, rank) == tile(src.shape, landing.placed, rank)
             for rank in target.mesh.ranks
@@ -107,7 +107,7 @@ def reshard_bytes(spec: Spec, src: TensorDistAttr, dst: TensorDistAttr) -> float
         return 0
     if src.mesh is dst.mesh and not src.partial_status and not dst.partial_status:
         (mesh, start), (_, end) = _without_unit_axes(src), _without_unit_axes(dst)
-        return lacking(tuple(map(abs, spec.shape)), mesh, start, end) * spec.itemsize
+        return lacking(spec.counted_shape, mesh, start, end) * spec.itemsize
     return plan_reshard(spec.with_dist(src), spec.with_dist(dst)).bytes
 
 

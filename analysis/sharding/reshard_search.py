@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...core.caching import bounded_cache
+from ...core.sizes import Size, divides, example
 from ...dialects.dist.placement import REPLICATE, Partial, Placement, Placements, Shard
 from ...dialects.dist.steps import axes_by_dim, fits, kept_partials, may_reduce
 from ...dialects.dist.tiles import Shape, intersect, tile_at, volume
@@ -41,6 +42,7 @@ def _is_even(shape: Shape, mesh: Shape, state: Placements) -> bool:
 @bounded_cache
 def lacking(shape: Shape, mesh: Shape, src: Placements, dst: Placements) -> int:
     """The most elements of its `dst` tile that any rank lacks under `src`."""
+    shape = tuple(map(example, shape))
     if not (_is_even(shape, mesh, src) and _is_even(shape, mesh, dst)):
         used = [n if Shard in (type(a), type(b)) else 1 for n, a, b in zip(mesh, src, dst)]
         if math.prod(used) <= _MOST_PLACES_TO_COUNT:
@@ -56,6 +58,8 @@ def lacking(shape: Shape, mesh: Shape, src: Placements, dst: Placements) -> int:
 
 class _Search:
     def __init__(self, shape: Shape, mesh: Shape, src: Placements, dst: Placements) -> None:
+        self.symbolic_shape = shape
+        shape = tuple(map(example, shape))
         self.shape, self.mesh, self.src, self.dst = shape, mesh, src, dst
         self.kept = kept_partials(src, dst)
         # Axes become partial in the last step. This is the state before it.
@@ -123,9 +127,17 @@ class _Search:
         if _is_even(self.shape, self.mesh, state):
             options = {a: [p for p in (REPLICATE, *self.shards[a]) if p is not state[a]] for a in sharded + replicated}
             for new, _ in self.changes(state, options):
-                if _largest_tile(self.shape, self.mesh, new) == tile and _is_even(self.shape, self.mesh, new):
+                if self.have_one_tile(state, new) and _is_even(self.shape, self.mesh, new):
                     yield "permute", new, size
         yield "exchange", self.goal, lacking(self.shape, self.mesh, state, self.goal)
+
+    def have_one_tile(self, first: Placements, second: Placements) -> bool:
+        shape = self.symbolic_shape
+        return _largest_tile(shape, self.mesh, first) == _largest_tile(shape, self.mesh, second)
+
+    def splits_symbols_evenly(self, state: Placements) -> bool:
+        pairs = zip(self.symbolic_shape, axes_by_dim(state, len(self.shape)))
+        return all(divides(self.ways(axes), size) for size, axes in pairs if isinstance(size, Size))
 
     def may_finish(self, state: Placements) -> bool:
         """Whether `dst` is `state`, or needs only axes to become partial. A shard pads with zeros to be an addend."""
@@ -155,7 +167,7 @@ class _Search:
                 continue
             done.add(state)
             for kind, new, price in self.moves(state):
-                if new not in done:
+                if new not in done and (new == self.goal or self.splits_symbols_evenly(new)):
                     bound = round(cost + price + self.estimate(new), 6)
                     order = (bound, exchanged or kind == "exchange", collectives + (kind != "slice"), steps + 1)
                     heapq.heappush(queue, (*order, next(counter), cost + price, new, (*path, (kind, new))))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.caching import Memo, bounded_cache
+from ...core.sizes import divides, example, symbols_in
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
@@ -120,13 +121,14 @@ class Space:
     def allows(self, choices: Sequence[Choice], mesh: Mesh) -> bool:
         """Whether the axes' choices can be combined."""
         for factor in {choice.factor for choice in choices}:
-            if factor is not None and len(self.sizes[factor]) > 1:
+            if factor is not None and (len(self.sizes[factor]) > 1 or symbols_in([*self.sizes[factor]])):
                 ways = math.prod(n for n, choice in zip(mesh.shape, choices) if choice.factor == factor)
-                if any(size % ways for size in self.sizes[factor]):
+                if not all(divides(ways, size) for size in self.sizes[factor]):
                     return False
         for factor, other in self.rule.along.items():
             ways = [math.prod(n for n, c in zip(mesh.shape, choices) if c.factor == f) for f in (factor, other)]
-            if ways[0] > 1 and (min(self.sizes[factor]) % ways[0] or min(self.sizes[other]) % math.prod(ways)):
+            needs = ((factor, ways[0]), (other, math.prod(ways)))
+            if ways[0] > 1 and not all(divides(count, size) for f, count in needs for size in self.sizes[f]):
                 return False
         kinds = [p for n, c in zip(mesh.shape, choices) for p in c.results if n > 1 and isinstance(p, Partial)]
         return all(kind.commutes_with(kinds[0]) for kind in kinds)
@@ -147,7 +149,7 @@ class Space:
             if ways > 1 and slot.spec:
                 sizes = slot.spec.with_dist(dist).largest_tile.shape
                 rows = math.prod(n for n, f in zip(sizes, slot.dims or "") if f != factor)
-                total += count * abs(rows) * max(slot.spec.itemsize, 4) * 2 * (ways - 1) / ways
+                total += count * abs(example(rows)) * max(slot.spec.itemsize, 4) * 2 * (ways - 1) / ways
         return total
 
 

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any, Protocol, cast
 
 from ...core.diagnostics import PirError
+from ...core.sizes import Size, as_integer, sliced_range
 from ...dialects.dist.tensors import FLOATS
 from ...dialects.dist.tiles import Box, Shape
 from ...dialects.opdef.buffers import is_overwritten
@@ -33,6 +34,7 @@ _LARGEST_FACTOR = 1 << 40
 
 def _factor(inverts: bool, number: Any) -> Fraction:
     """The simple fraction that a constant stands for. Huge ones are no scales, since they overflow."""
+    ensure(not isinstance(number, Size))
     if number is not LOSS_SCALE:
         ensure(number == 0 or 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR)
         exact = Fraction(number)
@@ -43,21 +45,19 @@ def _factor(inverts: bool, number: Any) -> Fraction:
 
 
 def _box(shape: Shape, to: Shape, axes: Shape, dropped: Shape, starts: Shape, ends: Shape) -> Box:
-    spans = [
-        range(size)[part] for size, part in zip(shape, slices_for(len(shape), axes, starts, ends, dropped=dropped))
-    ]
-    ensure(tuple(map(len, spans)) == to)
-    return tuple((span.start, span.start + len(span)) for span in spans)
+    spans = list(map(sliced_range, shape, slices_for(len(shape), axes, starts, ends, dropped=dropped)))
+    ensure(tuple(count for _, count in spans) == to)
+    return tuple((start, start + count) for start, count in spans)
 
 
 def _shift(shape: Shape, to: Shape, paddings: Shape) -> Shape:
-    ensure(min(paddings, default=0) >= 0 and tuple(map(sum, zip(paddings[::2], shape, paddings[1::2]))) == to)
+    ensure(all(count >= 0 for count in paddings) and tuple(map(sum, zip(paddings[::2], shape, paddings[1::2]))) == to)
     return paddings[::2]
 
 
 def _counted(size: int, whole: int, offset: float) -> Tile:
     ensure(offset % 1 == 0 and 0 <= offset <= whole - size)
-    return Tile((int(offset),))
+    return Tile((as_integer(offset),))
 
 
 def _kept_unless(kind: str, is_dropped: float, tile: Tile) -> Tile:

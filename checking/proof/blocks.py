@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ...core.sizes import divides, magnitude
 from ...dialects.opdef.rule import WHOLE
 from .forms import Form, Side
 from .packing import Move, content_after, unpack
@@ -58,7 +59,7 @@ def relate_by_blocks(form: Form, inputs: Sequence[Held], results: Sequence[Held]
         is_free = factor not in (WHOLE, form.positional, *form.whole) and sizes == {size} and not form.whole_results
         if not is_free or any(side.dims.count(factor) != 1 for side in form.results):
             continue
-        for blocks in (n for n in range(2, min(size, _MOST_BLOCKS) + 1) if size % n == 0):
+        for blocks in (n for n in range(2, min(magnitude(size), _MOST_BLOCKS) + 1) if divides(n, size)):
             if moves := _in_blocks(form, inputs, factor, blocks, count, relate):
                 for result, own in zip(results, moves):
                     unpack(result, content_after(own, count))

@@ -68,7 +68,7 @@ def _first_fault(
     shares: dict[tuple[int, ...], tuple[int, Share | None]] = {}
     for rank, place in dist.mesh.coordinates.items():
         box, (shape, own) = tile(layout.shape, dist, rank), held.get(rank, (None, None))
-        if not volume(box):
+        if volume(box) == 0:
             continue
         if (
             own is None

@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from ...analysis.sharding.strategies import Slot, Space, space_of
 from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError
+from ...core.sizes import Size
 from ...dialects.dist.tensors import FLOATS
 from ...dialects.dist.tiles import Offset, Shape
 from ...dialects.opdef.calls import call_of
@@ -153,7 +154,7 @@ def fill_of(op: Op | None) -> Any:
     if op is None or name_for(op) not in ("pd_op.full", "pd_op.full_like", "pd_op.fill_"):
         return None
     number, spec = call_of(op).arguments["value"], spec_of(op.results[0])
-    if number is NotConstant or isinstance(number, Offset):
+    if number is NotConstant or isinstance(number, Offset | Size):
         return None if number is NotConstant else number
     return (
         number if spec.is_float or not math.isfinite(number) else int(bool(number) if spec.dtype == "bool" else number)

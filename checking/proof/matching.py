@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from ...core.caching import bounded_cache
+from ...core.sizes import as_integer, is_at_most
 from ...dialects.dist.tensors import DTYPES, FLOATS
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.calls import call_of
@@ -60,7 +60,7 @@ def _pair(first: Any, second: Any) -> tuple[Any, Any]:
 
 def _less(base: int, number: float) -> int:
     ensure(number % 1 == 0)
-    return int(number - base)
+    return as_integer(number - base)
 
 
 class Told(NamedTuple):
@@ -124,7 +124,7 @@ def matched(
 
 def _addends(kind: str, shape: Shape, whole: Shape, way: object, *tiles: Tile) -> Tile:
     starts = [{at for tile in tiles for at in tile.start[dim : dim + 1] if at is not None} for dim in range(len(shape))]
-    ensure(all(len(own) < 2 for own in starts) and len(shape) == len(whole) and all(map(operator.le, shape, whole)))
+    ensure(all(len(own) < 2 for own in starts) and len(shape) == len(whole) and all(map(is_at_most, shape, whole)))
     start = tuple(0 if size == total else min(own, default=None) for own, size, total in zip(starts, shape, whole))
     return Tile(start, side_by_side(kind, [tile.share for tile in tiles], way))
 

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple, cast
 
 from ...core.caching import bounded_cache
+from ...core.sizes import ratio
 from ...dialects.dist.tiles import Box, Shape
 from .components import ONE, ZERO
 from .matching import identity_of
@@ -114,8 +115,13 @@ def _padded(symbol: Symbol, shape: Shape, to: Shape, shift: Shape, tile: Tile) -
         ensure(start is not None or total in (size, whole))
         starts.append(None if first is None else first - before)
         # Past the edge of the padded tile, the region may as well go on.
-        low, high = Fraction(first or 0, whole), Fraction((first or 0) + size, whole)
-        region.append((low if before else ZERO, high if before + size < total else ONE))
+        low = ZERO
+        if before != 0:
+            low = ratio(first or 0, whole)
+        high = ONE
+        if before + size != total:
+            high = ratio((first or 0) + size, whole)
+        region.append((low, high))
     return Tile(tuple(starts), product("sum", [tile.share], tuple(region), symbol))
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...core.caching import bounded_cache
+from ...core.sizes import divides, is_at_most, larger, magnitude, smaller
 from ...dialects.dist.tiles import Box, Shape
 from .components import Mismatch
 from .relations import Start, Tile, ensure, open_tile
@@ -51,13 +52,21 @@ def _flat(position: Iterable[int], shape: Shape) -> int:
     return sum(map(operator.mul, position, strides_of(shape)))
 
 
+def _or_zero(start: int | None) -> int:
+    if start is None:
+        return 0
+    return start
+
+
 def _unflat(at: int, shape: Shape) -> tuple[int, ...]:
     return tuple(at // stride % size for stride, size in zip(strides_of(shape), shape))
 
 
 def merged(loops: Iterable[tuple[int, int, int]]) -> tuple[tuple[int, int, int], ...]:
     found: list[tuple[int, int, int]] = []
-    for count, step, far in sorted((loop for loop in loops if loop[0] > 1), key=lambda loop: -loop[1]):
+    for count, step, far in sorted(
+        (loop for loop in loops if loop[0] not in (0, 1)), key=lambda loop: -magnitude(loop[1])
+    ):
         if found and found[-1][1:] == (count * step, count * far):
             count *= found.pop()[0]
         found.append((count, step, far))
@@ -68,29 +77,31 @@ def of_tile(slot: int, shape: Shape, whole: Shape | None, tile: Tile) -> Piece:
     if whole is None:
         return Piece(slot, 0, 0, merged([(math.prod(shape), 1, 0)]), (), tile.share)
     far = (0 if start is None else stride for start, stride in zip(tile.start, strides_of(whole)))
-    origin, free = _flat((start or 0 for start in tile.start), whole), tuple(start is None for start in tile.start)
+    origin, free = _flat(map(_or_zero, tile.start), whole), tuple(start is None for start in tile.start)
     return Piece(slot, 0, origin, merged(zip(shape, strides_of(shape), far)), free, tile.share)
 
 
 def _cut(piece: Piece, unit: int) -> Iterator[Piece]:
     """Into pieces whose loops either step by multiples of `unit`, or together cross none."""
-    inner = [loop for loop in piece.loops if loop[1] % unit]
-    if piece.at % unit + sum((count - 1) * step for count, step, _ in inner) < unit:
+    inner = [loop for loop in piece.loops if not divides(unit, loop[1])]
+    if is_at_most(piece.at % unit + sum((count - 1) * step for count, step, _ in inner) + 1, unit):
         yield piece
         return
-    count, step, far = widest = max(inner, key=lambda loop: loop[1])
+    ensure(inner)
+    count, step, far = widest = max(inner, key=lambda loop: magnitude(loop[1]))
     per_unit, first = unit // step, piece.at % unit // step
-    if unit % step == 0 and first + count > per_unit:
+    if divides(step, unit) and not is_at_most(first + count, per_unit):
         head = -first % per_unit
-        rows, tail = divmod(count - head, per_unit)
+        rows = (count - head) // per_unit
+        tail = (count - head) % per_unit
         runs = [(0, [(head, step, far)]), (head, [(rows, unit, far * per_unit), (per_unit, step, far)])]
         runs.append((count - tail, [(tail, step, far)]))
     else:
         ensure(count <= _MOST_PIECES)
         runs = [(index, []) for index in range(count)]
     for index, loops in runs:
-        if all(loop[0] for loop in loops):
-            kept = (*(loop for loop in piece.loops if loop is not widest), *(loop for loop in loops if loop[0] > 1))
+        if all(loop[0] != 0 for loop in loops):
+            kept = (*(loop for loop in piece.loops if loop is not widest), *(loop for loop in loops if loop[0] != 1))
             yield from _cut(
                 piece._replace(at=piece.at + index * step, origin=piece.origin + index * far, loops=kept), unit
             )
@@ -98,10 +109,10 @@ def _cut(piece: Piece, unit: int) -> Iterator[Piece]:
 
 def _placed(pieces: Iterable[Piece], shape: Shape) -> Iterator[_Placed]:
     strides = strides_of(shape)
-    for unit in sorted(set(strides) - {1}):
+    for unit in sorted(set(strides) - {1}, key=magnitude):
         pieces = [part for piece in pieces for part in _cut(piece, unit)]
     for piece in pieces:
-        axes = (next(axis for axis, unit in enumerate(strides) if unit <= step) for _, step, _ in piece.loops)
+        axes = (next(axis for axis, unit in enumerate(strides) if divides(unit, step)) for _, step, _ in piece.loops)
         loops = tuple((axis, count, step // strides[axis], far) for axis, (count, step, far) in zip(axes, piece.loops))
         yield _Placed(piece, _unflat(piece.at, shape), piece.origin, loops)
 
@@ -109,22 +120,28 @@ def _placed(pieces: Iterable[Piece], shape: Shape) -> Iterator[_Placed]:
 def _within(placed: _Placed, axis: int, low: int, high: int) -> Iterator[_Placed]:
     own, first = [loop for loop in placed.loops if loop[0] == axis], placed.start[axis]
     last = first + sum((count - 1) * step for _, count, step, _ in own)
-    if low <= first and last < high:
+    if is_at_most(low, first) and is_at_most(last + 1, high):
         yield placed
-    elif low <= last and first < high:
-        _, count, step, far = widest = max(own, key=lambda loop: loop[2])
+    elif not (is_at_most(last + 1, low) or is_at_most(high, first)):
+        ensure(own)
+        _, count, step, far = widest = max(own, key=lambda loop: magnitude(loop[2]))
         rest, span = tuple(loop for loop in placed.loops if loop is not widest), last - first - (count - 1) * step
 
         def moved_on(index: int, loops: tuple[tuple[int, int, int, int], ...]) -> _Placed:
             start = (*placed.start[:axis], first + index * step, *placed.start[axis + 1 :])
             return _Placed(placed.piece, start, placed.origin + index * far, loops)
 
-        inside = range(max(-((first - low) // step), 0), min((high - 1 - span - first) // step + 1, count))
-        touched = range(max(-((first + span - low) // step), 0), min((high - 1 - first) // step + 1, count))
-        if inside:
-            yield moved_on(inside.start, (*rest, (axis, len(inside), step, far)))
-        for index in (*range(touched.start, inside.start), *range(inside.stop, touched.stop)) if inside else touched:
-            yield from _within(moved_on(index, rest), axis, low, high)
+        # The loop's indices whose elements all lie within, and those of which any does.
+        inside = larger(-((first - low) // step), 0), smaller((high - 1 - span - first) // step + 1, count)
+        touched = larger(-((first + span - low) // step), 0), smaller((high - 1 - first) // step + 1, count)
+        edges = [touched]
+        if not is_at_most(inside[1], inside[0]):
+            ensure(is_at_most(*inside))
+            yield moved_on(inside[0], (*rest, (axis, inside[1] - inside[0], step, far)))
+            edges = [(touched[0], inside[0]), (inside[1], touched[1])]
+        for start, stop in edges:
+            for index in range(stop - start):
+                yield from _within(moved_on(start + index, rest), axis, low, high)
 
 
 def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to: Shape, shift: Shape | None) -> Pieces:
@@ -134,7 +151,7 @@ def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to:
     placed: Iterable[_Placed] = _placed(pieces, shape)
     for axis, (low, high) in enumerate(box or ()):
         placed = (
-            [part for one in placed for part in _within(one, axis, low, high)] if high - low < shape[axis] else placed
+            [part for one in placed for part in _within(one, axis, low, high)] if high - low != shape[axis] else placed
         )
     strides = strides_of(to) if perm is None else tuple(strides_of(to)[perm.index(axis)] for axis in range(len(perm)))
     base = _flat(shift or (), to) - sum(low * stride for (low, _), stride in zip(box or (), strides))
@@ -169,12 +186,12 @@ def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None,
         sides = zip(free, _unflat(one.origin, whole), one.start, shape, whole)
         starts.add(
             tuple(
-                (None if size < total else 0) if is_free else there - here
+                (None if size != total else 0) if is_free else there - here
                 for is_free, there, here, size, total in sides
             )
         )
     start = starts.pop()
-    ensure(not starts and all(0 <= (first or 0) <= total - size for first, size, total in zip(start, shape, whole)))
+    ensure(not starts and all(0 <= _or_zero(first) <= total - size for first, size, total in zip(start, shape, whole)))
     return Tile(start, own[0].share)
 
 

@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 
 from ...analysis.execution.storage import Buffer, Storage
 from ...core.diagnostics import PirError
+from ...core.sizes import Size
 from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import FLOATS, Spec
 from ...dialects.dist.tiles import Offset, resolved
@@ -28,6 +29,12 @@ from .matching import Told, counts_from, identity_of, matched, regrouped
 from .packing import Move
 from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, per_rank, same_for
 from .source import Source
+
+
+def _as_number(number: Any) -> Any:
+    if isinstance(number, Size):
+        return number
+    return float(number)
 
 
 def _copy(held: Held, spec: Spec) -> Held:
@@ -74,9 +81,11 @@ class Relations:
     def filled(self, spec: Spec, number: Any) -> Held:
         held = Held(spec.shape, spec.dtype)
         if isinstance(number, Offset):
-            held.numbers = each(float, (), self.by_rank(number))
+            held.numbers = each(_as_number, (), self.by_rank(number))
             number = held.numbers.items[0] if held.numbers and len(set(held.numbers.items)) == 1 else None
-        if number is not None:
+        if isinstance(number, Size):
+            held.tiles[self.source.constant(number)] = same_for(self.count, Tile(()))
+        elif number is not None:
             self.fill(held, float(bool(number)) if spec.dtype == "bool" else number)
         return held
 
@@ -213,7 +222,7 @@ class Relations:
 
     def _fold(self, op: Op, form: Form, inputs: Sequence[Held], results: Sequence[Held]) -> None:
         """A reduction over nothing gives its identity, and a linear op takes zeros to zeros."""
-        lacking = {f for side in form.inputs for f, size in zip(side.dims, side.shape) if not size} - {
+        lacking = {f for side in form.inputs for f, size in zip(side.dims, side.shape) if size == 0} - {
             WHOLE,
             *form.whole,
         }

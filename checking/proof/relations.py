@@ -6,7 +6,6 @@ and equal stages work it out once.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...core.caching import LIMIT, bounded_cache
 from ...core.interning import Interned
+from ...core.sizes import Undecided, is_at_most
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.operation import Op
 from .components import Mismatch
@@ -76,7 +76,7 @@ def each(function: Callable[..., object], settings: tuple[object, ...], *vectors
         for row in rows:
             if row not in done:
                 done[row] = function(*settings, *row)
-    except Mismatch:
+    except (Mismatch, Undecided):
         return None
     return per_rank(tuple(map(done.__getitem__, rows)))
 
@@ -94,7 +94,7 @@ def ensure(condition: object) -> None:
 
 def open_tile(shape: Shape, whole: Shape, share: Share | None) -> Tile:
     """For what is the same wherever it lies."""
-    ensure(len(shape) == len(whole) and all(map(operator.le, shape, whole)))
+    ensure(len(shape) == len(whole) and all(map(is_at_most, shape, whole)))
     return Tile(tuple(0 if size == total else None for size, total in zip(shape, whole)), share)
 
 

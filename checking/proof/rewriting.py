@@ -78,7 +78,7 @@ def _simpler(b: Emitter, op: Op) -> Sequence[SSAValue | None]:
         return _updating_the_master(b, op, op.flag("multi_precision"))
     if op.definition.spans_meshes and producer(op.operand_values[0]).definition.packs:
         return (_unscaled if isinstance(op, CheckFiniteAndUnscaleInplaceOp) else _zeroed)(b, op)
-    if op.name in ("pd_op.shape", "pd_op.shape64") and (spec := spec_of(op.operand_values[0])).is_static:
+    if op.name in ("pd_op.shape", "pd_op.shape64") and (spec := spec_of(op.operand_values[0])).is_known:
         return [b.assign_value(shape=(spec.ndim,), dtype=spec_of(op.results[0]).dtype, values=spec.shape)]
     return ()
 

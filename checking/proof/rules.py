@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ...core.caching import bounded_cache
+from ...core.sizes import divides, is_at_most, ratio
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.rule import WHOLE
 from .components import ALL, ONE, ZERO
@@ -39,24 +40,29 @@ class _Spans:
     def meet(self, side: Side, shape: Shape, start: Start = ()) -> None:
         for factor, size, whole, first in itertools.zip_longest(side.dims, shape, side.shape, start):
             if size == whole:
-                ensure(not first)
+                ensure(first in (None, 0))
                 first = 0
-            ensure(size == whole or (factor != WHOLE and size < whole))
-            if factor != WHOLE and whole:
-                length = ONE if size == whole else Fraction(size, whole)
+            ensure(size == whole or (factor != WHOLE and is_at_most(size, whole)))
+            if factor != WHOLE and whole != 0:
+                length = ONE if size == whole else ratio(size, whole)
                 ensure(self.lengths.setdefault(factor, length) == length)
-                if first is not None and size:
+                if first is not None and size != 0:
                     ensure(0 <= first <= whole - size)
-                    begin = Fraction(first, whole) if first else ZERO
+                    begin = ratio(first, whole)
                     ensure(self.starts.setdefault(factor, begin) == begin)
 
     def start_of(self, side: Side) -> Start:
-        firsts = [
-            0 if f == WHOLE or not n else self.starts[f] * n if f in self.starts else None
-            for f, n in zip(side.dims, side.shape)
-        ]
-        ensure(all(first is None or first % 1 == 0 for first in firsts))
-        return tuple(None if first is None else int(first) for first in firsts)
+        firsts: list[int | None] = []
+        for factor, size in zip(side.dims, side.shape):
+            if factor == WHOLE or size == 0:
+                firsts.append(0)
+            elif factor in self.starts:
+                start = self.starts[factor]
+                ensure(divides(start.denominator, size * start.numerator))
+                firsts.append(size * start.numerator // start.denominator)
+            else:
+                firsts.append(None)
+        return tuple(firsts)
 
 
 def _passed(
@@ -100,7 +106,7 @@ def applied(
         ensure(counted_from == 0 or spans.lengths.get(form.positional, ONE) < 1)
         spans.meet(side, shape, tuple(counted_from if factor == form.positional else None for factor in side.dims))
     else:
-        ensure(not counted_from and spans.lengths.get(form.positional or WHOLE, ONE) == 1)
+        ensure(counted_from in (None, 0) and spans.lengths.get(form.positional or WHOLE, ONE) == 1)
     ensure(all(spans.lengths.get(factor, ONE) == 1 for factor in form.whole))
     kind, shares = _passed(form, tiles, zeros, way)
     return tuple(

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from ...analysis.execution.order import read_values
 from ...analysis.execution.storage import Buffer, Storage, buffer_spec
 from ...core.diagnostics import PirError, position_of, require
+from ...core.sizes import Size
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, Shape, box_shape, tile
@@ -140,6 +141,8 @@ class Source:
         return self.inputs.setdefault(name, Symbol(spec.shape, spec.dtype, f"'{name}'"))
 
     def constant(self, number: float) -> Symbol:
+        if isinstance(number, Size):
+            return self.symbols.setdefault(("constant", number), Symbol(None, "", f"the size {number}"))
         key = ("constant", rounded(float(number)))
         return self.symbols.get(key) or self.symbols.setdefault(
             key, Symbol(None, "", f"the constant {number:g}", number)
@@ -181,7 +184,7 @@ class Source:
 
     def _results(self, op: Op) -> Mapping[int, Symbol]:
         require(op.definition.is_known, f"{op.name} is unknown, so the proof has no rule for it")
-        require(all(spec.is_static for spec in specs_in(op.results) if spec), f"{op.name} has a dynamic size")
+        require(all(spec.is_known for spec in specs_in(op.results) if spec), f"{op.name} has a dynamic size")
         if op.definition.declares:
             return {0: self.input(name_of(op), spec_of(op.results[0]))}
         if op.definition.views:

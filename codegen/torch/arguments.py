@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from xdsl.ir import SSAValue
 
+from ...core.sizes import symbols_in
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Offset
 from ...dialects.opdef.calls import call_of
@@ -34,7 +35,6 @@ class Context(Protocol):
     persistent: PersistentBuffers
     buffers: Buffers
     tables: Tables
-    primes: Sequence[int]
 
     def code_for(self, value: SSAValue) -> Any: ...
 
@@ -52,7 +52,7 @@ def number_in(value: SSAValue) -> Any:
     op = producer(value)
     if isinstance(op, FullOp):
         return call_of(op).value
-    if isinstance(op, FullLikeOp) and spec_of(value).is_static and call_of(op).arguments["value"] is not NotConstant:
+    if isinstance(op, FullLikeOp) and spec_of(value).is_known and call_of(op).arguments["value"] is not NotConstant:
         return call_of(op).value
     return None
 
@@ -152,6 +152,10 @@ class Arguments:
         spec = self.out
         if shape is not None:
             spec = spec.with_shape(list(shape))
+        if symbols_in(elements):
+            return self.code(
+                "torch.tensor({items}, dtype={dtype}, device={device})", items=list(self.resolved(tuple(elements)))
+            )
         number = self.context.tables.constant(inlined(literal(self.resolved(tuple(elements)))), spec)
         constant = self.context.outers.of(code("rank.constants[{number}]", number=number), "constant", spec)
         return code("{constant}.clone()", constant=constant)

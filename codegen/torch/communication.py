@@ -44,8 +44,6 @@ def _exchange(a: Arguments, program: Op) -> Code:
         x = a.context.code_for(op.operand_values[0])
     result = spec_of(op.results[0])
     moves = a.context.tables.per_rank("MOVES", {rank: _moves(op, rank) for rank in ranks_of(program)})
-    if a.context.primes:
-        moves = call("rank.sizes.of", moves)
     return call("rank.exchange", x, result and result.shape, dtype_literal(op.attr("src").dtype), moves)
 
 

@@ -70,7 +70,7 @@ import torch
 import torch.nn.functional as F
 
 from {runtime}.collectives import scope
-from {runtime}.manifest import Manifest, Sharding, Stage, Variable
+from {runtime}.manifest import Manifest, Sharding, SizeSource, Stage, Variable
 from {runtime}.operations.everything import *
 from {runtime}.program import BaseProgram"""
 _TRAIN = '''"""Trains the program in this folder, with one process for each rank:
@@ -101,10 +101,9 @@ if __name__ == "__main__":
 class _ModuleWriter:
     """Writes the programs of all stages, which share their tables and their layers' functions."""
 
-    def __init__(self, module: ModuleOp, primes: Sequence[int]) -> None:
-        self.primes = primes
+    def __init__(self, module: ModuleOp) -> None:
         self.tables = Tables(programs_of(module))
-        self.functions = JobFunctions(primes)
+        self.functions = JobFunctions()
         self.outers = Outers()
         self.random_ids = random_ids(module)
         self.layer_named = layer_names(list(all_ops(module)))
@@ -137,7 +136,7 @@ class _ModuleWriter:
             return [call("rank.output", numbered(name_of(op)), value)]
 
         buffers = Buffers(execution.ops, {op: job for job, ops in execution.parts.items() for op in ops})
-        writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids, self.primes)
+        writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
         parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, execution.early))
         who = name_ranks(ranks_of(program))
         heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}
@@ -213,21 +212,20 @@ def _require_writable(module: ModuleOp) -> None:
 
 
 @without_collection()
-def program_text(module: ModuleOp, is_exported: bool = False, primes: Sequence[int] = ()) -> str:
-    """It lowers the module if need be. The program imports the installed runtime, or if it is exported a copy.
-
-    Each of the `primes` stands for a size that `run` is given for each micro-batch.
-    """
+def program_text(module: ModuleOp, is_exported: bool = False) -> str:
+    """It lowers the module if need be. The program imports the installed runtime, or if it is exported a copy."""
     module = tuned(module)
     _require_writable(module)
-    writer = _ModuleWriter(module, primes)
+    writer = _ModuleWriter(module)
     programs = programs_of(module)
     if len(programs) == 1:
         stages = [writer.stage(programs[0], "")]
     else:
         stages = [writer.stage(program, f"_stage{number}") for number, program in enumerate(programs)]
     tables = map(text, ("GROUPS", "VARIABLES", "FEEDS", "OUTPUTS", "constants", "ALIASES", "STORED", "MASTERS"))
-    manifest = Assign(("plan",), call("Manifest", writer.micro_batches, text("STAGES"), *tables))
+    manifest = Assign(
+        ("plan",), call("Manifest", writer.micro_batches, text("STAGES"), *tables, *writer.tables.symbols())
+    )
 
     header = _ABOUT + _IMPORTS.format(runtime=torch_runtime.__name__)
     if is_exported:

@@ -194,8 +194,8 @@ class _LayerCall(NamedTuple):
 class JobFunctions:
     """For all programs of a module, since their stages share the layers' functions."""
 
-    def __init__(self, primes: Sequence[int]) -> None:
-        self.regions = Regions(primes)
+    def __init__(self) -> None:
+        self.regions = Regions()
         self._names = Names("kind")
         self._layers: dict[Any, _LayerFunction] = {}
         # Each job's function, whose body is still a list of layers' calls and of what lies between them.

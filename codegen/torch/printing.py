@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ...core.sizes import Size, size_of, text_of
 from .loops import rolled
 from .syntax import BREAK, Assign, Block, Code, Comment, Counted, Function, Items, Loop, Name, listed
 
@@ -24,6 +25,13 @@ def _counted(number: Counted) -> str:
     if number.constant < 0:
         return f"{term} - {-number.constant}"
     return term
+
+
+def _size(size: Size) -> str:
+    expression = text_of(size, lambda symbol: f'rank.sizes["{symbol.name}"]')
+    if size == size_of(size.atoms[0]):
+        return expression
+    return f"({expression})"
 
 
 def _string(name: Name) -> str:
@@ -69,6 +77,8 @@ def _add_words(parts: Iterable[Any], words: list[str]) -> None:
             _add_words(_list(rolled(part)), words)
         elif isinstance(part, Name):
             words[-1] += _string(part)
+        elif isinstance(part, Size):
+            words[-1] += _size(part)
         elif isinstance(part, Counted):
             words[-1] += _counted(part)
         else:

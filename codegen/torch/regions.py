@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...analysis.execution.views import is_elementwise, is_view
+from ...core.sizes import Size, is_at_most
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp
 from ...dialects.pir.module import specs_in
-from ...transforms.editing.resizing import is_sized
 from .statements import LayerPart, Statement
 from .syntax import (
     BREAK,
@@ -22,6 +22,7 @@ from .syntax import (
     Names,
     Outer,
     Tensor,
+    call,
     code,
     deletion,
     leaves,
@@ -35,7 +36,7 @@ _ONE_KERNEL = (AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp)
 
 
 def _may_fuse(op: Op) -> bool:
-    is_large = any(spec and spec.size > 1 for spec in specs_in([*op.operand_values, *op.results]))
+    is_large = any(spec and spec.size not in (0, 1) for spec in specs_in([*op.operand_values, *op.results]))
     return is_large and not is_view(op) and not op.definition.is_product
 
 
@@ -72,9 +73,8 @@ def _runs(statements: Sequence[Statement]) -> Iterator[list[Statement]]:
 
 
 class Regions:
-    def __init__(self, primes: Sequence[int]) -> None:
-        """Each of the `primes` stands for a size that is known only when a micro-batch runs."""
-        self.primes = primes
+    def __init__(self) -> None:
+        self._carriers: dict[Size, Outer] = {}
         self.functions: list[Function] = []
         self._function_names = Names("region")
         self._name_of_form: dict[object, str] = {}
@@ -93,24 +93,33 @@ class Regions:
             statements.append(self._call(run, part.stem, results))
         return part._replace(statements=statements)
 
+    def _carried(self, size: Size) -> Code:
+        """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
+        if is_at_most(size, -1):
+            return code("(-{size})", size=self._carried(-size))
+        if size not in self._carriers:
+            self._carriers[size] = Outer("size", None, call("rank.carrier", size))
+        return call("len", self._carriers[size])
+
     def _varying(self, parameters: Sequence[Tensor | Outer]) -> Iterator[tuple[int, int]]:
-        """The dimensions that have such a size, each after the index of its parameter."""
+        """The dimensions that have a symbolic size, each after the index of its parameter."""
         for index, parameter in enumerate(parameters):
             if isinstance(parameter, Outer) and parameter.stem == "size":
                 yield index, 0
             elif isinstance(parameter.kind, Spec):
                 for dim, size in enumerate(parameter.kind.shape):
-                    if is_sized(size, self.primes):
+                    if isinstance(size, Size):
                         yield index, dim
 
     def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Tensor]) -> Statement:
-        mentions = [leaves(statement.nodes, (Tensor, Outer)) for statement in statements]
+        nodes = [replaced(statement.nodes, Size, self._carried) for statement in statements]
+        mentions = [leaves(own, (Tensor, Outer)) for own in nodes]
         last_mention = {leaf: index for index, own in enumerate(mentions) for leaf in own}
         made = {tensor for statement in statements for tensor in statement.makes}
         parameters = tuple(leaf for leaf in last_mention if leaf not in made)
         body: list[Any] = []
         for index, statement in enumerate(statements):
-            body += statement.nodes
+            body += nodes[index]
             done = [leaf for leaf in dict.fromkeys(mentions[index]) if last_mention[leaf] == index]
             freed = [leaf for leaf in done if isinstance(leaf, Tensor) and leaf not in results]
             if freed and statement is not statements[-1]:
@@ -128,5 +137,5 @@ class Regions:
         wanted = text(self._name_of_form[form])
         if varying := tuple(self._varying(parameters)):
             wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
-        call = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
-        return Statement.assigning(statements[0].op, results, call, unpacks=False, is_pure=False)
+        value = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
+        return Statement.assigning(statements[0].op, results, value, unpacks=False, is_pure=False)

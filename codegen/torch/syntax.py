@@ -17,13 +17,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...analysis.layers import OUTSIDE, Layer
 from ...core.diagnostics import PirError, require
+from ...core.sizes import Size
 from ...dialects.dist.tensors import DTYPES
 
 Node = TypeVar("Node", bound=tuple[Any, ...])
 # A list of up to so many items is never written as a comprehension.
 _SHORT_LIST = 4
-# The primes that stand for sizes begin here.
-LEAST_PRIME = 4096
 _NUMBER_IN_NAME = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
 
 
@@ -41,10 +40,6 @@ class Items(tuple[Any, ...]):
 
 class Number(int):
     """An integer that may change from one repeat of a loop to the next."""
-
-
-class LargeInteger(int):
-    """An integer that is large enough to be the multiple of a prime that stands for a size."""
 
 
 class Counted(NamedTuple):
@@ -206,7 +201,7 @@ def literal(value: object) -> Code:
     """The expression for plain data. Code and leaves within it stay as they are."""
     if isinstance(value, Code):
         return value
-    if isinstance(value, Tensor | Outer | Number | Name | Items):
+    if isinstance(value, Tensor | Outer | Number | Name | Items | Size):
         return Code((value,))
     if isinstance(value, list):
         if len(value) > _SHORT_LIST:
@@ -215,14 +210,12 @@ def literal(value: object) -> Code:
     if isinstance(value, tuple):
         if len(value) == 1:
             return code("({item},)", item=value[0])
-        if all(type(item) is int and item < LEAST_PRIME for item in value):
+        if all(type(item) is int for item in value):
             return text(repr(tuple(value)))
         return Code(("(", *listed(value), ")"))
     if isinstance(value, dict):
         pairs = (code("{key}: {item}", key=key, item=item) for key, item in value.items())
         return Code(("{", *listed(pairs), "}"))
-    if type(value) is int and value >= LEAST_PRIME:
-        return Code((LargeInteger(value),))
     return text(_scalar(value))
 
 

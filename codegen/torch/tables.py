@@ -11,6 +11,7 @@ from ...analysis.execution.order import job_of
 from ...analysis.execution.timeline import UPDATE_JOBS
 from ...analysis.training import readers_of
 from ...core.diagnostics import PirError
+from ...core.sizes import as_linear, example, symbols_in
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
@@ -134,7 +135,7 @@ class Tables:
     def _placed_type(self, op: Op, program: Op) -> Spec:
         """A tensor that has no placements is whole on the ranks that name it."""
         spec = layout_of(op)
-        if not spec.is_static:
+        if not spec.is_known:
             raise PirError(f"'{name_of(op)}' has a dynamic size", op, "fix it with --set-shapes")
         if spec.dist:
             return spec
@@ -176,6 +177,12 @@ class Tables:
         first, *others = values.values()
         if all(other == first for other in others):
             return literal(first)
+        if symbols_in(list(values.values())):
+            functions = {rank: code("lambda rank: {value}", value=value) for rank, value in values.items()}
+            return code("{function}(rank)", function=self._table(stem, functions))
+        return self._table(stem, values)
+
+    def _table(self, stem: str, values: Mapping[int, object]) -> Code:
         name = self._by_rank.setdefault(literal(dict(values)), f"{stem}_{len(self._by_rank)}")
         return text(f"{name}[rank.number]")
 
@@ -184,7 +191,10 @@ class Tables:
         for spec, name in self._shardings.items():
             mesh = spec.placed.mesh
             placements = tuple(map(_placement, spec.placed.placements))
-            fields = (spec.shape, dtype_literal(spec.dtype), ranks_literal(mesh.ranks), mesh.shape, placements)
+            shape = tuple(map(example, spec.shape))
+            fields = [shape, dtype_literal(spec.dtype), ranks_literal(mesh.ranks), mesh.shape, placements]
+            if not spec.is_static:
+                fields.append(code("lambda rank: {shape}", shape=spec.shape))
             statements.append(Assign((name,), call("Sharding", *fields)))
         statements += [Assign((name,), table) for table, name in self._by_rank.items()]
         groups = {name: list(map(ranks_literal, rings)) for name, rings in self._groups.values()}
@@ -194,6 +204,19 @@ class Tables:
         for name, notes in (("ALIASES", self._aliases), ("STORED", self._stored), ("MASTERS", self._masters)):
             statements += _dict_of(name, notes.items())
         return statements
+
+    def symbols(self) -> list[Code]:
+        """The manifest's field, if the program has any."""
+        sources: dict[str, Code] = {}
+        for (is_output, name, spec), key in self._keys.items():
+            for dim, linear in enumerate(map(as_linear, spec.shape)):
+                if linear and not is_output and key in self.feeds:
+                    symbol, factor, constant = linear
+                    source = call("SizeSource", name, dim, factor, constant, symbol.least, symbol.most)
+                    sources.setdefault(symbol.name, source)
+        if not sources:
+            return []
+        return [literal(sources)]
 
     def constants_function(self) -> Function:
         rows = [literal((elements, spec.shape, dtype_literal(spec.dtype))) for elements, spec in self._constants]

@@ -23,7 +23,6 @@ from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
 from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp, WaitOp, YieldOp
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
-from ...transforms.editing.resizing import is_sized
 from .arguments import Arguments, number_in
 from .buffers import Buffers
 from .communication import lowered_communication
@@ -37,7 +36,6 @@ from .syntax import (
     Block,
     Code,
     Items,
-    LargeInteger,
     Number,
     Tensor,
     call,
@@ -45,7 +43,6 @@ from .syntax import (
     identifier,
     literal,
     numbered,
-    replaced,
     text,
 )
 from .tables import Tables
@@ -89,10 +86,7 @@ class Writer:
         layers: Layers,
         tables: Tables,
         random_ids: Mapping[Op, int],
-        primes: Sequence[int] = (),
     ) -> None:
-        """Each of the `primes` stands for a size that is known only when a micro-batch runs."""
-        self.primes = primes
         self.program = program
         self.buffers = buffers
         self.persistent = persistent
@@ -122,8 +116,6 @@ class Writer:
     def offset(self, offset: Offset) -> Code:
         values = {rank: offset.at(rank) for rank in ranks_of(self.program)}
         expression = self.tables.per_rank("OFFSETS", values)
-        if is_sized(offset.size, self.primes):
-            return self.outers.of(call("rank.sizes.of", expression), "offset")
         if len(set(values.values())) == 1:
             return expression
         return self.outers.of(expression, "offset")
@@ -151,28 +143,7 @@ class Writer:
         self.tensors[buffer] = Tensor(_stem_for(op, buffer), buffer_spec(buffer), layer)
         return self.tensors[buffer]
 
-    def _with_sizes(self, value: Any) -> Any:
-        """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
-
-        def sized(size: LargeInteger) -> Any:
-            if not is_sized(size, self.primes):
-                return size
-            return call("len", self.outers.of(code("rank.sizes.tensor({size})", size=text(str(size))), "size"))
-
-        if isinstance(value, Code):
-            return replaced(value, LargeInteger, sized)
-        return value and type(value)(map(self._with_sizes, value))
-
     def _lowered(self, a: Arguments) -> Lowered:
-        lowered = self._lowered_for_primes(a)
-        if not self.primes:
-            return lowered
-        specs = specs_in([*a.op.operand_values, *a.op.results])
-        if any(is_sized(size, self.primes) for spec in specs if spec for size in spec.shape):
-            return self._with_sizes(lowered)
-        return lowered
-
-    def _lowered_for_primes(self, a: Arguments) -> Lowered:
         definition = a.op.definition
         if definition.communicates:
             return lowered_communication(a, self.program)
@@ -319,7 +290,7 @@ class Writer:
             yield self._statement(op, waiting, [self._new_tensor(op, op.x)], is_pure=False)
         elif not definition.views and not is_scaled_by_reader(op):
             is_routed = isinstance(op, AllToAllVOp | ExpertFfnOp | ExpertFfnGradOp)
-            require(is_routed or all(spec.is_static for spec in specs_in(op.results) if spec), "its size is dynamic")
+            require(is_routed or all(spec.is_known for spec in specs_in(op.results) if spec), "its size is dynamic")
             a = Arguments(op, self)
             if definition.inplace and len(definition.inplace) == len(op.results):
                 yield self._in_place(a)

@@ -11,7 +11,8 @@ from xdsl.ir import Attribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 
-from ...core.diagnostics import require
+from ...core.diagnostics import PirError, require
+from ...core.sizes import Size, Symbol, read_size, text_of
 from .mesh import Group, Mesh
 from .placement import (
     OpDistAttr,
@@ -28,6 +29,7 @@ from .syntax import (
     Wrapper,
     bare_or_quoted,
     parse_int,
+    parse_key,
     parse_list,
     parse_mesh,
     parse_name,
@@ -63,6 +65,40 @@ class RanksAttr(Wrapper[Ranks]):
     @staticmethod
     def render(data: Ranks, name_mesh: MeshNamer) -> str:
         return render_ranks(data)
+
+
+def _parse_size(parser: AttrParser) -> int:
+    text = parser.parse_optional_str_literal()
+    if text is None:
+        return parse_int(parser)
+    return read_size(text)
+
+
+def _render_size(size: int) -> str:
+    if isinstance(size, Size):
+        return f'"{text_of(size, Symbol.declaration)}"'
+    return str(size)
+
+
+@irdl_attr_definition
+class SizeAttr(Wrapper[Size]):
+    """`#dist.size<"2 * rows">`: an integer that follows from the sizes of the feeds.
+
+    A symbol is at least 1. It may say more, as in `length(least=2, most=4096, example=512)`.
+    """
+
+    name = "dist.size"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Size:
+        size = _parse_size(parser)
+        if not isinstance(size, Size):
+            raise PirError("a #dist.size needs a symbol", hint=f"write just {size}")
+        return size
+
+    @staticmethod
+    def render(data: Size, name_mesh: MeshNamer) -> str:
+        return _render_size(data)
 
 
 class _PlacedTensor(Wrapper[Spec]):
@@ -107,6 +143,24 @@ class LayoutAttr(_PlacedTensor):
     """`#dist.layout<64x32xf32, #mesh, [shard(0), replicate]>`: the global tensor that a dense one is a tile of."""
 
     name = "dist.layout"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Spec:
+        spec = super().read(parser)
+        if not parser.parse_optional_punctuation(","):
+            return spec
+        parse_key(parser, "shape")
+        shape = tuple(parse_list(parser, lambda: _parse_size(parser)))
+        symbolic = Spec(shape, spec.dtype, spec.dist)
+        require(symbolic.shape_text == spec.shape_text, f"the shape {list(shape)} is not that of {spec.plain}")
+        return symbolic
+
+    @staticmethod
+    def render(data: Spec, name_mesh: MeshNamer) -> str:
+        text = _PlacedTensor.render(data, name_mesh)
+        if any(isinstance(size, Size) for size in data.shape):
+            text += f", shape = [{', '.join(map(_render_size, data.shape))}]"
+        return text
 
 
 @irdl_attr_definition
@@ -191,7 +245,7 @@ class OffsetAttr(Wrapper[Offset]):
             key = parser.parse_identifier()
             require(key in numbers, f"an offset has size, plus and sign, not '{key}'")
             parser.parse_punctuation("=")
-            numbers[key] = parse_int(parser)
+            numbers[key] = _parse_size(parser)
         require(
             numbers["size"] >= 0 and abs(numbers["sign"]) == 1, "an offset has a size from 0 up, and the sign 1 or -1"
         )
@@ -199,8 +253,12 @@ class OffsetAttr(Wrapper[Offset]):
 
     @staticmethod
     def render(data: Offset, name_mesh: MeshNamer) -> str:
-        text = f"{GroupAttr.render(data.group, name_mesh)}, size = {data.size}"
-        return text + (f", plus = {data.plus}" if data.plus else "") + (", sign = -1" if data.sign < 0 else "")
+        text = f"{GroupAttr.render(data.group, name_mesh)}, size = {_render_size(data.size)}"
+        return (
+            text
+            + (f", plus = {_render_size(data.plus)}" if data.plus != 0 else "")
+            + (", sign = -1" if data.sign < 0 else "")
+        )
 
 
 WRAPPERS: dict[type, type[Wrapper[Any]]] = {
@@ -210,6 +268,7 @@ WRAPPERS: dict[type, type[Wrapper[Any]]] = {
     OpDistAttr: OpAttr,
     Group: GroupAttr,
     Offset: OffsetAttr,
+    Size: SizeAttr,
 }
 
 

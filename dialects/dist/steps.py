@@ -8,6 +8,7 @@ from types import UnionType
 
 from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError, require
+from ...core.sizes import divides
 from .placement import REPLICATE, Partial, Placements, Replicate, Shard, TensorDistAttr
 from .tensors import Spec
 from .tiles import Shape, tile
@@ -34,7 +35,7 @@ def fits(shape: Shape, mesh: Shape, old: Placements, new: Placements, padded: bo
             short, long = (a, b) if len(a) < len(b) else (b, a)
             if long[: len(short)] != short:
                 return False
-            if padded and len(long) - len(short) > 1 and size % math.prod(mesh[axis] for axis in long):
+            if padded and len(long) - len(short) > 1 and not divides(math.prod(mesh[axis] for axis in long), size):
                 return False
     return True
 
@@ -75,10 +76,10 @@ def _verify_copy(kind: str, src: Spec, dst: Spec) -> None:
             old.mesh is new.mesh and src.largest_tile is dst.largest_tile, "it needs tiles of one shape on one mesh"
         )
     if kind == "relabel":
-        shape = tuple(map(abs, src.shape))
+        shape = src.counted_shape
         for rank in new.mesh.ranks:
             is_same = rank in old.mesh and tile(shape, old, rank) == tile(shape, new, rank)
-            require(is_same or not dst.local(rank).size, f"the two types give rank {rank} different tiles")
+            require(is_same or dst.local(rank).size == 0, f"the two types give rank {rank} different tiles")
 
 
 def _verify_collective(kind: str, src: Spec, dst: Spec) -> None:
@@ -92,7 +93,7 @@ def _verify_collective(kind: str, src: Spec, dst: Spec) -> None:
         fitting = isinstance(old[axis], before) and isinstance(new[axis], after)
         require(fitting, f"it turns {what}, but '{mesh.names[axis]}' goes from {old[axis]} to {new[axis]}")
     is_padded = kind not in ("slice", "to_partial")
-    splits = fits(tuple(map(abs, src.shape)), mesh.shape, old, new, is_padded)
+    splits = fits(src.counted_shape, mesh.shape, old, new, is_padded)
     require(splits, "it can add or remove only the last axes that split a dimension, and several only if they are even")
     if changed and before is Partial:
         require(may_reduce(old, changed), "it reduces by one type, and later axes reduce first")

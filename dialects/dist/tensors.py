@@ -9,9 +9,11 @@ from functools import cached_property
 from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError, require
 from ...core.interning import Interned
+from ...core.sizes import Size, example
 from .placement import TensorDistAttr, describe
 from .tiles import Shape, box_shape, tile
 
+# A size that no symbol stands for, such as one that depends on the data.
 DYNAMIC = -1
 MAX_TENSOR_RANK = 16
 
@@ -45,6 +47,11 @@ def dtype_named(spelling: str) -> str:
     return _SPELLINGS[spelling]
 
 
+def is_fixed(size: int) -> bool:
+    """Whether it is a number."""
+    return size != DYNAMIC and not isinstance(size, Size)
+
+
 def wide(dtype: str) -> str:
     return "float32" if dtype in LOW else dtype
 
@@ -62,10 +69,20 @@ class Spec(Interned):
 
     def __post_init__(self) -> None:
         require(len(self.shape) <= MAX_TENSOR_RANK, f"a tensor has at most {MAX_TENSOR_RANK} dimensions")
-        require(all(DYNAMIC <= size < 1 << 62 for size in self.shape), f"{list(self.shape)} is not a shape")
-        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+        object.__setattr__(self, "shape", tuple(map(self._checked, self.shape)))
         if self.dist is not None:
             object.__setattr__(self, "dist", self.dist.for_rank(len(self.shape)))
+
+    def _checked(self, size: int) -> int:
+        if isinstance(size, Size):
+            return size
+        if not DYNAMIC <= size < 1 << 62:
+            raise PirError(f"{list(self.shape)} is not a shape")
+        return int(size)
+
+    @property
+    def symbolic_parts(self) -> Shape:
+        return self.shape
 
     @property
     def ndim(self) -> int:
@@ -73,6 +90,12 @@ class Spec(Interned):
 
     @cached_property
     def is_static(self) -> bool:
+        """Whether all sizes are numbers."""
+        return all(map(is_fixed, self.shape))
+
+    @cached_property
+    def is_known(self) -> bool:
+        """Whether each size is a number, or follows from the symbols."""
         return DYNAMIC not in self.shape
 
     @cached_property
@@ -82,7 +105,7 @@ class Spec(Interned):
     @cached_property
     def size(self) -> int:
         """The number of elements, counting a dynamic dimension as 1."""
-        return abs(math.prod(self.shape))
+        return math.prod(size for size in self.shape if size != DYNAMIC)
 
     @cached_property
     def itemsize(self) -> int:
@@ -90,7 +113,8 @@ class Spec(Interned):
 
     @cached_property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        """For estimates: symbols count with the example's values."""
+        return example(self.size) * self.itemsize
 
     @cached_property
     def plain(self) -> Spec:
@@ -128,16 +152,26 @@ class Spec(Interned):
 
     @cached_property
     def shape_text(self) -> str:
-        sizes = ("?" if size == DYNAMIC else str(size) for size in self.shape)
+        sizes = (str(size) if is_fixed(size) else "?" for size in self.shape)
         return "x".join([*sizes, DTYPES[self.dtype][0] if self.dtype in DTYPES else self.dtype])
 
     def __repr__(self) -> str:
-        return self.shape_text + (f" {describe(self.dist.placements)}" if self.dist else "")
+        text = self.shape_text
+        if self.is_known and not self.is_static:
+            text += f" of the shape {list(self.shape)}"
+        if self.dist:
+            text += f" {describe(self.dist.placements)}"
+        return text
+
+    @cached_property
+    def counted_shape(self) -> Shape:
+        """With 1 for each dynamic size."""
+        return tuple(1 if size == DYNAMIC else size for size in self.shape)
 
 
 @bounded_cache
 def _local(spec: Spec, rank: int) -> Spec:
-    sizes = box_shape(tile(tuple(map(abs, spec.shape)), spec.placed, rank))
+    sizes = box_shape(tile(spec.counted_shape, spec.placed, rank))
     return Spec(tuple(DYNAMIC if whole == DYNAMIC else n for whole, n in zip(spec.shape, sizes)), spec.dtype)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core.interning import Interned
+from ...core.sizes import larger, smaller
 from ...core.tiles import box_at, piece
 from .mesh import Group
 from .placement import Placements, Shard, TensorDistAttr
@@ -17,7 +18,7 @@ Box = tuple[tuple[int, int], ...]
 
 
 def tile_at(shape: Shape, mesh_shape: Shape, placements: Placements, place: Sequence[int]) -> Box:
-    return box_at(shape, mesh_shape, [p.dim if isinstance(p, Shard) else None for p in placements], place)
+    return box_at(shape, mesh_shape, [p.dim if isinstance(p, Shard) else None for p in placements], place, smaller)
 
 
 def tile(shape: Shape, dist: TensorDistAttr, rank: int) -> Box:
@@ -33,7 +34,7 @@ def volume(box: Box) -> int:
 
 
 def intersect(a: Box, b: Box) -> Box:
-    return tuple((max(s, t), max(s, t, min(e, f))) for (s, e), (t, f) in zip(a, b))
+    return tuple((larger(s, t), larger(larger(s, t), smaller(e, f))) for (s, e), (t, f) in zip(a, b))
 
 
 def relative(box: Box, outer: Box) -> Box:
@@ -57,10 +58,14 @@ class Offset(Interned):
     plus: int = 0
     sign: int = 1
 
+    @property
+    def symbolic_parts(self) -> tuple[int, int]:
+        return self.size, self.plus
+
     def at(self, rank: int) -> int:
         mesh, bounds = self.group.mesh, (0, self.size)
         for axis in self.group.axes:
-            bounds = piece(*bounds, mesh.shape[axis], mesh.coordinates[rank][axis])
+            bounds = piece(*bounds, mesh.shape[axis], mesh.coordinates[rank][axis], smaller)
         return self.sign * bounds[0] + self.plus
 
 

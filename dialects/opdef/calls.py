@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from ...core.caching import Memo
 from ...core.diagnostics import PirError, require
+from ...core.sizes import Size, example
 from ..dist.tensors import DYNAMIC, Kind, Spec, dtype_named, plain_kind
 from ..dist.tiles import Offset
 from ..pir.types import ForeignType
@@ -43,13 +44,19 @@ def setting_from(port: Port, elements: Sequence[float]) -> tuple[int, ...] | flo
         require(len(elements) == 1, f"{port.name} holds {len(elements)} values instead of one")
         if port.mark == "float":
             return elements[0]
-    require(all(abs(element) < 1 << 64 and element % 1 == 0 for element in elements), f"{port.name} is not an integer")
-    return tuple(map(int, elements)) if port.mark == "ints" else int(elements[0])
+    numbers = [element for element in elements if not isinstance(element, Size)]
+    require(all(abs(number) < 1 << 64 and number % 1 == 0 for number in numbers), f"{port.name} is not an integer")
+    integers = tuple(element if isinstance(element, Size) else int(element) for element in elements)
+    if port.mark == "ints":
+        return integers
+    return integers[0]
 
 
 def _integer(value: Any) -> Any:
-    if isinstance(value, Offset) or (isinstance(value, int | float) and value % 1 == 0 and not isinstance(value, bool)):
-        return value if isinstance(value, Offset) else int(value)
+    if isinstance(value, Offset | Size):
+        return value
+    if isinstance(value, int | float) and value % 1 == 0 and not isinstance(value, bool):
+        return int(value)
     raise TypeError
 
 
@@ -71,7 +78,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "str": _of_type(str, str),
     "place": _of_type(str, str),
     "dtype": _of_type(str, lambda name: "Undefined" if name.startswith("Undefined") else dtype_named(name)),
-    "scalar": _of_type(int | float | Offset, lambda value: value),
+    "scalar": _of_type(int | float | Offset | Size, lambda value: value),
     "any": lambda value: value,
 }
 
@@ -211,3 +218,8 @@ def unknown_attribute(op: Op, *known: str) -> str | None:
 def require_known(op: Op, *known: str) -> None:
     if name := unknown_attribute(op, *known):
         raise PirError(f"{op.name} cannot be rewritten here, since its attribute '{name}' would be lost", op)
+
+
+def flops_of(op: Op) -> int:
+    """For an estimate: symbols count with the example's values."""
+    return example(op.definition.flops(call_of(op)))

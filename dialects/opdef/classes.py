@@ -15,6 +15,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ...core.diagnostics import PirError, require
+from ...core.sizes import Size, bounds
 from ..dist.attributes import DistTensorType
 from ..dist.placement import TensorDistAttr
 from ..dist.tensors import Kind, Spec
@@ -186,7 +187,7 @@ def as_operand(port: Port, value: Argument, make: Maker) -> SSAValue:
         op = make("pd_op.full_int_array", [], [Spec((len(elements),), "int64")], {"value": elements})
     elif port.is_setting:
         dtype = {"int": "int32", "int64": "int64"}.get(port.mark or "", "float32")
-        if dtype == "float32" and isinstance(value, int) and abs(value) > 1 << 24:
+        if dtype == "float32" and isinstance(value, int | Size) and max(map(abs, bounds(value))) > 1 << 24:
             dtype = "float64"
         op = make("pd_op.full", [], [Spec((1,), dtype)], {"value": value, "place": "cpu"})
     else:

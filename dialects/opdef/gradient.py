@@ -63,7 +63,7 @@ class Gradient(OpSchema):
     @staticmethod
     def _check_shape(c: Call, incoming: str, out: Any) -> None:
         given = c.arguments[incoming]
-        if out is not None and not isinstance(out, tuple) and out.is_static and given.is_static:
+        if out is not None and not isinstance(out, tuple) and out.is_known and given.is_known:
             require(out.shape == given.shape, f"{incoming} is {given}, but the forward op yields {out}")
 
     def rule(self, c: Call) -> Rule:

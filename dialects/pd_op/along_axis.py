@@ -6,6 +6,7 @@ from collections.abc import Collection
 from types import SimpleNamespace
 
 from ...core.diagnostics import require
+from ...core.sizes import example
 from ..opdef.definition import Emitted, Gradients, OpDef
 from ..opdef.emit import Emitter
 from ..opdef.local import Local
@@ -31,7 +32,7 @@ def _with_axis(c: Call, factor: str) -> str:
 
 def _indexed_factor(c: Call) -> str:
     """`arr` can be split along the axis if a rank can tell where its tile starts. Booleans have no partial sums."""
-    return WHOLE if not c.arr.is_static or c.arr.dtype == "bool" else "v"
+    return WHOLE if not c.arr.is_known or c.arr.dtype == "bool" else "v"
 
 
 def _places_in_tile(c: Call, local: Local, name: str) -> tuple[Term, Term]:
@@ -70,14 +71,14 @@ class TakeAlongAxis(OpDef):
     def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("arr", c.axis):
             return None
-        if not local.local_spec("arr").size:
+        if local.local_spec("arr").size == 0:
             return local.constant(0, c.out.dtype, local.local_shape("out"))
         places, is_own = _places_in_tile(c, local, "arr")
         taken = Term(local, local.value("arr")).take_along_axis(is_own.choose(places, 0), axis=c.axis)
         return is_own.choose(taken, 0).value
 
     def grad_rule(self, g: Call, derived: Rule) -> Rule:
-        if g.arr.size <= g.indices.size:
+        if example(g.arr.size) <= example(g.indices.size):
             return derived
         # A partial sum of all of `arr` costs more than making the few incoming elements whole.
         return Rule({**derived.dims, "indices": _rows(g), "out_grad": _rows(g)})
@@ -87,7 +88,7 @@ class TakeAlongAxis(OpDef):
             return None
         tile = local.local_spec("arr_grad")
         zeros = Term(local, local.constant(0, tile.dtype, tile.shape))
-        if not tile.size:
+        if tile.size == 0:
             return zeros.value
         places, is_own = _places_in_tile(g, local, "arr_grad")
         own = is_own.choose(Term(local, local.value("out_grad")), 0)

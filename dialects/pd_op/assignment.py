@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
+from ...core.sizes import sliced_range
 from ..dist.tensors import DYNAMIC, Spec
 from ..opdef.definition import Gradients, OpDef
 from ..opdef.emit import Emitter
@@ -43,7 +44,7 @@ def _check_fit(c: Call, values: Spec) -> None:
         require(region, "a tensor of rank 0 cannot be sliced")
         if known and region[axis] != DYNAMIC:
             require(c.steps[i] != 0, "a step cannot be 0")
-            region[axis] = len(range(region[axis])[c.starts[i] : c.ends[i] : c.steps[i]])
+            region[axis] = sliced_range(region[axis], slice(c.starts[i], c.ends[i], c.steps[i]))[1]
         else:
             region[axis] = DYNAMIC
     for size, axis in zip(values.shape, _targets(c, values)):

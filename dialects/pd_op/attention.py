@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from ...core.caching import bounded_cache
 from ...core.diagnostics import require
+from ...core.sizes import Size, example
 from ..dist.tensors import DYNAMIC, Spec, wide
 from ..dist.tiles import Offset
 from ..opdef.definition import Emitted, Gradients, OpDef
@@ -59,7 +60,9 @@ def _visible_pairs(c: Call) -> int:
     """For the rank that has the most."""
     queries, keys, offset = abs(c.q.shape[1]) // blocks_of(c), abs(c.k.shape[1]) // blocks_of(c), c.query_offset
     first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
-    return blocks_of(c) * _pairs(first, queries, keys, *reach(c.causal, c.window_size_left, c.window_size_right))
+    return blocks_of(c) * _pairs(
+        *map(example, (first, queries, keys)), *reach(c.causal, c.window_size_left, c.window_size_right)
+    )
 
 
 @bounded_cache
@@ -107,11 +110,13 @@ class FlashAttn(OpDef):
         require(0 <= c.dropout < 1, f"dropout is {c.dropout}, which is not a probability below 1")
         rows = queries
         if c.in_blocks:
-            has_rows = c.attn_mask and c.attn_mask.ndim == 4 and blocks_of(c) > 0 and isinstance(c.query_offset, int)
+            has_rows = (
+                c.attn_mask and c.attn_mask.ndim == 4 and blocks_of(c) > 0 and isinstance(c.query_offset, int | Size)
+            )
             require(has_rows and not c.dropout, "in_blocks needs a mask and a query_offset, and takes no dropout")
             rows = blocks_of(c)
             require(
-                min(queries, keys) > 0 == queries % rows + keys % rows, f"{rows} blocks do not divide {c.q} and {c.k}"
+                queries > 0 < keys and queries % rows + keys % rows == 0, f"{rows} blocks do not divide {c.q} and {c.k}"
             )
             queries, keys = queries // rows, keys // rows
         if numbers_queries_apart(c):

@@ -11,6 +11,7 @@ from ..dist.placement import REDUCE_TYPES
 from ..dist.tensors import DYNAMIC
 from ..opdef.definition import OpDef, define
 from ..opdef.schema import Attr, Call, Inferred
+from .reshaping import product
 
 _RING = {"ring_id": Attr("i32", 0)}
 _STREAM = {"use_calc_stream": Attr("bool", True)}
@@ -61,7 +62,7 @@ class AllGather(Communication):
         require(c.nranks > 0, "nranks must be positive")
         if not c.x.ndim:
             return c.x if c.nranks == 1 else c.x.with_shape([c.nranks])
-        return c.x.with_shape([max(c.x.shape[0] * c.nranks, DYNAMIC), *c.x.shape[1:]])
+        return c.x.with_shape([product([c.x.shape[0], c.nranks]), *c.x.shape[1:]])
 
 
 class ReduceScatter(Communication):

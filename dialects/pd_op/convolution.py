@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
+from ...core.sizes import larger
 from ..dist.tensors import DYNAMIC
 from ..opdef.definition import OpDef
 from ..opdef.rule import Rule
@@ -56,7 +57,7 @@ class Conv2d(OpDef):
         # Under SAME, Paddle ignores the dilations.
         reach = window if c.padding_algorithm == "SAME" else [d * (k - 1) + 1 for d, k in zip(c.dilations, window)]
         sides = zip(sizes, pads, reach, c.strides)
-        out = [n if n == DYNAMIC else max((n + sum(pad) - k) // stride + 1, 0) for n, pad, k, stride in sides]
+        out = [n if n == DYNAMIC else larger((n + sum(pad) - k) // stride + 1, 0) for n, pad, k, stride in sides]
         return c.input.with_shape([batch, *out, outputs] if is_last else [batch, outputs, *out])
 
     def rule(self, c: Call) -> Rule:

@@ -9,6 +9,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from ...core.diagnostics import require
+from ...core.sizes import Size, larger
 from ..dist.tensors import DYNAMIC, Spec
 from ..opdef.definition import Emitted, OpDef, define
 from ..opdef.local import Local
@@ -33,7 +34,7 @@ class Shaped(OpDef):
     is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
-        require(min(c.shape, default=0) >= 0, f"the shape {list(c.shape)} holds a negative size")
+        require(all(size >= 0 for size in c.shape), f"the shape {list(c.shape)} holds a negative size")
         return Spec(c.shape, dtype_or(c.dtype, c.out.dtype if c.results else "float32"))
 
     def rule(self, c: Call) -> Rule:
@@ -55,14 +56,14 @@ class _ShapeOf(OpDef):
         return Rule({"out": WHOLE})
 
     def constant(self, c: Call) -> tuple[float, ...] | None:
-        return c.input.shape if c.input.is_static else None
+        return c.input.shape if c.input.is_known else None
 
     def localize(self, c: Call, local: Local) -> Emitted:
         def vector(values: Sequence[int]) -> SSAValue:
             return local.assign_value(shape=(len(values),), dtype=self.dtype, values=values)
 
         whole = c.input.shape
-        if c.input.is_static:
+        if c.input.is_known:
             return vector(whole)
         if not local.is_split("input"):
             return None
@@ -109,6 +110,8 @@ class FullWithTensor(Shaped, Movement):
 
 
 def range_length(start: float, end: float, step: float) -> int:
+    if isinstance(end - start, Size):
+        return larger(-((start - end) // step), 0)
     require(
         step != 0 and math.isfinite(step + (end - start) / step), f"there is no range from {start} to {end} by {step}"
     )

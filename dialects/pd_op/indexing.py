@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
+from ...core.sizes import sliced_range
 from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
 from ..opdef.definition import define
@@ -36,7 +37,7 @@ def slices_for(
 
 
 def sliced_shape(shape: Shape, slices: Sequence[slice]) -> list[int]:
-    return [size if size == DYNAMIC else len(range(size)[part]) for size, part in zip(shape, slices)]
+    return [size if size == DYNAMIC else sliced_range(size, part)[1] for size, part in zip(shape, slices)]
 
 
 def _dropped_axes(c: Call) -> set[int]:
@@ -92,13 +93,13 @@ class Pad(Movement):
     grad = "x:shape, out_grad, pad_value:float -> x_grad"
 
     def infer(self, c: Call) -> Inferred:
-        valid = len(c.paddings) == 2 * c.x.ndim and min(c.paddings, default=0) >= 0
+        valid = len(c.paddings) == 2 * c.x.ndim and all(count >= 0 for count in c.paddings)
         require(valid, f"paddings {list(c.paddings)} should hold two counts for each dimension of {c.x}")
         sizes = zip(c.paddings[::2], c.x.shape, c.paddings[1::2])
         return c.x.with_shape([size if size == DYNAMIC else before + size + after for before, size, after in sizes])
 
     def rule(self, c: Call) -> Rule:
-        dims = whole_at(factors(c.x.ndim), [i // 2 for i, count in enumerate(c.paddings) if count])
+        dims = whole_at(factors(c.x.ndim), [i // 2 for i, count in enumerate(c.paddings) if count != 0])
         # Every rank writes the fill, so reducing copies of it must give it back.
         carries = ANY_REDUCTION if c.pad_value == 0 else ("max", "min", "avg")
         return Rule({"x": dims, "out": dims}, linear=["x"], carries=carries)

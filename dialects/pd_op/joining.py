@@ -13,12 +13,12 @@ from ..opdef.emit import Emitter
 from ..opdef.rule import WHOLE, Rule, factors, whole_at
 from ..opdef.schema import Attr, Call, Inferred
 from .reshaping import Permutation, moved
-from .shapes import axis_of, common_dtype, same_shape
+from .shapes import axis_of, common_dtype, same_shape, same_size, shared_size
 
 
 def _shared_shape(members: Sequence[Spec], shapes: Sequence[Shape]) -> list[int]:
     """The shape that all of `shapes` have, static wherever one of them is."""
-    shared = [max(sizes) for sizes in zip(*shapes)]
+    shared = [shared_size(sizes) for sizes in zip(*shapes)]
     require(all(same_shape(shape, shared) for shape in shapes), f"the shapes of {list(members)} do not match")
     return shared
 
@@ -100,12 +100,12 @@ class _Splitting(Permutation):
 
 def section_sizes(sections: Shape, size: int) -> Shape:
     """`sections` with its -1, if any, replaced by what is left of `size`."""
-    valid = sections and sections.count(-1) <= 1 and min(sections) >= -1
+    valid = sections and sections.count(-1) <= 1 and all(section >= -1 for section in sections)
     require(valid, f"sections {list(sections)} should be sizes, with at most one -1")
     if size == DYNAMIC:
         return sections
     left = size - sum(section for section in sections if section != -1)
-    require(left >= 0 if -1 in sections else left == 0, f"sections {list(sections)} do not add up to {size}")
+    require(left >= 0 if -1 in sections else same_size(left, 0), f"sections {list(sections)} do not add up to {size}")
     return tuple(left if section == -1 else section for section in sections)
 
 

@@ -260,7 +260,7 @@ class Cumsum(OpDef):
 
     def infer(self, c: Call) -> Inferred:
         axis_of(c.axis, 1 if c.flatten else c.x.ndim)
-        return c.x.with_shape([c.x.size if c.x.is_static else DYNAMIC]) if c.flatten else c.x
+        return c.x.with_shape([c.x.size if c.x.is_known else DYNAMIC]) if c.flatten else c.x
 
     def rule(self, c: Call) -> Rule:
         x = WHOLE * c.x.ndim if c.flatten else whole_at(factors(c.x.ndim), [c.axis])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
+from ...core.sizes import Size, divides, example
 from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
 from ..opdef.definition import Emitted, OpDef
@@ -42,11 +43,19 @@ def product(sizes: Sequence[int]) -> int:
     return DYNAMIC if DYNAMIC in sizes and 0 not in sizes else math.prod(sizes)
 
 
+def _same_count(before: int, after: int) -> bool:
+    """Two counts with quotients may be equal although they are written differently. The kernel checks those."""
+    difference = before - after
+    if isinstance(difference, Size) and not difference.is_polynomial:
+        return True
+    return same_size(before, after)
+
+
 def _comparable(before: Shape, after: Shape) -> tuple[list[int], list[int]] | None:
     """The shapes with stand-ins for dynamic sizes that make their products equal, if there are such."""
     if 0 in before or 0 in after or not before.count(DYNAMIC) == after.count(DYNAMIC) <= 1:
         return None
-    old, new = abs(math.prod(before)), abs(math.prod(after))
+    old, new = (math.prod(size for size in shape if size != DYNAMIC) for shape in (before, after))
     return (
         [_UNKNOWN_SIZE * new if size == DYNAMIC else size for size in before],
         [_UNKNOWN_SIZE * old if size == DYNAMIC else size for size in after],
@@ -77,13 +86,16 @@ class _Regrouping(Permutation):
 
     def grad_infer(self, g: Call) -> Inferred:
         sizes = product(g.x.shape), product(g.out_grad.shape)
-        require(same_size(*sizes), f"out_grad is {g.out_grad}, which cannot be reshaped to {g.x}")
+        require(_same_count(*sizes), f"out_grad is {g.out_grad}, which cannot be reshaped to {g.x}")
         return g.x
 
 
 def reshaped(old: Shape, shape: Shape) -> Shape:
     """What `reshape` makes of a tensor of shape `old`."""
-    require(shape.count(-1) <= 1 and min(shape, default=0) >= -1, f"{list(shape)} may hold one -1 and nothing lower")
+    require(
+        shape.count(-1) <= 1 and all(example(size) >= -1 for size in shape),
+        f"{list(shape)} may hold one -1 and nothing lower",
+    )
     mismatch = f"cannot reshape {list(old)} to {list(shape)}"
     if 0 in old and 0 in shape and -1 not in shape:
         return shape  # Paddle reads 0 literally when the tensor is empty.
@@ -91,11 +103,11 @@ def reshaped(old: Shape, shape: Shape) -> Shape:
     require(all(i < len(old) for i in copied), f"{mismatch}: a 0 has no dimension to copy")
     new = [old[i] if size == 0 else size for i, size in enumerate(shape)]
     left = product([size for i, size in enumerate(old) if i not in copied])
-    given = math.prod(size for size in shape if size > 0)
+    given = math.prod(size for size in shape if size not in (0, -1))
     if -1 not in shape:
-        require(same_size(left, given), mismatch)
+        require(_same_count(left, given), mismatch)
     elif left != DYNAMIC:
-        require(left % given == 0, mismatch)
+        require(isinstance(left, Size) or divides(given, left), mismatch)
         new[shape.index(-1)] = left // given
     return tuple(new)
 
@@ -223,7 +235,7 @@ class Transpose(Permutation):
 def expanded(old: Shape, shape: Shape) -> Shape:
     added = len(shape) - len(old)
     mismatch = f"cannot expand {list(old)} to {list(shape)}"
-    require(added >= 0 and min(shape[:added], default=0) >= 0, mismatch)
+    require(added >= 0 and all(size >= 0 for size in shape[:added]), mismatch)
     pairs = list(zip(old, shape[added:]))
     require(all(size == 1 or same_size(size, wanted) for size, wanted in pairs), mismatch)
     return (*shape[:added], *(size if wanted == -1 else wanted for size, wanted in pairs))
@@ -261,7 +273,7 @@ class Expand(Movement):
 
 def tiling(shape: Shape, repeat_times: Shape) -> list[tuple[int, int]]:
     """For each dimension of `tile`'s result, the number of copies and the size of one."""
-    require(min(repeat_times, default=0) >= 0, f"repeat_times {list(repeat_times)} holds a negative count")
+    require(all(count >= 0 for count in repeat_times), f"repeat_times {list(repeat_times)} holds a negative count")
     added = len(repeat_times) - len(shape)
     return list(zip((1,) * -added + repeat_times, (1,) * added + shape))
 

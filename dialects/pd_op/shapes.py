@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from ...core.diagnostics import PirError, require
+from ...core.sizes import Size, Undecided, may_equal
 from ..dist.tensors import DYNAMIC, Spec
 from ..dist.tiles import Shape
 
@@ -17,8 +18,27 @@ def axis_of(axis: int, ndim: int) -> int:
     return axis % limit
 
 
+class UnequalSizes(Undecided):
+    """An op needs two sizes to be equal, which they are only for some values of their symbols."""
+
+    def __init__(self, first: int, second: int) -> None:
+        super().__init__(f"whether {first} equals {second}")
+        self.first = first
+        self.second = second
+
+
 def same_size(a: int, b: int) -> bool:
-    return a == b or DYNAMIC in (a, b)
+    """For sizes that an op needs to be equal."""
+    if a == b or DYNAMIC in (a, b):
+        return True
+    if isinstance(a - b, Size) and may_equal(a, b):
+        raise UnequalSizes(a, b)
+    return False
+
+
+def shared_size(sizes: Sequence[int]) -> int:
+    """Of sizes that should be equal, one that is known if any is."""
+    return next((size for size in sizes if size != DYNAMIC), DYNAMIC)
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
@@ -28,10 +48,12 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[int] = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        fixed = set(sizes) - {1, DYNAMIC}
-        if len(fixed) > 1:
+        # A symbol is never broadcast, even where its value is 1.
+        others = [size for size in sizes if size != 1] or [1]
+        size = shared_size(others)
+        if not all(same_size(size, other) for other in others):
             raise PirError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
-        result.append(fixed.pop() if fixed else min(sizes))
+        result.append(size)
     return tuple(reversed(result))
 
 

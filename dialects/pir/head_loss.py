@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 
 from ...core.diagnostics import require
+from ...core.sizes import Size, example
 from ..dist.tensors import Spec, wide
 from ..opdef.definition import Emitted, Formula, Gradients, OpDef
 from ..opdef.emit import Emitter
@@ -43,8 +44,11 @@ def vocab_size_of(c: Call) -> int:
 
 def chunk_rows(c: Call) -> int:
     """Each chunk passes over the weight's gradient, so it gains nothing from logits that are smaller than that."""
-    most = min(max(math.ceil(c.label.size / _FEWEST_CHUNKS), c.x.shape[-1]), _MOST_ROWS)
-    return math.ceil(c.label.size / math.ceil(c.label.size / most)) if c.label.size else 1
+    rows = example(c.label.size)
+    most = min(max(math.ceil(rows / _FEWEST_CHUNKS), c.x.shape[-1]), _MOST_ROWS)
+    if isinstance(c.label.size, Size):
+        return most
+    return math.ceil(rows / math.ceil(rows / most)) if rows else 1
 
 
 def slope_types(c: Call) -> list[Spec | None]:
@@ -56,7 +60,7 @@ def _check(c: Call) -> Spec:
     """Returns the type of a number for each row."""
     require_floats("x", c.x)
     require_indices("label", c.label)
-    require(c.x.is_static and c.weight.is_static and c.label.is_static, "needs static sizes")
+    require(c.x.is_known and c.weight.is_static and c.label.is_known, "needs known sizes")
     fits = c.x.ndim > 1 and c.weight.ndim == 2 and c.weight.shape[c.transpose_y] == c.x.shape[-1]
     require(fits, f"x is {c.x}, but weight is {c.weight}")
     require(c.label.shape == c.x.shape[:-1], f"label should have shape {list(c.x.shape[:-1])}, but is {c.label}")
@@ -156,7 +160,7 @@ class _Head(OpDef):
         """A chunk's logits, and the slope of a cap. Those of 16 bits are widened, and their gradient is narrowed."""
         wide_size = max(c.x.itemsize, 4)
         size = wide_size * (2 if c.soft_cap else 1) + (2 * c.x.itemsize if c.x.itemsize < wide_size else 0)
-        return min(chunk_rows(c), c.label.size) * _classes(c) * size
+        return min(chunk_rows(c), example(c.label.size)) * _classes(c) * size
 
     def kernels(self, c: Call) -> list[Kernel]:
         """For each chunk of rows: the logits, a softmax that reads them twice, and a product for each gradient."""

@@ -13,7 +13,7 @@ from ...core.caching import bounded_cache
 from ...core.diagnostics import PirError
 from ..dist.attributes import DistTensorType
 from ..dist.syntax import MeshNamer, Wrapper, quote
-from ..dist.tensors import DTYPES, DYNAMIC, Kind, Spec
+from ..dist.tensors import DTYPES, DYNAMIC, Kind, Spec, is_fixed
 
 ELEMENT_TYPES: dict[str, Attribute] = {
     "bool": builtin.i1,
@@ -113,7 +113,7 @@ def type_for(kind: Kind) -> Attribute:
         return kind.dtype.type if isinstance(kind.dtype, ForeignType) else OpaqueType(kind.dtype)
     if kind.dist:
         return DistTensorType(kind)
-    shape = [builtin.DYNAMIC_INDEX if size == DYNAMIC else size for size in kind.shape]
+    shape = [size if is_fixed(size) else builtin.DYNAMIC_INDEX for size in kind.shape]
     return builtin.TensorType(ELEMENT_TYPES[kind.dtype], shape)
 
 

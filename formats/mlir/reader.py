@@ -23,6 +23,7 @@ from ...dialects.pir.adoption import adopt
 from ...dialects.pir.module import new_module
 from ...dialects.pir.types import kind_from
 from ...dialects.registry import new_context
+from .sizes import RESULT_SIZES, restore_sizes
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _SHORT_FORM = re.compile(
@@ -178,4 +179,6 @@ def read_mlir(text: str, file: str) -> ModuleOp:
     if len(module.body.blocks) != 1:
         raise PirError("a module holds one block", Position(file, 1, 1))
     adopt(module, keeps_calls=True)
+    if RESULT_SIZES in text:
+        restore_sizes(module)
     return module

@@ -18,9 +18,11 @@ from ...dialects.dist.placement import Partial, Placement, Shard
 from ...dialects.dist.syntax import MeshAttr, Wrapper, bare_or_quoted, inline_mesh, quote
 from ...dialects.dist.tensors import DTYPES, Kind, Spec
 from ...dialects.opdef.operation import Op, kind_of, ops_of
+from ...dialects.opdef.values import to_attribute
 from ...dialects.pir.functions import CALL, FUNCTION, RETURN, body_of, name_of_function
 from ...dialects.pir.module import name_of
 from ...dialects.pir.types import render_type
+from .sizes import RESULT_SIZES, has_sizes_to_say, unsaid_sizes
 
 _NOT_IN_NAMES = re.compile(r"[^\w.]|^(?=[\d.]|$)", re.ASCII)
 
@@ -32,13 +34,15 @@ def _letter(placement: Placement) -> str:
 
 
 class _Writer:
-    def __init__(self, debug_info: bool, generic: bool) -> None:
+    def __init__(self, debug_info: bool, generic: bool, says_sizes: bool) -> None:
         self.debug_info, self.generic = debug_info, generic
+        self.says_sizes = says_sizes
         self.meshes: dict[Mesh, str] = {}
         self.aliases: dict[str, str] = {}
         self.alias_stems: Counter[str] = Counter()
         self.types: dict[Kind, str] = {}
-        self.entries: dict[tuple[str, int], str] = {}
+        # The attributes go by their ids, so each entry keeps its own alive.
+        self.entries: dict[tuple[str, int], tuple[str, Attribute]] = {}
         self.lines: list[str] = []
         self.names: dict[SSAValue, str] = {}
         self.taken: set[str] = set()
@@ -104,8 +108,11 @@ class _Writer:
             key = (name, id(attributes[name]))
             entry = self.entries.get(key)
             if entry is None:
-                entry = self.entries[key] = f"{bare_or_quoted(name)} = {self.attribute(attributes[name])}"
-            entries.append(entry)
+                entry = self.entries[key] = (
+                    f"{bare_or_quoted(name)} = {self.attribute(attributes[name])}",
+                    attributes[name],
+                )
+            entries.append(entry[0])
         return f" {{{', '.join(entries)}}}" if entries else ""
 
     def define(self, values: Iterable[SSAValue], hint: str | None = None) -> str:
@@ -124,6 +131,11 @@ class _Writer:
     def type_list(self, values: Iterable[SSAValue]) -> str:
         return ", ".join([self.type(kind_of(value)) for value in values])
 
+    def attributes_of(self, op: Op) -> dict[str, Attribute]:
+        if self.says_sizes and (sizes := unsaid_sizes(op)):
+            return op.attributes | {RESULT_SIZES: to_attribute(sizes)}
+        return op.attributes
+
     def op(self, op: Op, indent: str) -> None:
         definition = op.definition
         if op.name == FUNCTION and not self.generic:
@@ -131,7 +143,7 @@ class _Writer:
         results = self.define(op.results, name_of(op) if definition.declares else None)
         head = f"{indent}{results} = " if results else indent
         operands = ", ".join([self.names[value] for value in op.operand_values])
-        attributes, types = self.attributes(op.attributes), self.type_list(op.results)
+        attributes, types = self.attributes(self.attributes_of(op)), self.type_list(op.results)
         if definition.is_known and not self.generic:
             self.lines.append(f"{head}{op.name}({operands}){attributes}" + (f" : {types}" if types else ""))
             self.regions(op, indent)
@@ -189,7 +201,7 @@ class _Writer:
 
 
 def write_mlir(module: builtin.ModuleOp, debug_info: bool = False, generic: bool = False) -> str:
-    writer = _Writer(debug_info, generic)
+    writer = _Writer(debug_info, generic, has_sizes_to_say(module))
     writer.block(module.body.block, "")
     header = [f"{name} = {inline_mesh(mesh)}" for mesh, name in writer.meshes.items()]
     header += [f"{name} = {text}" for text, name in writer.aliases.items()]

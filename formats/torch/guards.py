@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from .sizes import input_tensors
+
 
 @cache
 def _compiled(expression: str) -> Any:
@@ -23,16 +25,12 @@ class Guards(NamedTuple):
     @staticmethod
     def of(program: Any, inputs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Guards:
         """From a trace in which those dimensions are symbols."""
-        nodes = {node.name: node for node in program.graph.nodes}
-        tensors = dict(zip(inputs, (nodes[name].meta["val"] for name in program.graph_signature.user_inputs)))
+        if not dims:
+            return Guards((), "True")
+        tensors = input_tensors(program, inputs)
         sizes = [tensors[key].shape[dim] for key, dim in dims]
         shape_env = tensors[dims[0][0]].fake_mode.shape_env
         return Guards(dims, shape_env.produce_guards_expression(sizes, ignore_static=False) or "True")
-
-    @staticmethod
-    def fixed(dims: Sequence[tuple[str, int]], shapes: Mapping[str, Sequence[int]]) -> Guards:
-        terms = [f"L['t{index}'] == {shapes[key][dim]}" for index, (key, dim) in enumerate(dims)]
-        return Guards(dims, " and ".join(terms) or "True")
 
     def hold(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         sizes = {f"t{index}": shapes[key][dim] for index, (key, dim) in enumerate(self.dims)}

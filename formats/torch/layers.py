@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
+from ...core.sizes import Size
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import attention
 from ...dialects.pd_op.normalization import batch_normalized
@@ -124,6 +125,12 @@ def unkept_batch_norm(
     return [batch_normalized(x, scale, bias, 1, epsilon)[0]]
 
 
+def _unbiasing(variance: Term, count: int) -> Term | float:
+    if isinstance(count, Size):
+        return variance.like(count) / (count - 1)
+    return count / max(count - 1, 1)
+
+
 @converts("_native_batch_norm_legit_functional")
 def batch_norm(
     o: Out,
@@ -139,7 +146,7 @@ def batch_norm(
     require(trains, "it updates its statistics without training")
     (y, mean, variance), count = batch_normalized(x, scale, bias, 1, epsilon), x.spec.size // x.shape[1]
     # The running variance is the unbiased one.
-    pairs = ((old_mean, mean), (old_variance, variance * (count / max(count - 1, 1))))
+    pairs = ((old_mean, mean), (old_variance, variance * _unbiasing(variance, count)))
     running = [old.to(new.dtype) * (1 - momentum) + new.detached() * momentum for old, new in pairs]
     return [y, None, None, *running]
 

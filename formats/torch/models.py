@@ -32,8 +32,9 @@ from .holding import HeldTensor, held_by, refuse_shared_memory, stand_ins, swapp
 from .nesting import flattened
 from .numbers import FEED_PREFIX, Dependence
 from .plans import own_styles
+from .sizes import TracedSizes, Varying, input_tensors
 from .stored import stored_forms, without_adapter
-from .tracing import Outputs, exported, guards_for
+from .tracing import Outputs, exported
 from .wide_weights import with_wide_weights
 
 # A constant of up to so many elements is written into the startup program.
@@ -45,6 +46,9 @@ class Imported(NamedTuple):
     # The variables that have values. They are the model's own tensors, where it holds them.
     tensors: dict[str, Tensor]
     dependence: Dependence
+    # The sizes at which the model's code takes the way that the program has.
+    guards: Guards
+    sizes: TracedSizes
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
@@ -110,14 +114,19 @@ def _startup(ops: Sequence[Op], tensors: Mapping[str, Tensor]) -> list[Op]:
 
 class _Reader:
     def __init__(
-        self, program: Any, held: Sequence[HeldTensor], traced: Mapping[int, Tensor], live: Collection[str]
+        self,
+        program: Any,
+        held: Sequence[HeldTensor],
+        traced: Mapping[int, Tensor],
+        live: Collection[str],
+        sizes: TracedSizes,
     ) -> None:
         """The values of the `live` tensors are not known before a step."""
         self.program = program
         self.held = {one.name: one for one in held}
         self.traced = traced
         self.live = live
-        self.graph = Graph()
+        self.graph = Graph(sizes)
         self.nodes = {node.name: node for node in program.graph.nodes}
         self.first_names = {id(one.tensor): one.name for one in reversed(held)}
         self.has_loop = any(str(node.target) == "while_loop" for node in self.nodes.values())
@@ -218,20 +227,25 @@ def read_model(
     trained: Collection[str] | None = None,
     loads: bool = True,
     changing: Changing | None = None,
+    varying: Varying | None = None,
 ) -> Imported:
     """Traces the model on a batch of these shapes.
 
     `dtype` is that of the arithmetic, and `trained` names the weights that get gradients. By default both are as the
-    model has them. A program that never `loads` a checkpoint need not know how those hold its weights.
+    model has them. A program that never `loads` a checkpoint need not know how those hold its weights. The
+    `varying` dimensions become symbols.
     """
     changing = changing or Changing()
+    varying = varying or {}
+    dims = [dim for own in varying.values() for dim in own]
     refuse_hooks(model)
     refuse_shared_memory(model)
     held = held_by(model)
     traced = stand_ins(model, held, dtype)
     with swapped(held, traced):
-        trace = exported(model, flattened(batch), outputs, dtype, changing)
-    reader = _Reader(trace.program, held, traced, changing.tensors)
+        trace = exported(model, flattened(batch), outputs, dtype, changing, dims)
+    sizes = TracedSizes(input_tensors(trace.program, trace.inputs), varying)
+    reader = _Reader(trace.program, held, traced, changing.tensors, sizes)
     ops = reader.ops(trace.inputs, trace.outputs)
     ops = _note_weights(ops, model, dtype, trained)
     ops = _without_unread_inputs(ops)
@@ -242,14 +256,4 @@ def read_model(
     module = new_module(ops)
     extend_startup(module.body.block, _startup(ops, tensors))
     verify_module(module)
-    return Imported(module, tensors, trace.dependence)
-
-
-def read_guards(model: Any, batch: Mapping[str, Any], dims: Sequence[tuple[str, int]], changing: Changing) -> Guards:
-    """For which sizes of those dimensions the model's code takes the way that it takes for this batch."""
-    held = held_by(model)
-    found = None
-    if dims:
-        with swapped(held, stand_ins(model, held, torch.float32)):
-            found = guards_for(model, batch, dims, torch.float32, changing)
-    return found or Guards.fixed(dims, {key: batch[key].shape for key, _ in dims})
+    return Imported(module, tensors, trace.dependence, Guards.of(trace.program, trace.inputs, dims), sizes)

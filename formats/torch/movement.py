@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.diagnostics import require
+from ...core.sizes import larger, sliced_range, smaller
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.shapes import broadcast_shapes
 from .table import Out, along_a_dimension, converts
@@ -31,28 +32,35 @@ converts("gather")(along_a_dimension(lambda o, x, dim, index: x.take_along_axis(
 @converts("arange.start_step")
 def arange(o: Out, start: float, _: float, step: float) -> Term:
     counted = o.term(o.counted(o.spec.size))
-    return counted if (start, step) == (0, 1) else counted * step + start
+    return counted if (start, step) == (0, 1) else counted * o.term(step) + o.term(start)
 
 
 @converts("slice.Tensor")
 def slice_(o: Out, x: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
-    places = range(x.shape[dim])[start:end:step]
-    return x.part(dim, places.start, len(places), step) if places else o.filled(0)
+    first, _ = sliced_range(x.shape[dim], slice(start, end, step))
+    return x.part(dim, first, o.spec.shape[dim], step)
+
+
+def _counted_from_the_front(index: int, size: int) -> int:
+    if index < 0:
+        return index + size
+    return index
 
 
 @converts("select.int")
 def select(o: Out, x: Term, dim: int, index: int) -> Term:
-    return x.part(dim, index % x.shape[dim], 1).view(*o.spec.shape)
+    return x.part(dim, _counted_from_the_front(index, x.shape[dim]), 1).view(*o.spec.shape)
 
 
 @converts("slice_scatter")
 def slice_scatter(o: Out, x: Term, values: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
     size = x.shape[dim]
-    places = range(size)[start:end:step]
     if step == 1:
-        before = [x.part(dim, 0, places.start)] * bool(places.start)
-        after = [x.part(dim, places.stop, size - places.stop)] * (places.stop < size)
-        return concatenate(o, [*before, values, *after], dim) if places else x
+        first, count = sliced_range(size, slice(start, end))
+        if count == 0:
+            return x
+        return concatenate(o, [x.part(dim, 0, first), values, x.part(dim, first + count, size - first - count)], dim)
+    places = range(size)[start:end:step]
     sources = {place: size + index for index, place in enumerate(places)}
     return x.call("concat", [x, o.term(values)], dim % x.ndim).pick(dim, [sources.get(i, i) for i in range(size)])
 
@@ -60,12 +68,13 @@ def slice_scatter(o: Out, x: Term, values: Term, dim: int, start: int | None, en
 @converts("select_scatter")
 def select_scatter(o: Out, x: Term, values: Term, dim: int, index: int) -> Term:
     row = values.view(*(1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)))
-    return slice_scatter(o, x, row, dim, index % x.shape[dim], index % x.shape[dim] + 1, 1)
+    index = _counted_from_the_front(index, x.shape[dim])
+    return slice_scatter(o, x, row, dim, index, index + 1, 1)
 
 
 @converts("cat")
 def concatenate(o: Out, xs: Sequence[Term], dim: int) -> Term:
-    parts = [o.term(x) for x in xs if x.spec.size]
+    parts = [o.term(x) for x in xs if x.spec.size != 0]
     return parts[0].call("concat", parts, dim % o.spec.ndim) if parts else o.filled(0)
 
 
@@ -79,9 +88,9 @@ def pad(o: Out, x: Term, counts: Sequence[int], value: float) -> Term:
     """The counts start at the last dimension, and a negative one crops."""
     pairs = [(0, 0)] * (x.ndim - len(counts) // 2) + list(zip(counts[::2], counts[1::2]))[::-1]
     for dim, (before, after) in enumerate(pairs):
-        x = x.part(dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
-    paddings = [max(count, 0) for pair in pairs for count in pair]
-    return x.pad(value + 0, paddings=paddings) if any(paddings) else x
+        x = x.part(dim, larger(-before, 0), x.shape[dim] + smaller(before, 0) + smaller(after, 0))
+    paddings = [larger(count, 0) for pair in pairs for count in pair]
+    return x.pad(value + 0, paddings=paddings) if set(paddings) != {0} else x
 
 
 def _coordinates(x: Term, indices: Sequence[Term | None]) -> tuple[list[int], Term, int]:

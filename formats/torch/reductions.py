@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.sizes import larger
 from ...dialects.opdef.terms import Term
 from .table import Out, along_a_dimension, converts, widened
 
@@ -43,7 +44,7 @@ def _spread(is_root: bool, with_mean: bool) -> Any:
         if is_root:
             # Equal elements must give exactly 0, or the root would magnify the mean's rounding in the gradient.
             centred = centred - centred.detached().mean(axes, keepdim=True)
-        spread = (centred.square().sum(axes) / max(count, 0)).view(*o.spec.shape)
+        spread = (centred.square().sum(axes) / larger(count, 0)).view(*o.spec.shape)
         if is_root:
             spread = spread.equal(x.like(0)).choose(0, spread).sqrt()
         return [spread, mean.view(*o.spec.shape)] if with_mean else spread

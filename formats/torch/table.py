@@ -28,7 +28,9 @@ class Out(NamedTuple):
         """0, 1, 2, ..."""
         return Term(self.b, self.b.arange(0, count, 1, dtype=dtype))
 
-    def filled(self, value: float) -> Term:
+    def filled(self, value: Term | float) -> Term:
+        if isinstance(value, Term):
+            return self.term(value).broadcast(self.spec.shape)
         return Term(self.b, self.b.constant(value + 0, self.spec.dtype, self.spec.shape))
 
 

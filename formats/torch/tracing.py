@@ -5,12 +5,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from traceback import format_tb
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
@@ -21,11 +22,11 @@ from .autograd import autograd_kept
 from .changing import Changing
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
-from .guards import Guards
 from .nesting import nested
 from .numbers import Dependence, Numbers
 from .precision import computing_in
 from .python_state import Change, is_plain, left_as_it_is
+from .sizes import Dim
 
 # The outputs beside a loss: those with these names, those that are one number, or all.
 Outputs = Collection[str] | Literal["scalars", "all"]
@@ -114,9 +115,9 @@ def _trace(
     dtype: Any,
     changing: Changing,
     earlier: Sequence[Change],
-    symbols: Sequence[tuple[str, int]] = (),
+    symbols: Sequence[Dim],
 ) -> Trace:
-    """The call begins with the changes that an `earlier` one has left. `symbols` are dimensions of the batch."""
+    """The call begins with the changes that an `earlier` one has left."""
     numbers = Numbers(changing.values())
     number_feeds = numbers.blank_feeds()
     # New ones, since export takes two arguments that are one tensor for one input.
@@ -173,13 +174,21 @@ def _frozen(first: Trace, second: Trace) -> list[str]:
     return [f"the Python value '{label}'" for label in dict.fromkeys(change.label for change in frozen)]
 
 
-def exported(model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing) -> Trace:
+def exported(
+    model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, changing: Changing, symbols: Sequence[Dim]
+) -> Trace:
+    """Those dimensions of the batch are symbols, unless the model's code fixes them."""
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning), experts_kept_whole(torch, model):
-            trace = _trace(model, batch, others, dtype, changing, ())
+        with (
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            experts_kept_whole(torch, model),
+            # Otherwise PyTorch takes each symbol to be at least 2, and a rank could not have just one image.
+            fx_config.patch(backed_size_oblivious=True),
+        ):
+            trace = _trace(model, batch, others, dtype, changing, (), symbols)
             frozen = trace.drawn_from
             if trace.changes and not frozen:
-                frozen = _frozen(trace, _trace(model, batch, others, dtype, changing, trace.changes))
+                frozen = _frozen(trace, _trace(model, batch, others, dtype, changing, trace.changes, symbols))
             if frozen:
                 message = f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze"
                 raise PirError(message, hint="draw with torch.rand, and count in a buffer")
@@ -192,13 +201,3 @@ def exported(model: Any, batch: Mapping[str, Any], others: Outputs, dtype: Any, 
         raise PirError(message, last_frame("".join(format_tb(error.__traceback__)), outside="torch"), hint) from error
     except Exception as error:
         raise PirError(f"torch.export cannot trace the model: {str(error).strip()[:2000]}") from error
-
-
-def guards_for(
-    model: Any, batch: Mapping[str, Any], dims: Sequence[tuple[str, int]], dtype: Any, changing: Changing
-) -> Guards | None:
-    """None if the model cannot be traced with symbols for those dimensions."""
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), experts_kept_whole(torch, model):
-        trace = _trace(model, batch, "scalars", dtype, changing, (), dims)
-        return Guards.of(trace.program, trace.inputs, dims)
-    return None

@@ -20,6 +20,7 @@ from ...formats.torch.changing import Changing
 from ...formats.torch.models import Imported, read_model
 from ...formats.torch.nesting import flattened
 from ...formats.torch.shallow import layers_skipped
+from ...formats.torch.sizes import Varying
 from ...formats.torch.tracing import Outputs
 from ...transforms.backward import find_loss
 from ...transforms.editing.resizing import resized
@@ -191,8 +192,8 @@ class TracedModel(Model):
                     self._skips_layers = False
             return self.read(batch, loads=False).module, {}
 
-    def read(self, batch: Mapping[str, Any], loads: bool = True) -> Imported:
-        imported = read_model(self.module, batch, self.outputs, self.dtype, self.trained, loads, self.changing)
+    def read(self, batch: Mapping[str, Any], loads: bool = True, varying: Varying | None = None) -> Imported:
+        imported = read_model(self.module, batch, self.outputs, self.dtype, self.trained, loads, self.changing, varying)
         fuse_attention(imported.module.body.block, finds_written_out=False)
         return imported
 

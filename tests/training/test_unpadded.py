@@ -71,7 +71,7 @@ def assert_trains_on(model, steps, layout=None, shift=1, **options):
     for batches in steps:
         got, expected = trainer.step(batches[trainer.data_rank]), reference_step(plain, optimizer, batches, shift)
         torch.testing.assert_close({key: got[key] for key in expected}, expected, rtol=5e-4, atol=0)
-    return [one for state in trainer._programs._states.values() for one in state.executables]
+    return trainer._programs.all
 
 
 LAYOUTS = [
@@ -126,12 +126,12 @@ def test_the_matmuls_see_only_live_tokens_and_the_head_only_labels():
 
 
 def test_attention_may_stay_padded_as_on_a_gpu(monkeypatch):
-    from pir_opt.training import compiling
+    from pir_opt.training import settings
 
-    class Padded(compiling.Settings):
+    class Padded(settings.Settings):
         packs_attention = False
 
-    monkeypatch.setattr(compiling, "Settings", Padded)
+    monkeypatch.setattr(settings, "Settings", Padded)
     draw = random.Random(0)
     programs = assert_trains_on(
         MODELS["llama"](), [[drawn_batch(draw, 4, "left")] for _ in range(2)], {"micro-batch": 2}
@@ -165,6 +165,11 @@ def test_a_classifier_of_sequences_is_padded(kind, tmp_path):
     labels = {"labels": torch.tensor([0, 1])}
     steps = [[drawn_batch(draw, 2, "right") | labels for _ in range(2)] for _ in range(2)]
     on_ranks(2, tmp_path, lambda _: assert_trains_on(model, steps, {"dp": 2, "micro-batch": 2}, shift=0))
+
+
+def only(items):
+    (item,) = items
+    return item
 
 
 class Custom(torch.nn.Module):
@@ -205,7 +210,7 @@ def test_a_length_is_padded_only_if_the_program_shows_that_nothing_notices(name)
     trainer, optimizer = trainer_for(model, adamw(model), batches[0], {"micro-batch": 4}), adamw(plain)
     for batch in batches:
         torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)
-    (size,) = trainer._programs.shaper(trains=True).regimes[0].sizes
+    (size,) = only(trainer._programs.all).sizes
     assert bool(size.why_not) == (name in NOTICED)
 
 
@@ -227,17 +232,47 @@ def test_a_threshold_in_the_models_code_is_kept_on_both_sides():
     assert len(trainer._programs._classes) == 2
 
 
-def test_ranks_whose_lengths_differ_are_refused_where_padding_would_show(tmp_path):
-    model, ids = Custom(NOTICED["mean"]), torch.ones(2, 9, dtype=torch.long)
+def assert_trains_as_ddp(model, steps, layout):
+    """Each step has a batch for each rank. Returns the programs."""
+    plain = copy.deepcopy(model)
+    trainer, optimizer = trainer_for(model, adamw(model), steps[0][torch.distributed.get_rank()], layout), adamw(plain)
+    for batches in steps:
+        optimizer.zero_grad()
+        loss = sum(plain(**batch)["loss"] for batch in batches) / len(batches)
+        loss.backward()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
+        optimizer.step()
+        got = trainer.step(batches[trainer.data_rank])
+        torch.testing.assert_close((got["loss"], got["grad_norm"]), (loss.detach(), norm), rtol=5e-4, atol=0)
+    return trainer._programs.all
+
+
+def text_of(length, seed):
+    ids = torch.randint(3, 40, (2, length), generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": ids, "attention_mask": (ids > 5).long()}
+
+
+@pytest.mark.parametrize("name", ["mean", "last"])
+def test_where_padding_would_show_each_rank_runs_its_own_length(name, tmp_path):
+    model = Custom(NOTICED[name])
+    steps = [[text_of(9, 0), text_of(14, 1)], [text_of(30, 2), text_of(5, 3)]]
+    on_ranks(2, tmp_path, lambda _: only(assert_trains_as_ddp(model, steps, {"dp": 2, "zero": 1})))
+
+
+def test_ranks_of_different_lengths_are_refused_where_a_common_value_is_divided_by_the_length(tmp_path):
+    model = Custom(NOTICED["by the length"])
 
     def work(rank):
-        batch = dict.fromkeys(("input_ids", "attention_mask"), ids[:, rank:])
-        with pytest.raises(
-            api.PirError, match="'input_ids' has other sizes on other ranks, and padding it would change mean"
-        ):
+        batch = text_of(9 + rank, rank)
+        with pytest.raises(api.PirError, match="'input_ids' has other sizes on other ranks, and padding it would"):
             trainer_for(model, adamw(model), batch, {"dp": 2}).step(batch)
 
     on_ranks(2, tmp_path, work)
+
+
+def test_any_count_of_rows_takes_the_same_program():
+    model, draw = MODELS["llama"](), random.Random(4)
+    only(assert_trains_on(model, [[drawn_batch(draw, rows, "right")] for rows in (4, 3, 1, 7)], {"micro-batch": 2}))
 
 
 class Captioned(torch.nn.Module):
@@ -251,12 +286,12 @@ class Captioned(torch.nn.Module):
         return {"loss": (x.cumsum(1) * text["weights"][..., None]).square().mean()}
 
 
-def test_a_batch_may_be_nested_and_have_any_number_of_images():
+def captioned(images):
+    ids = (torch.arange(10) % 8 + 1).index_fill(0, torch.arange(images) * 2, 0).view(2, 5)
+    return {"text": {"ids": ids, "weights": torch.rand(2, 5)}, "images": [torch.randn(images, 3)]}
+
+
+def test_a_batch_may_be_nested_and_have_any_number_of_images_on_each_rank(tmp_path):
     model = Captioned()
-    plain, trainer = copy.deepcopy(model), None
-    optimizer = adamw(plain)
-    for count in 3, 6:
-        ids = (torch.arange(20).view(4, 5) % 8 + 1).flatten().index_fill(0, torch.arange(count) * 3, 0).view(4, 5)
-        batch = {"text": {"ids": ids, "weights": torch.rand(4, 5)}, "images": [torch.randn(count, 3)]}
-        trainer = trainer or trainer_for(model, adamw(model), batch, {"micro-batch": 4})
-        torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)
+    steps = [[captioned(3), captioned(5)], [captioned(1), captioned(4)]]
+    on_ranks(2, tmp_path, lambda _: only(assert_trains_as_ddp(model, steps, {"dp": 2})))

@@ -83,7 +83,7 @@ def _result(b: Emitter, term: Any, spec: Any, stops: bool) -> SSAValue:
 
 def _expand(b: Emitter, op: Op, how: Decomposition) -> dict[SSAValue, SSAValue]:
     require(
-        all(spec.is_static for spec in specs_in((*op.operand_values, *op.results[:1])) if spec), "its sizes are dynamic"
+        all(spec.is_known for spec in specs_in((*op.operand_values, *op.results[:1])) if spec), "its sizes are dynamic"
     )
     operands, settings = [_operand(b, value, how.widens) for value in op.operand_values], _settings(op, how.function)
     signature = inspect.signature(how.function)

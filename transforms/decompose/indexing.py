@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
+from ...core.sizes import Size
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import producer, spec_of
 from ...dialects.opdef.terms import Term
@@ -26,6 +27,10 @@ def flat_index(index: Term, shape: Sequence[int]) -> Term:
         total, is_valid = (total * size + place, is_valid.logical_and(fits)) if total and is_valid else (place, fits)
     assert total and is_valid
     return is_valid.choose(total, math.prod(shape)).view(-1)
+
+
+def _counting(like: Term, count: int) -> Term:
+    return like.call("arange", 0, count, 1, dtype="int64")
 
 
 def _numbers_the_rows(index: Term, count: int) -> bool:
@@ -160,14 +165,22 @@ def roll(x: Term, shifts: Term, *, axis: Sequence[int]) -> Term:
     rolled = x if axis else x.view(-1)
     for shift, dim in zip(shifts.known(), axis or [0]):
         size = rolled.shape[dim]
-        rolled = rolled.pick(dim, [(place - shift) % size for place in range(size)])
+        if isinstance(size, Size):
+            places = _counting(x, size) + -shift % size
+            rolled = rolled.gather((places < size).choose(places, places - size), dim % rolled.ndim)
+        else:
+            rolled = rolled.pick(dim, [(place - shift) % size for place in range(size)])
     return rolled.view(*x.shape)
 
 
 @decomposition("flip")
 def flip(x: Term, *, axis: Sequence[int]) -> Term:
     for dim in axis:
-        x = x.pick(dim, range(x.shape[dim])[::-1])
+        size = x.shape[dim]
+        if isinstance(size, Size):
+            x = x.gather(-_counting(x, size) + (size - 1), dim % x.ndim)
+        else:
+            x = x.pick(dim, range(size)[::-1])
     return x
 
 

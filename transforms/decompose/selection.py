@@ -39,7 +39,7 @@ def _reduce(value: SSAValue, chosen: SSAValue, mask: SSAValue) -> None:
 
 def reduce_selections(op: Op) -> None:
     """Removes a `masked_select` whose result is only cast, summed and averaged."""
-    if all(spec_of(value).is_static for value in op.operand_values) and _is_only_reduced(op.results[0]):
+    if all(spec_of(value).is_known for value in op.operand_values) and _is_only_reduced(op.results[0]):
         b = Emitter().like(op)
         x, mask = (Term(b, value) for value in op.operand_values)
         chosen = mask.choose(x.detached() if op.stops_gradient(0) else x, 0)

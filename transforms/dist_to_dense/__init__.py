@@ -1,11 +1,13 @@
+import math
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError
+from ...core.sizes import Size, divides
 from ...dialects.dist.attributes import Ranks
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import Shard
+from ...dialects.dist.placement import Shard, splitting_axes
 from ...dialects.dist.tensors import DYNAMIC, Kind, Spec, specs_of
 from ...dialects.opdef.operation import Op, kind_of, set_ops, walk
 from ...dialects.pir.adoption import adopted
@@ -84,6 +86,10 @@ def _shape_classes(program: Op) -> list[list[int]]:
         for dim in {p.dim for ways, p in zip(dist.mesh.shape, dist.placements) if ways > 1 and isinstance(p, Shard)}:
             if spec.shape[dim] == DYNAMIC:
                 raise PirError(f"dimension {dim} of {spec} is both dynamic and sharded", op, "fix it with --set-shapes")
+            ways = math.prod(dist.mesh.shape[axis] for axis in splitting_axes(dist.placements, dim))
+            if isinstance(spec.shape[dim], Size) and not divides(ways, spec.shape[dim]):
+                message = f"dimension {dim} of {spec} does not split evenly for all values of its symbols"
+                raise PirError(message, op, "fix it with --set-shapes")
         uneven.update(dict.fromkeys(uneven_splits(spec)))
     classes: dict[tuple[int, ...], list[int]] = {}
     sizes = [map(tile_sizes(*split).__getitem__, ranks) for split in uneven]

@@ -40,7 +40,7 @@ def _padded(b: Emitter, x: SSAValue, shape: Sequence[int], starts: Sequence[int 
     spec = spec_of(x)
     if spec.shape == tuple(shape):
         return x
-    if not spec.size:
+    if spec.size == 0:
         return b.constant(0, spec.dtype, shape)
     paddings: list[int | Offset] = []
     for have, want, start in zip(spec.shape, shape, starts or [0] * spec.ndim):

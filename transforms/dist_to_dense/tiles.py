@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from ...analysis.slots import members_of
 from ...core.caching import bounded_cache
+from ...core.sizes import divides, smaller
 from ...core.tiles import piece
 from ...dialects.dist import DtensorFromLocalOp
 from ...dialects.dist.attributes import Ranks
@@ -28,7 +29,9 @@ def tile_sizes(mesh: Mesh, axes: tuple[int, ...], size: int) -> dict[int, int]:
     bounds = {(): (0, size)}
     for axis in axes:
         ways = mesh.shape[axis]
-        bounds = {(*at, index): piece(*own, ways, index) for at, own in bounds.items() for index in range(ways)}
+        bounds = {
+            (*at, index): piece(*own, ways, index, smaller) for at, own in bounds.items() for index in range(ways)
+        }
     places = zip(*(map(operator.itemgetter(axis), mesh.coordinates.values()) for axis in axes))
     return {rank: stop - start for rank, (start, stop) in zip(mesh.ranks, map(bounds.__getitem__, places))}
 
@@ -36,7 +39,7 @@ def tile_sizes(mesh: Mesh, axes: tuple[int, ...], size: int) -> dict[int, int]:
 def uneven_splits(spec: Spec) -> Iterator[tuple[Mesh, tuple[int, ...], int]]:
     for dim, size in enumerate(() if spec.is_even else spec.shape):
         axes = splitting_axes(spec.placed.placements, dim)
-        if axes and size % math.prod(spec.placed.mesh.shape[axis] for axis in axes):
+        if axes and not divides(math.prod(spec.placed.mesh.shape[axis] for axis in axes), size):
             yield spec.placed.mesh, tuple(axes), size
 
 

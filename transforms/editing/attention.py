@@ -26,7 +26,7 @@ class WrittenOut:
     def __init__(self, b: Emitter, op: Op) -> None:
         require_known(op, *_WRITTEN_OUT, *(["in_blocks"] if blocks_of(call_of(op)) == 1 else []))
         self.b, self.op, self.call = b, op, call_of(op)
-        require(self.call.q.is_static and self.call.k.is_static, "attention with dynamic sizes cannot be written out")
+        require(self.call.q.is_known and self.call.k.is_known, "attention with dynamic sizes cannot be written out")
         self.dtype, self.groups = self.call.q.dtype, self.call.k.shape[2]
         self.q, self.k, self.v = map(self.by_head, "qkv")
         scale = self.call.softmax_scale

@@ -32,7 +32,7 @@ def is_plain(op: Op) -> bool:
     is_placed = (annotation and annotation.is_complete) or spec_of(op.results[0]).dist
     is_written = any(map(is_overwritten, (*op.operand_values, op.results[0])))
     stops = op.stops_gradient(0) if op.definition.has_lists else drops_stop_gradient(op)
-    return not (is_placed or is_written or stops) and spec_of(op.results[0]).is_static
+    return not (is_placed or is_written or stops) and spec_of(op.results[0]).is_known
 
 
 def readers(value: SSAValue) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,6 @@ from ...dialects.dist.tiles import Offset
 from ...dialects.opdef.operation import kind_of, retype
 from ...dialects.pir.module import all_ops, clone_module
 from ...dialects.pir.verify import verify_module
-
-
-def is_sized(number: int, primes: Sequence[int]) -> bool:
-    """Whether it grows with a size that one of the primes stands for."""
-    return number != 0 and any(number % prime == 0 for prime in primes)
 
 
 def resized(module: ModuleOp, sizes: Mapping[int, int]) -> ModuleOp:
@@ -44,30 +39,3 @@ def resized(module: ModuleOp, sizes: Mapping[int, int]) -> ModuleOp:
             op.set_attr(name, scaled(op.attr(name)))
     verify_module(module)
     return module
-
-
-def _integers_in(value: Any) -> Iterator[int]:
-    if isinstance(value, Spec):
-        yield from value.shape
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _integers_in(item)
-    elif type(value) in (int, float) and abs(value) < 1 << 53 and value == int(value):
-        yield int(value)
-
-
-def unused_primes(module: ModuleOp, least: int) -> Iterator[int]:
-    """Those from `least` on of which no size and no setting in the program is a multiple."""
-    numbers: set[int] = set()
-    for op in all_ops(module):
-        numbers.update(_integers_in(tuple(map(kind_of, op.results))))
-        numbers.update(
-            _integers_in(tuple(map(op.attr, op.definition.attrs.keys() & op.attributes.keys() - {"values"})))
-        )
-    numbers.discard(0)
-    candidate = max(least, 2)
-    while True:
-        is_prime = all(candidate % divisor for divisor in range(2, int(candidate**0.5) + 1))
-        if is_prime and all(number % candidate for number in numbers):
-            yield candidate
-        candidate += 1

@@ -17,6 +17,7 @@ from ...dialects.pir.adoption import adopt
 from ...dialects.pir.functions import has_functions
 from ...dialects.pir.module import body_ops, programs_of, random_ids, schedule_of
 from ...dialects.pir.verify import verify_module
+from ..editing.sizes import settle_sizes
 
 PASSES: dict[str, type[ModulePass]] = {}
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class Pass(ModulePass):
     accepts_pruned: ClassVar[bool] = False
     # Whether it accepts a program that is split into micro-batches.
     accepts_scheduled: ClassVar[bool] = True
+    # Whether it gets a symbol in the place of each `?`.
+    names_sizes: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "name" in cls.__dict__:
@@ -63,6 +66,8 @@ class Pass(ModulePass):
                 message, next(iter(body_ops(module.body.block)), None), "run it before --gradient-merge and --pipeline"
             )
         number_random_ops(module)
+        if self.names_sizes:
+            settle_sizes(module)
         self.run(module)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:

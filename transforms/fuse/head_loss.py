@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from ...analysis.execution.buckets import is_linear_layer
+from ...core.sizes import sliced_range
 from ...dialects import pd_op
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
@@ -99,8 +100,8 @@ def _picked_rows(x: Term, moves: tuple[Op, ...]) -> Term:
         else:
             c = call_of(op)
             for axis, start, end in zip(c.axes, c.starts, c.ends):
-                rows = range(x.shape[axis])[start:end] if axis % x.ndim < x.ndim - 1 else range(x.shape[axis])
-                x = x.part(axis, rows.start, len(rows))
+                if axis % x.ndim < x.ndim - 1:
+                    x = x.part(axis, *sliced_range(x.shape[axis], slice(start, end)))
     return x
 
 
@@ -188,7 +189,7 @@ class FuseHeadLoss(RewritePattern):
 def _is_open(op: CrossEntropyWithSoftmaxOp) -> bool:
     """Paddle marks the unused softmax, which `is_plain` would take for a stopped gradient."""
     tensors = (op.input, op.label, op.loss)
-    return spec_of(op.input).is_static and not spec_of(op.loss).dist and not any(map(is_overwritten, tensors))
+    return spec_of(op.input).is_known and not spec_of(op.loss).dist and not any(map(is_overwritten, tensors))
 
 
 class SumHeadLoss(RewritePattern):
@@ -201,7 +202,7 @@ class SumHeadLoss(RewritePattern):
             fused = sole_maker(fused.x)
         if not isinstance(fused, LinearCrossEntropyOp) or fused.summed or axis is NotConstant or not is_plain(op):
             return
-        if len(reduced_axes(rows.ndim, axis)) == rows.ndim and spec_of(op.out).is_float and rows.size:
+        if len(reduced_axes(rows.ndim, axis)) == rows.ndim and spec_of(op.out).is_float and rows.size != 0:
             b, attrs = Emitter().like(fused), {name: fused.attr(name) for name in fused.definition.attrs}
             operands = (fused.operand(port.name) for port in fused.definition.operands)
             attrs["summed"] = True

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from ...analysis.execution.order import read_values
+from ...core.sizes import Size, Undecided
 from ...dialects import pd_op
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
@@ -16,8 +19,10 @@ from ...dialects.opdef.operation import Op, is_list, producer, spec_of
 from ...dialects.pd_op import ExpandOp, FullLikeOp, FullOp, ReshapeOp, SubtractOp, TrilOp, TriuOp
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir.module import has_effect, specs_in
+from ...dialects.pir.sizes import attribute_sizes
 from ...kernels.dispatch import BoundKernel, kernel_for
 from ...kernels.dtypes import Array, numpy_dtype, widened
+from .stripes import IndexFormulas, Ramp, seen_distances
 
 # Beside a visible key, one whose score is lowered by this much has no weight, even in float64.
 HIDING = -9000.0
@@ -28,7 +33,7 @@ _OF_A_DIFFERENCE = (SubtractOp, pd_op.LessThanOp, pd_op.LessEqualOp, pd_op.Great
 
 
 class _TooLarge(Exception):
-    pass
+    """The elements of a constant cannot be listed."""
 
 
 def _squeezed(array: Array) -> Array:
@@ -53,6 +58,7 @@ class Constants:
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self.values: set[SSAValue] = set()
+        self.formulas = IndexFormulas()
         self._arrays: dict[SSAValue, Any] = {}
         self._squeezed: dict[SSAValue, Array] = {}
         self._bands: dict[tuple[SSAValue, int, int], dict[str, object] | None] = {}
@@ -64,7 +70,7 @@ class Constants:
             is_pure = d.packs or (
                 kernel_for(d) and not (has_effect(op) or d.may_be_random or any(map(is_list, op.results)))
             )
-            is_pure = is_pure and all(spec and spec.is_static for spec in specs_in(op.results))
+            is_pure = is_pure and all(spec and spec.is_known for spec in specs_in(op.results))
             if is_pure and self.values.issuperset(read_values(op)) and not any(map(is_overwritten, op.results)):
                 self.values.update(op.results)
 
@@ -73,7 +79,7 @@ class Constants:
             op = producer(value)
             if op.definition.packs:
                 return list(map(self.whole, op.operand_values))
-            if spec_of(value).size > _LARGEST:
+            if not spec_of(value).is_static or attribute_sizes(op) or spec_of(value).size > _LARGEST:
                 raise _TooLarge
             operands = [self.whole(v) if v in self.values else _blank(v) for v in op.operand_values]
             self._arrays.update(zip(op.results, BoundKernel(op)(operands)))
@@ -81,10 +87,13 @@ class Constants:
 
     def counts(self, value: SSAValue) -> bool:
         """Whether it holds 0, 1, 2 and so on along its last dimension."""
-        try:
-            return value in self.values and bool((self.whole(value) == np.arange(spec_of(value).shape[-1])).all())
-        except _TooLarge:
+        if value not in self.values:
             return False
+        try:
+            return bool((self.whole(value) == np.arange(spec_of(value).shape[-1])).all())
+        except (_TooLarge, Undecided):
+            form = self.formulas.of(value)
+            return isinstance(form, Ramp) and form.plus(Ramp(0, (1,)), -1).is_level and form.first == 0
 
     def rows(self, value: SSAValue, rows: slice) -> Array:
         """It broadcasts to those rows of the value."""
@@ -95,7 +104,7 @@ class Constants:
             return self.rows(op.x, rows)
         if isinstance(op, ReshapeOp) and spec.shape[-2:] == spec_of(op.x).shape[-2:] and set(spec.shape[:-2]) == {1}:
             return self.rows(op.x, rows)
-        if min(spec.shape[-2:], default=1) > 1 < spec.ndim:
+        if spec.ndim > 1 and 1 not in spec.shape[-2:]:
             if isinstance(op, TrilOp | TriuOp):
                 x = self.rows(op.x, rows)
                 ahead = np.arange(spec.shape[-1]) - np.arange(spec.shape[-2])[rows, None]
@@ -138,12 +147,27 @@ class Constants:
         """The attributes of `flash_attn` that do what the mask does, if there are such."""
         key = (mask, queries, keys)
         if key not in self._bands:
-            try:
-                with np.errstate(all="ignore"):
-                    self._bands[key] = self._band(*key) if mask in self.values and min(queries, keys) > 0 else None
-            except _TooLarge:
-                self._bands[key] = None
+            self._bands[key] = None
+            if mask in self.values and 0 not in (queries, keys):
+                with suppress(_TooLarge, Undecided), np.errstate(all="ignore"):
+                    self._bands[key] = self._band(*key)
         return self._bands[key]
+
+    def _band_of_any_size(self, mask: SSAValue, queries: int, keys: int) -> dict[str, object] | None:
+        stripes = self.formulas.stripes(mask)
+        seen = stripes and seen_distances(stripes, spec_of(mask).dtype == "bool", HIDING)
+        if seen is None:
+            return None
+        least, most = seen
+        band: dict[str, object] = {"causal": most == 0}
+        if least > -math.inf:
+            band["window_size_left"] = -least
+        if 0 < most < math.inf:
+            band["window_size_right"] = most
+        sees_all = (least, most) == (-math.inf, math.inf)
+        if sees_all or (queries == keys and least <= 0 <= most):
+            return band
+        return None
 
     def _seen(self, mask: SSAValue, start: int, stop: int, keys: int) -> Array | None:
         block = widened(self.rows(mask, slice(start, stop)))
@@ -156,6 +180,8 @@ class Constants:
         )
 
     def _band(self, mask: SSAValue, queries: int, keys: int) -> dict[str, object] | None:
+        if isinstance(queries, Size) or isinstance(keys, Size):
+            return self._band_of_any_size(mask, queries, keys)
         top, bottom = (self._seen(mask, row, row + 1, keys) for row in (0, queries - 1))
         if top is None or bottom is None or not (top.any() and bottom.any()):
             return None

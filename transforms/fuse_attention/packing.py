@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
+from ...core.sizes import sliced_range
 from ...dialects import pd_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
@@ -39,12 +40,13 @@ def segments_of(mask: SSAValue, keys: int) -> SSAValue | None:
     return None
 
 
-def _columns(op: Op | None) -> tuple[SSAValue, range] | None:
+def _columns(op: Op | None) -> tuple[SSAValue, tuple[int, int]] | None:
+    """What a slice is cut from, with its first column and their count."""
     if not isinstance(op, pd_op.SliceOp) or op.axes not in ((1,), (-1,)) or op.decrease_axis:
         return None
     starts, ends = (call_of(op).arguments[name] for name in ("starts", "ends"))
     is_known = isinstance(starts, tuple) and isinstance(ends, tuple)
-    return (op.input, range(spec_of(op.input).shape[1])[starts[0] : ends[0]]) if is_known else None
+    return (op.input, sliced_range(spec_of(op.input).shape[1], slice(starts[0], ends[0]))) if is_known else None
 
 
 def positions_behind(segments: SSAValue) -> SSAValue | None:
@@ -60,8 +62,8 @@ def positions_behind(segments: SSAValue) -> SSAValue | None:
     later, earlier = (_columns(plain_maker(value)) for value in step.operand_values)
     joined, count = later and plain_maker(later[0]), spec_of(total.x).shape[1]
     if not isinstance(joined, ConcatOp) or (later, earlier) != (
-        (joined.out, range(1, count + 1)),
-        (joined.out, range(count)),
+        (joined.out, (1, count)),
+        (joined.out, (0, count)),
     ):
         return None
     members = producer(joined.x).operand_values

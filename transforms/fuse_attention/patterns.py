@@ -78,7 +78,7 @@ class UnmergeHeads(RewritePattern):
     @typed_pattern
     def match_and_rewrite(self, op: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         before, after = spec_of(op.x).shape, spec_of(op.out).shape
-        is_split = len(before) == 3 and len(after) == 4 and before[1:] == after[2:] and before[0] > 1
+        is_split = len(before) == 3 and len(after) == 4 and before[1:] == after[2:] and before[0] != 1
         if (
             is_split
             and is_plain(op)

@@ -28,6 +28,7 @@ class Layout(Pass):
 
     name = "layout"
     accepts_scheduled = False
+    names_sizes = False
 
     dp: int = option(1, "the data-parallel degree")
     tp: int = option(1, "the tensor-parallel degree")

@@ -15,8 +15,8 @@ from ...dialects.pd_op import FlashAttnOp
 from ...dialects.pir import ExpertFfnOp
 from ...dialects.pir.module import body_ops, clone_module, is_weight, layout_of, name_of, programs_of
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
+from ..editing.sizes import set_shapes
 from ..recompute.segments import layer_spans, marked_spans
-from ..set_shapes import set_shapes
 from ..shard import strip_placements
 from ..shard_layers.styles import megatron_styles
 from .keys import ParallelLayout

@@ -10,6 +10,7 @@ from xdsl.ir import Block, SSAValue
 from ...analysis.execution.buckets import is_linear_layer
 from ...analysis.execution.order import job_of
 from ...analysis.training import readers_of
+from ...core.sizes import divides
 from ...dialects.dist import AllGatherOp, AllReduceOp, ReduceScatterOp
 from ...dialects.dist.placement import Placement, Shard, TensorDistAttr, splitting_axes
 from ...dialects.dist.tensors import Spec
@@ -88,7 +89,7 @@ def _chunk_gather(editor: Editor, gather: Op, chunks: int) -> None:
         and (op.role, job_of(op)) == (gather.role, job_of(gather))
         and spec_of(op.results[0])
     ]
-    if not products or dim == whole.ndim - 1 or whole.shape[dim] % (ways * chunks):
+    if not products or dim == whole.ndim - 1 or not divides(ways * chunks, whole.shape[dim]):
         return
     size, b = whole.shape[dim] // chunks, editor.before(gather)
     blocks, gathered = _viewed(b, gather.x, _by_ranks(tile, dim, ways)), list[SSAValue]()
@@ -126,7 +127,7 @@ def _chunk_reduction(editor: Editor, reduction: Op, chunks: int) -> None:
         return
     last, size, axis = whole.ndim - 1, whole.shape[-1] // chunks, int(not op.transpose_y)
     is_split = Shard(last) in whole.placed.placements or Shard(axis) in spec_of(op.y).placed.placements
-    if is_split or whole.shape[-1] % chunks or (op.role, job_of(op)) != (reduction.role, job_of(reduction)):
+    if is_split or not divides(chunks, whole.shape[-1]) or (op.role, job_of(op)) != (reduction.role, job_of(reduction)):
         return
     b, parts = editor.before(op), list[SSAValue]()
     for columns in b.split_with_num(op.y, axis, num=chunks):
@@ -147,7 +148,7 @@ def cut_into_chunks(block: Block, most: int, least_bytes: int) -> None:
             is_free = isinstance(op, kinds) and op.role != "optimize" and "bucket" not in op.attributes
             if (
                 is_free
-                and spec_of(op.results[0]).is_static
+                and spec_of(op.results[0]).is_known
                 and not any(map(is_overwritten, (*op.operand_values, *op.results)))
             ):
                 chunks = most

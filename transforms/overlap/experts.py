@@ -14,7 +14,7 @@ from ...analysis.layers import layer_names
 from ...dialects import pir
 from ...dialects.dist.tensors import Kind
 from ...dialects.opdef.buffers import is_overwritten
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, kind_of, producer, replace_uses, spec_of, users_of
 from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp
@@ -108,7 +108,7 @@ def _needs(ops: Sequence[Op], storage: Storage) -> dict[Op, set[Op]]:
 
 
 def _flops(op: Op) -> int:
-    return op.definition.flops(call_of(op)) if op.definition.is_product else 0
+    return flops_of(op) if op.definition.is_product else 0
 
 
 def _filled(ops: Sequence[Op], storage: Storage) -> list[Op]:

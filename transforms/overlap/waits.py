@@ -9,7 +9,7 @@ from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.order import job_of
 from ...analysis.execution.storage import Buffer, Storage
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, replace_uses, spec_of, users_of
 from ...dialects.pd_op import AssignOutInplaceOp, CastOp, DivideOp, EmbeddingOp, FullOp
@@ -64,7 +64,7 @@ class _Sinker:
         kind = op.definition.communicates
         if kind not in (None, "send", "recv", "exchange") and not op.definition.inplace and not op.flag("async_op"):
             self.start(op, read)
-        elif op.definition.is_known and op.definition.flops(call_of(op)):
+        elif op.definition.is_known and flops_of(op):
             for started in self.started:
                 started.is_overlapped |= job_of(started.op) == job_of(op)
         self.b.ops.append(op)

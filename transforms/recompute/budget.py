@@ -12,7 +12,7 @@ from ...analysis.slots import result_slots
 from ...analysis.training import content_inputs, readers_of
 from ...core.diagnostics import PirError, without_warnings
 from ...dialects.dist.mesh import Mesh
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.operation import spec_of
 from ...dialects.pir.module import (
     clone_module,
@@ -49,7 +49,7 @@ def _steps(editor: Editor, segments: Sequence[Segment]) -> list[Segment]:
         ops = [editor.ops[index] for index in segment.positions]
         results = (value for op in ops for value in result_slots(op))
         saved = (v for v in results if any(u.role == "backward" and v in content_inputs(u) for u in readers_of(v)))
-        return sum(op.definition.flops(call_of(op)) for op in ops) / (1 + sum(spec_of(v).nbytes for v in saved))
+        return sum(flops_of(op) for op in ops) / (1 + sum(spec_of(v).nbytes for v in saved))
 
     def light(segment: Segment) -> Segment:
         return segment._replace(

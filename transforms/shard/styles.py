@@ -91,7 +91,7 @@ def _packed(weight: SSAValue) -> tuple[list[Op], dict[SSAValue, int]] | None:
         return None
     chain = _chain_from(product)
     packed = chain[-1].results[0]
-    parts = _packed_parts(packed) if spec_of(packed).is_static and not chain[-1].stops_gradient(0) else {}
+    parts = _packed_parts(packed) if spec_of(packed).is_known and not chain[-1].stops_gradient(0) else {}
     return None if not parts or any(map(is_overwritten, (*parts, *(op.results[0] for op in chain)))) else (chain, parts)
 
 

@@ -44,7 +44,7 @@ class UnflattenTokens(DefinitionPattern):
             if source is value:
                 continue
             sizes = spec_of(source).shape[:2]
-            if sizes in self.leading_sizes and sizes[1] > 1 and spec_of(value).shape[:1] == (sizes[0] * sizes[1],):
+            if sizes in self.leading_sizes and sizes[1] != 1 and spec_of(value).shape[:1] == (sizes[0] * sizes[1],):
                 return sizes
         return None
 

@@ -30,7 +30,7 @@ Product = MatmulOp | MatmulGradOp
 def _is_joinable(op: Product) -> bool:
     """Only weights that are stored with their outputs first can lie side by side as one matrix."""
     weight, rows = producer(op.y), spec_of(op.y).shape[0]
-    fits = op.transpose_y and is_linear_layer(op) and rows and rows % _ALIGNMENT == 0 and spec_of(op.x).is_static
+    fits = op.transpose_y and is_linear_layer(op) and rows and rows % _ALIGNMENT == 0 and spec_of(op.x).is_known
     tensors = (op.x, *op.operand_values[2:], *op.results)
     return bool(
         weight and is_weight(weight) and fits and op.role != "optimize" and not any(map(is_overwritten, tensors))

@@ -8,9 +8,10 @@ from xdsl.ir import Block
 
 from ...analysis.slots import result_slots
 from ...analysis.training import batch_feeds
-from ...core.diagnostics import PirError
+from ...core.diagnostics import PirError, require
+from ...core.sizes import Symbol, divides, example, size_of
 from ...dialects.dist.tensors import Spec
-from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.terms import Term
@@ -23,6 +24,7 @@ from .packing import Packer
 from .positions import Masks
 
 PLACES = "live_places_"
+SLOTS = "slots"
 
 
 def _prepared(block: Block) -> list[Op]:
@@ -65,7 +67,7 @@ def _works_on_padding(op: Op, liveness: Liveness, tokens: int) -> bool:
     spec = spec_of(op.results[0])
     # One row of position embeddings serves all rows, and costs little.
     is_shared = op.definition.looks_up and spec.shape[0] == 1
-    return spec.size >= tokens and not is_shared
+    return example(spec.size) >= tokens and not is_shared
 
 
 def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
@@ -75,10 +77,10 @@ def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
     masks = Masks(b, liveness.rows, liveness.order)
     costs = dict.fromkeys(liveness.sets, 0.0)
     for op, packed in liveness.packed.items():
-        costs[packed.positions] += op.definition.flops(call_of(op)) / masks.of(packed.positions).spec.size
+        costs[packed.positions] += flops_of(op) / example(masks.of(packed.positions).spec.size)
     for number, positions in enumerate(liveness.sets):
         b.raw("pir.shadow_output", [masks.of(positions).value], [], {"output_name": str(number)})
-    tokens = min((masks.of(positions).spec.size for positions in liveness.sets), default=0)
+    tokens = min((example(masks.of(positions).spec.size) for positions in liveness.sets), default=0)
     is_complete = not any(_works_on_padding(op, liveness, tokens) for op in ops)
     given = [op for op in ops if op.definition.is_plumbing or liveness.given.issuperset(result_slots(op) or [None])]
     module = new_module([*given, *b.ops])
@@ -98,7 +100,7 @@ class Unpad(Pass):
     segments, and any other op its padded tensor back. So the numbers do not change. Run it after `--fuse`, and before
     `--shard-layers`.
 
-    By itself it keeps a slot for every position, and sorts the live ones to the front. With `slots`, the inputs
+    By itself it keeps a slot for every position, and sorts the live ones to the front. With `fed`, the inputs
     `live_places_0` and so on say which position each slot has, as the host works them out for `parallelize`.
     """
 
@@ -107,16 +109,19 @@ class Unpad(Pass):
 
     ranks: int = option(1, "the data-parallel degree")
     attention: bool = option(True, "pack attention too")
-    slots: str | None = option(None, "how many slots a rank has for each set of positions, with commas between")
+    fed: bool = option(False, "take the slots' positions from inputs, whose lengths are symbols")
+    multiple: int = option(1, "what the count of a rank's slots is a multiple of")
 
     def __post_init__(self) -> None:
-        self.check(self.ranks > 0, "ranks starts at 1")
-        self.check(all(count.isdecimal() for count in (self.slots or "1").split(",")), "slots takes numbers")
+        self.check(self.ranks > 0 and self.multiple > 0, "ranks and multiple start at 1")
 
     def _places(self, mask: Term, number: int) -> Term:
-        if self.slots is None:
+        tokens = mask.shape[1]
+        require(divides(self.multiple, tokens), f"a rank's {tokens} positions are no multiple of {self.multiple}")
+        if not self.fed:
             return mask.logical_not().to("int32").argsort(axis=1, stable=True)[1]
-        spec = Spec((self.ranks, int(self.slots.split(",")[number])), "int64")
+        slots = size_of(Symbol(f"{SLOTS}{number}", example=example(tokens) // self.multiple))
+        spec = Spec((self.ranks, self.multiple * slots), "int64")
         attrs = {"name": f"{PLACES}{number}", "is_stacked": True}
         return Term(mask.b, mask.b.raw("pd_op.data", [], [spec], attrs).results[0])
 
@@ -130,11 +135,7 @@ class Unpad(Pass):
         if meshes_in(ops):
             raise PirError("--unpad needs a program without placements", ops[0], "run it before --shard-layers")
         liveness = Liveness(ops, self.attention)
-        if liveness.rows % self.ranks:
+        if not divides(self.ranks, liveness.rows):
             raise PirError(f"{self.ranks} ranks do not divide the {liveness.rows} rows", batch_feeds(ops)[0])
-        if self.slots is not None and len(self.slots.split(",")) != len(liveness.sets):
-            raise PirError(
-                f"the program has {len(liveness.sets)} sets of live positions, and slots needs as many numbers"
-            )
         packed = Packer(liveness, self.ranks, self._places).run(_batch_first(ops, liveness))
         set_body(block, without_dead_ops(packed))

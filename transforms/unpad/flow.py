@@ -1,7 +1,7 @@
 """Whether padding one size of a batch leaves the numbers of a forward program as they are.
 
-It compares the program for two values of that size, which shows where the size is. It then follows what the added
-elements hold, and requires that they reach no result: a sum may add only zeros of theirs, and attention must hide them.
+The size is a symbol, which shows where it is. This follows what the added elements hold, and requires that they reach
+no result: a sum may add only zeros of theirs, and attention must hide them.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from xdsl.ir import SSAValue
 from ...analysis.sharding.strategies import Slot, space_of
 from ...analysis.slots import operand_slots, result_slots
 from ...analysis.training import content_inputs, maker_of, readers_of
+from ...core.sizes import Symbol, divides, size_of, substituted, symbols_in
 from ...dialects import pd_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
@@ -26,6 +27,7 @@ from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import is_variable, name_of
 from ...kernels.dispatch import BoundKernel
 from ...kernels.dtypes import numpy_dtype
+from ..editing.matching import number_of
 from ..fuse_attention.masks import HIDING, Constants
 
 _LOSSES = (LinearCrossEntropyOp, pd_op.CrossEntropyWithSoftmaxOp)
@@ -61,8 +63,8 @@ def fill_for(feed: SSAValue) -> float:
             if isinstance(op, _LOSSES) and op.label is value:
                 return op.ignore_index
             is_looked_up |= isinstance(op, pd_op.EmbeddingOp)
-            if isinstance(op, pd_op.EqualOp | pd_op.NotEqualOp) and isinstance(other := maker_of(op.y), pd_op.FullOp):
-                compared.append(call_of(other).value)
+            if isinstance(op, pd_op.EqualOp | pd_op.NotEqualOp) and (number := number_of(op.y)) is not None:
+                compared.append(number)
             elif op.definition.strides or isinstance(op, pd_op.PadOp | pd_op.CastOp | pd_op.AssignOp | pd_op.ConcatOp):
                 pending += result_slots(op)
     return next((number for number in compared if number < 0 or is_looked_up), 0)
@@ -114,14 +116,14 @@ def _plain_index(index: SSAValue, length: int) -> SSAValue:
 
 
 class PaddingFlow:
-    def __init__(self, ops: Sequence[Op], longer: Sequence[Op], fills: Mapping[str, float | None]) -> None:
-        """Both are in normal form, and `longer` is for a size that is greater by one. It raises `Inexact`.
+    def __init__(self, ops: Sequence[Op], symbol: Symbol, fills: Mapping[str, float | None]) -> None:
+        """The program is in normal form. It raises `Inexact`.
 
         `fills` has what is added to each input that has the size, or None if that may be anything.
         """
         self.fills = fills
         self.padded: dict[SSAValue, list[Padded]] = {}
-        self.twin: dict[SSAValue, SSAValue] = {}
+        self.symbol = symbol
         # The constants whose very values depend on the size.
         self.sized: set[SSAValue] = set()
         # The integers that are worked out from those. Only a look-up that does not need them may read them.
@@ -130,35 +132,30 @@ class PaddingFlow:
         # What hides the added keys only by a finite number, and the least count of earlier keys that a query sees.
         self.finite_masks: list[SSAValue] = []
         self.reach = math.inf
-        for op, other in zip(ops, longer):
-            if op.name != other.name or len(result_slots(op)) != len(result_slots(other)):
-                raise Inexact(op)
-            self.twin.update(zip(result_slots(op), result_slots(other)))
+        for op in ops:
             if not op.definition.is_plumbing:
-                self._visit(op, other)
-        if len(ops) != len(longer):
-            raise Inexact(ops[-1])
+                self._visit(op)
+
+    def _has_size(self, value: Any) -> bool:
+        return self.symbol in symbols_in(value)
 
     def _growing(self, value: SSAValue) -> list[int]:
         if spec_of(value) is None:
             return []
-        pairs = zip(spec_of(value).shape, spec_of(self.twin[value]).shape)
-        return [dim for dim, (size, other) in enumerate(pairs) if size != other]
+        return [dim for dim, size in enumerate(spec_of(value).shape) if self._has_size(size)]
 
     def _number(self, value: SSAValue) -> float | None:
         """That of which the whole tensor is full."""
         op = maker_of(value)
         if isinstance(op, pd_op.FullOp | pd_op.FullLikeOp):
-            return call_of(op).value
+            return number_of(value)
         if op.definition.strides or isinstance(op, pd_op.AssignOp):
             return self._number(op.operand_values[0])
         return None
 
-    def _visit(self, op: Op, other: Op) -> None:
-        if [self.twin.get(value) for value in operand_slots(op)] != list(operand_slots(other)):
-            raise Inexact(op)
+    def _visit(self, op: Op) -> None:
         is_number = isinstance(op, pd_op.FullOp | pd_op.FullIntArrayOp)
-        differing = [name for name in op.definition.attrs if repr(op.attr(name)) != repr(other.attr(name))]
+        differing = [name for name in op.definition.attrs if self._has_size(op.attr(name))]
         if is_number and "value" in differing:
             self.sized.add(op.results[0])
         elif set(differing) - {"shape"} and not isinstance(op, pd_op.FlashAttnOp):
@@ -204,7 +201,7 @@ class PaddingFlow:
         known = {padded.dim for padded in self.padded.get(value, ())}
         for dim in set(self._growing(value)) - known:
             size = spec_of(value).shape[dim]
-            step = spec_of(self.twin[value]).shape[dim] - size
+            step = substituted(size, {self.symbol: size_of(self.symbol) + 1}) - size
             makes_sizes = not op.operand_values or any(x in self.sized for x in op.operand_values)
             if isinstance(op, pd_op.FlashAttnOp) or op.definition.strides == "regrouped":
                 continue
@@ -231,7 +228,7 @@ class PaddingFlow:
             fits = (
                 dim
                 for dim, step in steps.items()
-                if not stride % step and not new[dim] * step % (stride * padded.length)
+                if divides(step, stride) and divides(stride * padded.length, new[dim] * step)
             )
             dim = next(fits, None)
             if dim is None:
@@ -414,7 +411,7 @@ class PaddingFlow:
         for _, padded in across:
             size = c.out.shape[padded.dim]
             start = next(start for axis, start in zip(op.axes, c.starts) if axis % c.out.ndim == padded.dim)
-            if start < 0:
+            if self._has_size(start) or start < 0:
                 raise Inexact(op)
             if padded.dim in self._growing(op.out):
                 # A slice that stops short of the end has real elements where it is padded.

@@ -15,6 +15,7 @@ from xdsl.ir import SSAValue
 from ...analysis.sharding.strategies import Slot, space_of
 from ...analysis.slots import operand_slots, result_slots
 from ...analysis.training import batch_feeds, content_inputs
+from ...core.sizes import divides, is_at_most, sliced_range
 from ...dialects import pd_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
@@ -136,7 +137,7 @@ class Liveness:
     def _leading(self, value: SSAValue) -> Axes | None:
         """Any two dimensions would give the same numbers. These are the ones that padding usually has."""
         shape = spec_of(value).shape
-        if len(shape) < 2 or shape[0] != self.rows or shape[1] < 2:
+        if len(shape) < 2 or shape[0] != self.rows or shape[1] in (0, 1):
             return None
         if self.rows == 1:
             return Axes(1, 1)
@@ -166,7 +167,12 @@ class Liveness:
         c = call_of(op)
         label = op.operand_values[op.definition.operand_index["label"]]
         sizes = c.label.shape
-        if label not in self.given or c.label.is_float or c.label.size % self.rows or c.label.size == self.rows:
+        if (
+            label not in self.given
+            or c.label.is_float
+            or not divides(self.rows, c.label.size)
+            or c.label.size == self.rows
+        ):
             return
         length = c.label.size // self.rows
         axes = self._leading(label)
@@ -235,12 +241,12 @@ class Liveness:
         c = call_of(op)
         length = spec_of(slots[0]).shape[1]
         if isinstance(op, pd_op.SliceOp) and op.axes == (1,) and not op.decrease_axis:
-            start = range(length)[c.starts[0] :].start
+            start = sliced_range(length, slice(c.starts[0], None))[0]
             if need is not None and need.axes == axes:
                 return {0: Need(axes, self._only(Shifted(length, need.positions, start)))}
             return {0: Need(axes, self._only(Interval(length, start, c.out.shape[1])))}
         is_by_position = isinstance(op, pd_op.TakeAlongAxisOp) and op.axis == 1 and op.indices in self.given
-        if is_by_position and c.indices.size <= self.rows * length and c.indices.shape[0] == self.rows:
+        if is_by_position and is_at_most(c.indices.size, self.rows * length) and c.indices.shape[0] == self.rows:
             return {0: Need(axes, self._only(Picked(length, slots[1])))}
         return {}
 

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from ...analysis.sharding.strategies import space_of
 from ...analysis.slots import operand_places, operand_slots, result_slots
+from ...core.sizes import sliced_range
 from ...dialects import pd_op
 from ...dialects.dist.tensors import Spec, wide
 from ...dialects.opdef.calls import call_of
@@ -216,7 +217,7 @@ class Packer:
         packed, axes, own = self.packed[op.input]
         if op.axes != (1,) or need.axes != axes or need.positions not in self.liveness.sets:
             return False
-        start = range(length_of(own))[call_of(op).starts[0] :].start
+        start = sliced_range(length_of(own), slice(call_of(op).starts[0], None))[0]
         slots = self.by_token(self.slots(own).part(1, start, length_of(need.positions)), need.positions)
         x, back = _in_front(packed, axes, self.ranks)
         self.packed[op.out] = (back(_taken(x, slots)), axes, need.positions)

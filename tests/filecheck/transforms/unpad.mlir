@@ -1,6 +1,6 @@
-// RUN: pir-opt %s --fuse --unpad="ranks=2 slots=5" | filecheck %s
+// RUN: pir-opt %s --fuse --unpad="ranks=2 fed" --set-shapes=inputs=live_places_0:2x5 | filecheck %s
 // RUN: pir-opt %s --fuse --unpad=ranks=2 | filecheck %s --check-prefix SORTED
-// RUN: pir-opt %s --fuse --unpad="ranks=2 slots=5" --shard-layers=dp=2 --dist-to-dense | filecheck %s --check-prefix DENSE
+// RUN: pir-opt %s --fuse --unpad="ranks=2 fed" --set-shapes=inputs=live_places_0:2x5 --shard-layers=dp=2 --dist-to-dense | filecheck %s --check-prefix DENSE
 // RUN: pir-opt %s --fuse --unpad=ranks=2 -o %t
 // RUN: pir-check %s %t
 // RUN: not pir-opt %s --fuse --unpad=ranks=3 2>&1 | filecheck %s --check-prefix UNEVEN

@@ -1,0 +1,199 @@
+"""Takes a traced model through the passes of its layout, with as many symbols and as little padding as will go."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import takewhile
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ..analysis.execution.own_sizes import own_symbols
+from ..checking.check import check
+from ..codegen.torch.export import program_text
+from ..core.diagnostics import PirError, require
+from ..core.sizes import Symbol, as_linear, bounds
+from ..dialects.dist.placement import TensorDistAttr
+from ..dialects.dist.tiles import tile
+from ..dialects.pir.module import body_ops, is_variable, layout_of, meshes_in, name_of
+from ..dialects.pir.sizes import at_example, feeds_in, symbols_of, with_values
+from ..planning.search.estimate import estimate_of
+from ..planning.search.estimator import Estimator
+from ..planning.search.plans import TrainingPlan
+from ..transforms.editing.sizes import as_multiple
+from ..transforms.framework.driver import transform
+from ..transforms.layout.keys import ParallelLayout
+from ..transforms.layout.passes import OVERLAP_IN_CHUNKS, Recipe, compile_layout, passes_for
+from ..transforms.shard_layers import ShardLayers
+from ..transforms.unpad import SLOTS, Unpad, live_sets
+from .batches import ROWS, Request
+from .padding import VaryingSize, fused_program, varying_size
+from .settings import Settings, say
+from .unpadding import Unpadding, own_masks
+
+
+def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
+    """Every stage splits the rows as the first feed's does."""
+    ops = body_ops(step.body.block)
+    feed = next(layout_of(op) for op in ops if op.definition.declares and not is_variable(op) and layout_of(op).ndim)
+    dist = feed.dist or TensorDistAttr.replicated(next(iter(meshes_in(ops))))
+    starts = [tile(feed.shape, dist, rank)[0][0] for rank in dist.mesh.ranks]
+    order = {start: index for index, start in enumerate(dict.fromkeys(starts))}
+    found: dict[int, int] = {}
+    for stage in meshes_in(ops):
+        if stage.shape == dist.mesh.shape:
+            found |= {rank: order[start] for rank, start in zip(stage.ranks, starts)}
+    require(sorted(found) == list(range(devices)), f"the plan is for {len(found)} ranks, but there are {devices}")
+    return [found[rank] for rank in range(devices)]
+
+
+class Lowering:
+    def __init__(
+        self,
+        forward: ModuleOp,
+        request: Request,
+        layout: ParallelLayout,
+        recipe: Recipe,
+        estimator: Estimator,
+        settings: Settings,
+    ) -> None:
+        self.forward = forward
+        self.request = request
+        self.layout = layout
+        self.recipe = recipe
+        self.estimator = estimator
+        self.settings = settings
+        self.sizes: dict[Symbol, VaryingSize] = {}
+        if symbols := symbols_of(forward):
+            fused = fused_program(forward)
+            self.sizes = {symbol: varying_size(fused, symbol) for symbol in symbols}
+
+    def _ranks_along(self, symbol: Symbol) -> int:
+        """Over so many ranks the trace has that size."""
+        if symbol.name == ROWS and not self.recipe.is_per_rank:
+            return self.layout.dp
+        return 1
+
+    def _multiple(self, symbol: Symbol) -> int:
+        """A sequence that is split must split evenly, and context parallelism gives each rank two parts of it."""
+        multiple = self._ranks_along(symbol)
+        if any(dim == 1 for _, dim in self.sizes[symbol].dims):
+            if self.layout.cp > 1:
+                multiple *= 2 * self.layout.cp
+            multiple *= self._ways_of_tokens
+        return multiple
+
+    @property
+    def _ways_of_tokens(self) -> int:
+        """Into so many parts tensor parallelism cuts a sequence."""
+        if not self.layout.sp:
+            return 1
+        if self.layout.tp_overlap:
+            return self.layout.tp * OVERLAP_IN_CHUNKS.chunks
+        return self.layout.tp
+
+    def _value(self, symbol: Symbol, is_fixed: bool) -> Any:
+        if is_fixed or not set(self.request.fixed).isdisjoint(self.sizes[symbol].dims):
+            return symbol.example
+        return as_multiple(symbol, self._multiple(symbol))
+
+    @property
+    def _may_unpad(self) -> bool:
+        # A split sequence has its own order of the positions, and a scale for 8 bits depends on all of them.
+        is_suited = self.layout.cp == 1 and not self.layout.fp8 and self.settings.plan_file is None
+        return bool(self.layout.unpad) and is_suited and self.request.trains and not self.settings.has_fixed_sizes
+
+    def _attempts(self) -> Iterator[tuple[Collection[Symbol], bool]]:
+        """The symbols that are fixed, and whether to unpad. The most general comes first."""
+        rows = tuple(symbol for symbol in self.sizes if symbol.name == ROWS)
+        for fixed in dict.fromkeys([(), rows, tuple(self.sizes)]):
+            if self._may_unpad:
+                yield fixed, True
+            yield fixed, False
+
+    def entry(self) -> dict[str, Any]:
+        """For the cache. Only the last attempt's error is the user's, since the others may be down to a symbol."""
+        if self.request.trains:
+            say("compiling a step")
+        else:
+            say("compiling the evaluation")
+        *attempts, last = self._attempts()
+        reason = ""
+        for fixed, unpads in attempts:
+            try:
+                if entry := self._lowered(fixed, unpads, reason):
+                    return entry
+            except PirError as error:
+                reason = reason or error.message
+        entry = self._lowered(*last, reason)
+        assert entry is not None
+        return entry
+
+    def _unpadding(self, forward: ModuleOp) -> tuple[Unpad, Unpadding] | None:
+        layout = self.layout
+        earlier = takewhile(lambda one: not isinstance(one, ShardLayers), passes_for(layout, self.recipe).to_step)
+        sets = live_sets(transform(forward, *earlier), self.settings.packs_attention)
+        if not sets.costs:
+            return None
+        multiple = self._ways_of_tokens
+        unpad = Unpad(layout.dp, self.settings.packs_attention, fed=True, multiple=multiple)
+        return unpad, Unpadding(own_masks(sets.masks, layout.dp), sets.costs, multiple, is_complete=sets.is_complete)
+
+    def _proof(self, step: ModuleOp, ranks: ModuleOp) -> str:
+        if not self.settings.prove:
+            return "not proved, as asked"
+        try:
+            return f"proved: {check(step, ranks, prove=True).proved}"
+        except PirError as error:
+            raise PirError(error.message, error.position, "try another layout, or pass prove=False") from None
+
+    def _lowered(self, fixed: Collection[Symbol], unpads: bool, reason: str) -> dict[str, Any] | None:
+        """None if there is nothing to unpad. `reason` is why an earlier attempt has failed."""
+        values = {symbol: self._value(symbol, symbol in fixed) for symbol in self.sizes}
+        forward = with_values(self.forward, values)
+        recipe = self.recipe
+        unpadding = None
+        if unpads:
+            if not (found := self._unpadding(forward)):
+                return None
+            unpad, unpadding = found
+            recipe = recipe._replace(unpad=unpad)
+        step, ranks = compile_layout(forward, self.layout, recipe)
+        proof = self._proof(step, ranks)
+        text = program_text(ranks)
+        if reason and fixed:
+            say(f"{' and '.join(symbol.name for symbol in fixed)} stay fixed: {reason}")
+        elif reason:
+            say(f"the step stays padded: {reason}")
+
+        data_ranks = _data_ranks(step, self.settings.devices)
+        own = {symbol.name for symbol in own_symbols(ranks, data_ranks)}
+        final = {symbol.name: symbol for symbol in symbols_of(ranks)}
+        if unpadding is not None:
+            unpadding = unpadding._replace(may_differ=all(name in own for name in final if name.startswith(SLOTS)))
+            if not unpadding.may_differ:
+                # A short batch may not have the slots that a long one needs.
+                own.clear()
+        estimates = None
+        if self.settings.plan_file is not None and self.request.trains:
+            estimate = estimate_of(at_example(ranks), self.settings.cluster)
+            estimates = TrainingPlan.of(self.estimator, self.layout, estimate).to_dict()
+        return {
+            "text": text,
+            "data_ranks": data_ranks,
+            "estimates": estimates,
+            "proof": proof,
+            "unpadding": unpadding,
+            "sizes": {symbol.name: self._taken(symbol, step, symbol.name in own) for symbol in self.sizes},
+        }
+
+    def _taken(self, symbol: Symbol, step: ModuleOp, may_differ: bool) -> VaryingSize:
+        """With the values that the step takes on each rank. A pass may have asked for a further multiple."""
+        size = self.sizes[symbol]
+        key, dim = size.dims[0]
+        value = next(layout_of(feed) for feed in feeds_in(step) if name_of(feed) == key).shape[dim]
+        if dim == 0:
+            value //= self.layout.dp
+        least, most = bounds(value)
+        _, multiple, _ = as_linear(value) or (None, 1, 0)
+        return size._replace(least=least, most=most, multiple=multiple, may_differ=may_differ)
