@@ -180,6 +180,7 @@ class _Session:
         from ..codegen.paddle.export import write_paddle_folder
         from ..dialects.pir.module import inside, ranks_of, schedule_of
         from ..formats.paddle.json_writer import write_paddle_json
+        from ..formats.paddle.sizes import read_sizes_at_run_time
         from ..formats.paddle.text_writer import write_paddle_text
         from ..transforms.legalize_for_paddle import programs_for_paddle
         from ..transforms.prune_ranks import prune_ranks
@@ -206,6 +207,7 @@ class _Session:
                 PirWarning("one Paddle file holds only the main program, so startup and schedule are left out"),
                 stacklevel=1,
             )
+        read_sizes_at_run_time(block)
         return (write_paddle_json if suffix == ".json" else write_paddle_text)(body_ops(block))
 
     def verified(self, text: str, file: str) -> tuple[str, list[PirError | PirWarning]]:

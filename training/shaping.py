@@ -78,6 +78,9 @@ class _Fitting:
         else:
             count = -(-rows // min(size.most, executable.cutting.micro_batch))
         each = size.next_taken(-(-rows // count))
+        if each == 1 and not size.why_not and not self.has_formula(self.longest, each):
+            # PyTorch's own code often takes another way for one row.
+            each = 2
         if each > size.most:
             return None
         if counts == {each * count} or not size.why_not:

@@ -11,6 +11,7 @@ from ...core.sizes import Symbol, symbols_in
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import tile
 from ...dialects.opdef.operation import Op, kinds_of, producer, walk, written_operands
+from ...dialects.pir import WaitOp
 from ...dialects.pir.module import body_ops, inputs_of, inside, is_variable, layout_of, programs_of, ranks_of
 from ...dialects.pir.sizes import attribute_sizes, symbols_of
 from .communication import events_of, rings_of
@@ -60,6 +61,10 @@ class _Flow:
         return self.symbols
 
     def visit(self, op: Op, program: Op) -> None:
+        if isinstance(op, WaitOp):
+            # Its other operand is only kept alive.
+            self.behind[op.results[0]] = self.behind.get(op.x, set())
+            return
         in_shapes = set(symbols_in([kinds_of((*op.operand_values, *op.results)), attribute_sizes(op)]))
         behind = in_shapes.union(*(self.behind.get(value, ()) for value in inputs_of(op)))
         if op.definition.communicates and self._crosses(op, program):

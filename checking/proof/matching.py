@@ -54,6 +54,12 @@ def candidates(source: Source, form: Form, inputs: Sequence[Held], stream: Hasha
     return list({id(node): node for nodes in chosen for node in nodes}.values())
 
 
+def _or_zero(position: Any) -> Any:
+    if position is None:
+        return 0
+    return position
+
+
 def _pair(first: Any, second: Any) -> tuple[Any, Any]:
     return first, second
 
@@ -94,7 +100,7 @@ def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:
             return None
     if told.counted_from is None and told.drawn_from is None:
         return same_for(count, _NOWHERE)
-    counted_from = told.counted_from and each(_less, (counts_from(node.op) or 0,), told.counted_from)
+    counted_from = told.counted_from and each(_less, (_or_zero(counts_from(node.op)),), told.counted_from)
     if told.counted_from and not counted_from:
         return None
     return each(_pair, (), counted_from or same_for(count, None), told.drawn_from or same_for(count, None))

@@ -40,6 +40,10 @@ def tile_of(array: Any, layout: Any, rank: int) -> Any:
     array = array.reshape(layout["shape"]) if array.size == 1 and -1 not in layout["shape"] else array
     if array.ndim != len(layout["shape"]) or any(n not in (m, -1) for m, n in zip(array.shape, layout["shape"])):
         raise SystemExit(f"an array has shape {list(array.shape)} where the program declares {layout['shape']}")
+    if any(size % multiple for size, multiple in zip(array.shape, layout.get("multiples", ()))):
+        raise SystemExit(
+            f"an array has shape {list(array.shape)} where the program needs multiples of {layout['multiples']}"
+        )
     places = np.unravel_index(layout["ranks"].index(rank), sizes) if sizes else ()
     dims = [
         int(placement[6:-1]) if placement.startswith("shard") else None for placement in layout.get("placements", ())

@@ -105,7 +105,10 @@ def section_sizes(sections: Shape, size: int) -> Shape:
     if size == DYNAMIC:
         return sections
     left = size - sum(section for section in sections if section != -1)
-    require(left >= 0 if -1 in sections else same_size(left, 0), f"sections {list(sections)} do not add up to {size}")
+    require(
+        left >= 0 if -1 in sections else same_size(size - left, size),
+        f"sections {list(sections)} do not add up to {size}",
+    )
     return tuple(left if section == -1 else section for section in sections)
 
 

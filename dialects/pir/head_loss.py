@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 
 from ...core.diagnostics import require
-from ...core.sizes import Size, example
+from ...core.sizes import Size, example, larger, smaller
 from ..dist.tensors import Spec, wide
 from ..opdef.definition import Emitted, Formula, Gradients, OpDef
 from ..opdef.emit import Emitter
@@ -44,11 +44,13 @@ def vocab_size_of(c: Call) -> int:
 
 def chunk_rows(c: Call) -> int:
     """Each chunk passes over the weight's gradient, so it gains nothing from logits that are smaller than that."""
-    rows = example(c.label.size)
-    most = min(max(math.ceil(rows / _FEWEST_CHUNKS), c.x.shape[-1]), _MOST_ROWS)
-    if isinstance(c.label.size, Size):
+    rows = c.label.size
+    most = smaller(larger(-(-rows // _FEWEST_CHUNKS), c.x.shape[-1]), _MOST_ROWS)
+    if isinstance(rows, Size):
         return most
-    return math.ceil(rows / math.ceil(rows / most)) if rows else 1
+    if not rows:
+        return 1
+    return math.ceil(rows / math.ceil(rows / most))
 
 
 def slope_types(c: Call) -> list[Spec | None]:
@@ -160,7 +162,7 @@ class _Head(OpDef):
         """A chunk's logits, and the slope of a cap. Those of 16 bits are widened, and their gradient is narrowed."""
         wide_size = max(c.x.itemsize, 4)
         size = wide_size * (2 if c.soft_cap else 1) + (2 * c.x.itemsize if c.x.itemsize < wide_size else 0)
-        return min(chunk_rows(c), example(c.label.size)) * _classes(c) * size
+        return example(smaller(chunk_rows(c), c.label.size)) * _classes(c) * size
 
     def kernels(self, c: Call) -> list[Kernel]:
         """For each chunk of rows: the logits, a softmax that reads them twice, and a product for each gradient."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import PirError, Position, require
 from ...core.reading import read_text
+from ...core.sizes import Size, symbols_in
 from ...dialects.dist.attributes import Ranks
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import TensorDistAttr, parse_placement
@@ -23,6 +25,7 @@ from ...dialects.pir.verify import verify_module
 from ..detect import read_program
 from .json_reader import parse_json
 from .json_writer import write_paddle_json
+from .sizes import with_minus_ones
 from .text_writer import write_paddle_text
 
 _MAIN = re.compile(r"rank(\d{1,7})\.(?:pir|json)")
@@ -32,8 +35,17 @@ def _section(op: Op) -> str | None:
     return "inputs" if op.definition.declares else "outputs" if op.definition.publishes else None
 
 
+def _multiple_in(size: int) -> int:
+    """What a symbolic size is always a multiple of."""
+    if not isinstance(size, Size):
+        return 1
+    return math.gcd(*(factor for _, factor in size.terms))
+
+
 def layout_entry(layout: Spec) -> dict[str, Any]:
-    entry: dict[str, Any] = {"shape": layout.shape, "dtype": layout.dtype}
+    entry: dict[str, Any] = {"shape": with_minus_ones(layout.shape), "dtype": layout.dtype}
+    if symbols_in(layout):
+        entry["multiples"] = list(map(_multiple_in, layout.shape))
     if layout.dist:
         mesh = layout.dist.mesh
         entry |= {"mesh": dict(zip(mesh.names, mesh.shape)), "ranks": mesh.ranks}

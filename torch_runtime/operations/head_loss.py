@@ -77,8 +77,12 @@ def in_chunks(
     parts[0].fill_(-math.inf)
     # In an unpadded step, the rows of a chunk change from batch to batch.
     softmax = compiled(softmax_of_chunk, varying=[(operand, 0) for operand in (0, 2, 3, 4)])
-    for start in () if is_empty else range(0, len(labels), chunk):
-        rows = slice(start, start + chunk)
+    count = 0
+    if not is_empty:
+        count = math.ceil(len(labels) / chunk)
+    for index in range(count):
+        # The chunks are nearly equal, since a last one of a single row would be compiled apart.
+        rows = slice(index * len(labels) // count, (index + 1) * len(labels) // count)
         given = (None if column is None else column.reshape(-1, 1)[rows] for column in (log_sum, factors))
         *found, error = softmax(linear(inputs[rows], by_class.T), bias, labels[rows], *given, head)
         parts[:, rows] = torch.stack(found)
@@ -86,7 +90,7 @@ def in_chunks(
             x_grad[rows] = linear(error, by_class)
         if dtypes[1]:
             left, right = (error, inputs[rows]) if transpose_y else (inputs[rows], error)
-            matmul_into(weight_grad, left.T, right, adds=start > 0)
+            matmul_into(weight_grad, left.T, right, adds=index > 0)
         if dtypes[2]:
             bias_grad += error.sum(0, dtype=parts.dtype)
         del error

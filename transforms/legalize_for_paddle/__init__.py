@@ -5,6 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.opdef.operation import Op, set_ops
 from ...dialects.pir.module import body_ops, inside, set_body, startup_of, without_dead_ops
+from ...formats.paddle.sizes import read_sizes_at_run_time
 from ..dist_to_dense import dist_to_dense
 from ..dist_to_dense.binding import Binder
 from ..editing.formulas import expand_formulas, runs_in_paddle
@@ -52,6 +53,7 @@ def legalize(program: Op) -> Op:
         expand_formulas(block, runs_in_paddle)
         rewrite_block(block, SPELLINGS, LoweringRewriter)
         rewrite_block(block, PATTERNS, LoweringRewriter)
+        read_sizes_at_run_time(block)
         set_body(block, without_dead_ops(body_ops(block)))
     return program
 
