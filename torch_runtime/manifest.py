@@ -120,7 +120,7 @@ class Variable(NamedTuple):
     sources: tuple[str, ...] = ()
 
 
-class Piece(NamedTuple):
+class StoredPiece(NamedTuple):
     """A tensor of a model's files, or `copies` of them with their numbers for a `*`, and what it holds of a variable.
 
     The elements have `shape`. The strides and the offset say where they lie in the one, and in the other.
@@ -222,7 +222,7 @@ class Manifest(NamedTuple):
         for way in self.stored.get(name, ()):
             if len(way) != 1:
                 continue
-            piece = Piece(*way[0])
+            piece = StoredPiece(*way[0])
             if piece.key == packed and start.isdecimal():
                 return Origin(packed, piece.stored_shape, int(start))
             if piece.key == name and len(piece.stored_shape) < len(shape):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .manifest import Manifest, Piece, as_tensor, shape_of
+from .manifest import Manifest, StoredPiece, as_tensor, shape_of
 
 # What DistributedDataParallel, torch.compile, activation checkpointing and peft add to a name.
 _WRAPPERS = re.compile(
@@ -32,7 +32,7 @@ def _unwrapped(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
-def _end_of(piece: Piece) -> int:
+def _end_of(piece: StoredPiece) -> int:
     """Where the piece's elements end in the variable."""
     return piece.offset + 1 + sum((size - 1) * stride for size, stride in zip(piece.shape, piece.strides))
 
@@ -40,7 +40,7 @@ def _end_of(piece: Piece) -> int:
 class _Assembled:
     """A variable that the files hold in another form. A box of it reads only the pieces that lie in its rows."""
 
-    def __init__(self, shape: tuple[int, ...], pieces: Sequence[tuple[Piece, Any]]) -> None:
+    def __init__(self, shape: tuple[int, ...], pieces: Sequence[tuple[StoredPiece, Any]]) -> None:
         self.shape = shape
         self.pieces = pieces
 
@@ -97,8 +97,8 @@ class Lookup:
         return self.keys.get(self.their_prefix + plain.removeprefix(self.our_prefix)) or self.keys.get(plain)
 
     def _assembled(self, name: str, way: Sequence[Sequence[Any]]) -> _Assembled | None:
-        pieces: list[Piece] = []
-        for piece in (Piece(*row) for row in way):
+        pieces: list[StoredPiece] = []
+        for piece in (StoredPiece(*row) for row in way):
             for copy in range(piece.copies):
                 key = self._key(piece.key.replace("*", str(copy)))
                 if key is None or shape_of(self.tensors[key]) != piece.stored_shape:

@@ -102,6 +102,7 @@ def _lookup_limit(ops: Sequence[Op], flow: PaddingFlow) -> int:
             continue
         for port, bound in op.definition.index_limits(call_of(op)).items():
             indices = op.operand(port)
+            assert indices is not None
             if indices not in flow.constants.values or indices not in flow.padded or symbols_in(bound):
                 continue
             form = flow.constants.formulas.of(indices)

@@ -24,7 +24,7 @@ from .collectives import Arrival, Network
 from .rewriting import rewritten
 from .schedules import verify_pairing
 from .source import Merging, Source
-from .step import Findings, Step
+from .step import Findings, StepProof
 from .trust import is_from_paddles_text, refuse_what_cannot_run, trusted
 
 
@@ -56,7 +56,7 @@ def prove(source: ModuleOp, lowered: ModuleOp) -> str:
     programs = programs_of(lowered)
     numbered, findings, network = Source(source, _merging(source, programs)), Findings(), Network()
     meetings, met = Meetings(programs), dict[Op, tuple[tuple[int, ...], int]]()
-    steps = [Step(numbered, program, windows, meetings, network, findings) for program in programs]
+    steps = [StepProof(numbered, program, windows, meetings, network, findings) for program in programs]
 
     def complete(event: Event, arrivals: Sequence[Arrival]) -> list[Any]:
         met.update(dict.fromkeys((a.op for a in arrivals), (event.members, len(met))) if len(arrivals) > 1 else {})

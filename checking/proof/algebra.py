@@ -19,8 +19,8 @@ from ...dialects.pd_op import ArangeOp, FullIntArrayOp
 from ...dialects.pd_op.indexing import slices_for
 from .forms import form_of
 from .matching import identity_of, some_addends
-from .packing import Move, content_after, rows_reduced, scaled_content, scaled_tiles, tiles_after, unpack
-from .relations import Held, PerRank, Tile, each, ensure, same_for
+from .packing import BoxMove, content_after, rows_reduced, scaled_content, scaled_tiles, tiles_after, unpack
+from .relations import Held, HeldTile, PerRank, each, ensure, same_for
 from .rewriting import OVERFLOW_CHECK
 from .shares import nothing, reduced
 from .source import Source
@@ -55,13 +55,13 @@ def _shift(shape: Shape, to: Shape, paddings: Shape) -> Shape:
     return paddings[::2]
 
 
-def _counted(size: int, whole: int, offset: float) -> Tile:
+def _counted(size: int, whole: int, offset: float) -> HeldTile:
     ensure(offset % 1 == 0 and 0 <= offset <= whole - size)
-    return Tile((as_integer(offset),))
+    return HeldTile((as_integer(offset),))
 
 
-def _kept_unless(kind: str, is_dropped: float, tile: Tile) -> Tile:
-    return Tile(tile.start, nothing(kind)) if is_dropped else tile
+def _kept_unless(kind: str, is_dropped: float, tile: HeldTile) -> HeldTile:
+    return HeldTile(tile.start, nothing(kind)) if is_dropped else tile
 
 
 class Holders(Protocol):
@@ -87,7 +87,7 @@ def _rule_for(*names: str) -> Callable[[OwnRule], OwnRule]:
     return register
 
 
-def note_moves(ranks: Holders, result: Held, moves: Sequence[Move]) -> None:
+def note_moves(ranks: Holders, result: Held, moves: Sequence[BoxMove]) -> None:
     if any(move.source.is_packed for move in moves):
         unpack(result, content_after(moves, ranks.count))
     else:
@@ -111,7 +111,7 @@ def _setting(ranks: Holders, op: Op, name: str) -> PerRank | None:
     return None if known is NotConstant else same_for(ranks.count, known)
 
 
-def _take_box(ranks: Holders, result: Held, move: Move) -> None:
+def _take_box(ranks: Holders, result: Held, move: BoxMove) -> None:
     result.tiles, result.numbers = tiles_after(move, result.shape) | result.tiles, move.source.numbers
     note_moves(ranks, result, [move])
 
@@ -136,7 +136,7 @@ def _slice(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
     if not box and ((starts and ends) or not any(symbol.shape for symbol in results[0].tiles)):
         raise PirError("this slice may not have the size of its result on every rank", op)
     if box:
-        _take_box(ranks, results[0], Move(inputs[0], box, to=tuple(shape)))
+        _take_box(ranks, results[0], BoxMove(inputs[0], box, to=tuple(shape)))
 
 
 @_rule_for("split", "split_with_num")
@@ -147,16 +147,16 @@ def _split(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Hel
     for result in results:
         box = [(0, size) for size in result.shape]
         box[axis], start = (start, start + result.shape[axis]), start + result.shape[axis]
-        _take_box(ranks, result, Move(inputs[0], same_for(ranks.count, tuple(box)), to=result.shape))
+        _take_box(ranks, result, BoxMove(inputs[0], same_for(ranks.count, tuple(box)), to=result.shape))
 
 
 @_rule_for("concat")
 def _concat(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
-    axis, shift, moves = call_of(op).arguments["axis"], [0] * len(results[0].shape), list[Move]()
+    axis, shift, moves = call_of(op).arguments["axis"], [0] * len(results[0].shape), list[BoxMove]()
     if not isinstance(axis, int):
         return
     for held in inputs:
-        moves.append(Move(held, shift=same_for(ranks.count, tuple(shift)), to=results[0].shape))
+        moves.append(BoxMove(held, shift=same_for(ranks.count, tuple(shift)), to=results[0].shape))
         shift[axis] += held.shape[axis]
     note_moves(ranks, results[0], moves)
     if not results[0].tiles and len({symbol for held in inputs for symbol in list(held.tiles)[:1]}) == 1:
@@ -166,14 +166,14 @@ def _concat(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[He
 @_rule_for("transpose")
 def _transpose(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     perm = tuple(axis % len(inputs[0].shape) for axis in op.attr("perm"))
-    note_moves(ranks, results[0], [Move(inputs[0], perm=perm, to=results[0].shape)])
+    note_moves(ranks, results[0], [BoxMove(inputs[0], perm=perm, to=results[0].shape)])
 
 
 @_rule_for("pad")
 def _pad(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[Held]) -> None:
     shift = each(_shift, (inputs[0].shape, results[0].shape), ranks.by_rank(op.attr("paddings")))
     if shift:
-        move = Move(inputs[0], shift=shift, to=results[0].shape)
+        move = BoxMove(inputs[0], shift=shift, to=results[0].shape)
         if call_of(op).arguments["pad_value"] == 0 and not inputs[0].is_empty:
             results[0].tiles = tiles_after(move, results[0].shape) | results[0].tiles
         note_moves(ranks, results[0], [move])
@@ -196,9 +196,9 @@ def _divide(ranks: Holders, op: Op, inputs: Sequence[Held], results: Sequence[He
     _times(ranks, results[0], inputs[0], inputs[1].numbers, inverts=True)
 
 
-def _summed(*tiles: Tile) -> Tile:
+def _summed(*tiles: HeldTile) -> HeldTile:
     ensure(len({tile.start for tile in tiles}) == 1)
-    return Tile(tiles[0].start, reduced("sum", [tile.share for tile in tiles]))
+    return HeldTile(tiles[0].start, reduced("sum", [tile.share for tile in tiles]))
 
 
 def _add_parts(result: Held, inputs: Sequence[Held]) -> None:

@@ -7,39 +7,39 @@ from dataclasses import replace
 
 from ...core.sizes import divides, magnitude
 from ...dialects.opdef.rule import WHOLE
-from .forms import Form, Side
-from .packing import Move, content_after, unpack
-from .relations import Held, PerRank, Symbol, same_for
+from .forms import Form, FormTensor
+from .packing import BoxMove, content_after, unpack
+from .relations import Held, PerRank, SourceTensor, same_for
 
 _MOST_BLOCKS = 256
 # From an op's form and its inputs to the relations of each result.
-Relate = Callable[[Form, Sequence[Held]], list[dict[Symbol, PerRank]]]
+Relate = Callable[[Form, Sequence[Held]], list[dict[SourceTensor, PerRank]]]
 
 
-def _narrowed(side: Side, factor: str, blocks: int) -> Side:
+def _narrowed(side: FormTensor, factor: str, blocks: int) -> FormTensor:
     return side._replace(shape=tuple(n // blocks if f == factor else n for f, n in zip(side.dims, side.shape)))
 
 
-def _corner(side: Side, factor: str, index: int) -> tuple[int, ...]:
+def _corner(side: FormTensor, factor: str, index: int) -> tuple[int, ...]:
     """Of a block, for a side that is narrowed to one."""
     return tuple(index * size if f == factor else 0 for f, size in zip(side.dims, side.shape))
 
 
-def _block(held: Held, side: Side, factor: str, index: int, count: int) -> Held:
+def _block(held: Held, side: FormTensor, factor: str, index: int, count: int) -> Held:
     if factor not in side.dims:
         return held
     box = tuple((start, start + size) for start, size in zip(_corner(side, factor, index), side.shape))
     part = Held(side.shape, held.dtype, numbers=held.numbers)
-    unpack(part, content_after([Move(held, same_for(count, box), to=side.shape)], count))
+    unpack(part, content_after([BoxMove(held, same_for(count, box), to=side.shape)], count))
     return part
 
 
 def _in_blocks(
     form: Form, inputs: Sequence[Held], factor: str, blocks: int, count: int, relate: Relate
-) -> list[list[Move]] | None:
+) -> list[list[BoxMove]] | None:
     """For each result, where its blocks go."""
     sides = [tuple(_narrowed(side, factor, blocks) for side in own) for own in (form.inputs, form.results)]
-    narrow, moves = replace(form, inputs=sides[0], results=sides[1]), [list[Move]() for _ in form.results]
+    narrow, moves = replace(form, inputs=sides[0], results=sides[1]), [list[BoxMove]() for _ in form.results]
     for index in range(blocks):
         parts = [_block(held, side, factor, index, count) for held, side in zip(inputs, narrow.inputs)]
         found = relate(narrow, parts)
@@ -47,7 +47,7 @@ def _in_blocks(
             return None
         for own, tiles, side, whole in zip(moves, found, narrow.results, form.results):
             shift = same_for(count, _corner(side, factor, index))
-            own.append(Move(Held(side.shape, side.dtype, tiles), shift=shift, to=whole.shape))
+            own.append(BoxMove(Held(side.shape, side.dtype, tiles), shift=shift, to=whole.shape))
     return moves
 
 

@@ -19,13 +19,13 @@ from ...dialects.pir.module import ranks_of
 from .components import Mismatch
 from .forms import kind_of_number
 from .matching import identity_of
-from .relations import Held, PerRank, Symbol, Tile, describe_held, describe_tile, per_rank, same_for
+from .relations import Held, HeldTile, PerRank, SourceTensor, describe_held, describe_tile, per_rank, same_for
 from .shares import KINDS, Share, addend, nothing, reduced, scaled
 
 
-def _seed(layout: Spec, rank: int) -> Tile:
+def _seed(layout: Spec, rank: int) -> HeldTile:
     if layout.dist is None:
-        return Tile((0,) * layout.ndim)
+        return HeldTile((0,) * layout.ndim)
     mesh, share = layout.dist.mesh, None
     pending = [(axis, kind) for axis, kind in layout.dist.partial_status.items() if mesh.shape[axis] > 1]
     for kind, run in itertools.groupby(pending, lambda entry: KINDS.get(entry[1], entry[1])):
@@ -34,7 +34,7 @@ def _seed(layout: Spec, rank: int) -> Tile:
             kind, tuple((Fraction(index, ways), Fraction(index + 1, ways)) for index, ways, _ in axes), share
         )
         share = scaled(share, Fraction(math.prod(ways for _, ways, own in axes if own == "avg")))
-    return Tile(tuple(start for start, _ in tile(layout.shape, layout.dist, rank)), share)
+    return HeldTile(tuple(start for start, _ in tile(layout.shape, layout.dist, rank)), share)
 
 
 @bounded_cache
@@ -57,7 +57,7 @@ class Claim(NamedTuple):
 @bounded_cache
 def _first_fault(
     layout: Spec, is_zero: bool, *parts: tuple[Op, Shape, PerRank | None]
-) -> tuple[int, Tile | None] | None:
+) -> tuple[int, HeldTile | None] | None:
     """A rank that does not hold what the layout says, and what it holds once the layout's partials are reduced."""
     held = {
         rank: (shape, tiles and tiles.items[at])
@@ -91,20 +91,20 @@ def _first_fault(
             except Mismatch:
                 return entries[0][0], held[entries[0][0]][1]
     return next(
-        ((rank, Tile(cast(Tile, held[rank][1]).start, share)) for rank, share in shares.values() if share), None
+        ((rank, HeldTile(cast(HeldTile, held[rank][1]).start, share)) for rank, share in shares.values() if share), None
     )
 
 
-def _tiles(claim: Claim, symbol: Symbol, layout: Spec) -> PerRank | None:
+def _tiles(claim: Claim, symbol: SourceTensor, layout: Spec) -> PerRank | None:
     """The identity of the layout's innermost reduction is a part of anything."""
     pending = [*layout.dist.partial_status.values()][-1:] if layout.dist else []
     kind = KINDS.get(pending[0], pending[0]) if pending else "sum"
     if symbol not in claim.held.tiles and claim.held.is_filled_with(identity_of(kind, claim.held.dtype)):
-        return same_for(len(ranks_of(claim.program)), Tile((), nothing(kind)))
+        return same_for(len(ranks_of(claim.program)), HeldTile((), nothing(kind)))
     return claim.held.tiles.get(symbol)
 
 
-def verify_claims(what: str, symbol: Symbol, layout: Spec, claims: Sequence[Claim]) -> None:
+def verify_claims(what: str, symbol: SourceTensor, layout: Spec, claims: Sequence[Claim]) -> None:
     """Raises an error that names the first op with no relation to the source, or else what a rank ends with."""
     fault = _first_fault(
         layout, symbol.number == 0, *((c.program, c.held.shape, _tiles(c, symbol, layout)) for c in claims)
@@ -129,5 +129,5 @@ def verify_claims(what: str, symbol: Symbol, layout: Spec, claims: Sequence[Clai
         if own
         else describe_held(claim.held, ranks_of(claim.program).index(rank))
     )
-    needed = describe_tile(Tile(_seed(layout, rank).start), layout.local(rank).shape, symbol)
+    needed = describe_tile(HeldTile(_seed(layout, rank).start), layout.local(rank).shape, symbol)
     raise PirError(f"as {what}, rank {rank} holds {holds}\n  needed: {needed}", claim.op)

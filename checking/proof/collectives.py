@@ -18,7 +18,7 @@ from ...dialects.pir import ExchangeOp
 from ...dialects.pir.module import ranks_of
 from .components import Mismatch
 from .packing import identities_in, on_common_symbols, packed
-from .pieces import Piece, Pieces, moved, reduced_pieces
+from .pieces import FlatPiece, FlatPieces, moved, reduced_pieces
 from .relations import Held, Packed, PerRank, per_rank, same_for
 
 
@@ -30,20 +30,20 @@ class Arrival(NamedTuple):
     held: Held | None
 
 
-def _gathered(shape: Shape, members: Sequence[Pieces]) -> Pieces:
+def _gathered(shape: Shape, members: Sequence[FlatPieces]) -> FlatPieces:
     size = math.prod(shape)
     return tuple(piece._replace(at=piece.at + index * size) for index, pieces in enumerate(members) for piece in pieces)
 
 
-def _block(shape: Shape, count: int, index: int, pieces: Pieces) -> Pieces:
+def _block(shape: Shape, count: int, index: int, pieces: FlatPieces) -> FlatPieces:
     rows = shape[0] // count
     box = ((index * rows, (index + 1) * rows), *((0, size) for size in shape[1:]))
     return moved(pieces, shape, box, None, (rows, *shape[1:]), None)
 
 
 def _outcomes(
-    kind: str, setting: Any, identities: frozenset[int], shape: Shape, members: Sequence[Pieces]
-) -> list[Pieces]:
+    kind: str, setting: Any, identities: frozenset[int], shape: Shape, members: Sequence[FlatPieces]
+) -> list[FlatPieces]:
     count = len(members)
     if kind in ("send", "broadcast"):
         return [members[setting]] * count
@@ -61,7 +61,7 @@ def _completed(
     kind: str, setting: Any, identities: frozenset[int], shape: Shape, rings: PerRank, *vectors: PerRank
 ) -> list[PerRank] | None:
     """A ring lists each member's program, and its position there."""
-    results: list[list[Pieces]] = [[()] * len(vector.items) for vector in vectors]
+    results: list[list[FlatPieces]] = [[()] * len(vector.items) for vector in vectors]
     try:
         for ring in rings.items:
             outcomes = _outcomes(kind, setting, identities, shape, [vectors[program].items[at] for program, at in ring])
@@ -135,7 +135,7 @@ def _exchanged_among(
 ) -> list[PerRank] | None:
     sent = {rank: pieces for own, vector in zip(ranks, vectors) for rank, pieces in zip(own, vector.items)}
 
-    def received(rank: int) -> Iterator[Piece]:
+    def received(rank: int) -> Iterator[FlatPiece]:
         new = tile(dst.shape, dst.placed, rank)
         for sender, _, box in transfers_to(src, dst, rank):
             old, shift = tile(src.shape, src.placed, sender), tuple(start for start, _ in relative(box, new))

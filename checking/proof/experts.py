@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Shape
 from ...dialects.pir import AllToAllVOp
-from .forms import Form, Side
+from .forms import Form, FormTensor
 from .matching import candidates
-from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, per_rank
+from .relations import Held, HeldTile, PerRank, SourceTensor, column, each, ensure, per_rank
 from .rules import Sizes, applied
 from .shares import reduced
 from .source import Source
@@ -29,7 +29,7 @@ class Routed(NamedTuple):
 
     route: Route
     shape: Shape
-    tiles: Mapping[Symbol, PerRank]
+    tiles: Mapping[SourceTensor, PerRank]
     is_ids: bool = False
 
 
@@ -64,9 +64,9 @@ def _at_experts(form: Form, sizes: Sizes, per_rank: int, first: int, place: int,
         first == place * per_rank
         and all(side.shape[0] == count * per_rank for side in form.inputs if side.dims[0] == "E")
     )
-    weights = {index: tile for index, tile in enumerate(held) if isinstance(tile, Tile)}
+    weights = {index: tile for index, tile in enumerate(held) if isinstance(tile, HeldTile)}
     ensure(all(tile.start and tile.start[0] in (first, None) for tile in weights.values()))
-    whole = {index: Tile((0, *tile.start[1:]), tile.share) for index, tile in weights.items()}
+    whole = {index: HeldTile((0, *tile.start[1:]), tile.share) for index, tile in weights.items()}
     rows = [
         applied(
             form,
@@ -82,7 +82,7 @@ def _at_experts(form: Form, sizes: Sizes, per_rank: int, first: int, place: int,
     for (index, _), tiles in zip(sizes.results, zip(*rows)):
         if dims[index][0] == "E":
             ensure(len({tile.start for tile in tiles}) == 1)
-            results.append(Tile((first, *tiles[0].start[1:]), reduced("sum", [tile.share for tile in tiles])))
+            results.append(HeldTile((first, *tiles[0].start[1:]), reduced("sum", [tile.share for tile in tiles])))
         else:
             results.append(tiles)
     return tuple(results)
@@ -95,7 +95,7 @@ def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: Pe
         return
     experts, lead = route.experts_per_rank * len(route.members.items[0]), route.ids.shape
 
-    def unrouted(side: Side) -> Shape:
+    def unrouted(side: FormTensor) -> Shape:
         return (experts, *side.shape[1:]) if side.port.startswith(("up", "down")) else (*lead, *side.shape[1:])
 
     sizes = Sizes(tuple(map(unrouted, form.inputs)), tuple((side.at, unrouted(side)) for side in form.results))

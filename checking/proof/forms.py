@@ -25,7 +25,7 @@ from ...dialects.pd_op.elementwise import Copy
 from ...dialects.pir.module import is_random, specs_in
 
 
-class Side(NamedTuple):
+class FormTensor(NamedTuple):
     """One tensor of an op. `at` counts the op's operands or results, with each member of a list."""
 
     at: int
@@ -39,9 +39,9 @@ class Side(NamedTuple):
 class Form:
     name: str
     settings: Mapping[str, Any]
-    inputs: tuple[Side, ...]
+    inputs: tuple[FormTensor, ...]
     # A result whose `dims` is None is the same whatever is split.
-    results: tuple[Side, ...]
+    results: tuple[FormTensor, ...]
     whole_results: frozenset[int]
     rule: Rule
     # The factors that must be whole, and the one that may be split only where the op is told its position.
@@ -83,13 +83,13 @@ def _form(space: Space, name: str) -> Form:
     call, rule = space.call, _rule(space)
     definition = call.definition
 
-    def side(index: int, slot: Slot) -> Side:
+    def side(index: int, slot: Slot) -> FormTensor:
         assert slot.spec is not None
         dims = slot.dims or WHOLE * slot.spec.ndim
         # Ids outside its rows give zeros, so a table may be split further.
         is_tile = definition.looks_up and definition.position and slot.port.name.startswith("weight")
         dims = "v" + dims[1:] if is_tile else dims
-        return Side(index, slot.port.name, dims, slot.spec.shape, kind_of_number(slot.spec.dtype))
+        return FormTensor(index, slot.port.name, dims, slot.spec.shape, kind_of_number(slot.spec.dtype))
 
     def is_read(slot: Slot) -> bool:
         is_known = slot.port.is_setting and call.arguments[slot.port.name] is not NotConstant

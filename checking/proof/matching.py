@@ -16,10 +16,10 @@ from ...dialects.opdef.operation import Op, producer
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp
 from ...dialects.pd_op.attention import first_position
 from .forms import Form, form_of, is_alike, rounded, stream_of
-from .relations import Held, PerRank, Symbol, Tile, column, each, ensure, same_for
+from .relations import Held, HeldTile, PerRank, SourceTensor, column, each, ensure, same_for
 from .rules import Sizes, applied, sizes_of
 from .shares import KINDS, nothing, side_by_side
-from .source import Node, Source
+from .source import Source, SourceOp
 
 _NOWHERE = (None, None)
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
@@ -35,16 +35,16 @@ def identity_of(reduction: str, dtype: str) -> float:
     return float(high if kind == "min" else -high - 1 if dtype.startswith("int") else 0)
 
 
-def _tiles_as(held: Held, symbol: Symbol, count: int, kind: str = "sum") -> PerRank | None:
+def _tiles_as(held: Held, symbol: SourceTensor, count: int, kind: str = "sum") -> PerRank | None:
     """An empty tile is one of any tensor, and a reduction's identity is a part of any."""
     if symbol in held.tiles:
         return held.tiles[symbol]
     if held.is_empty or held.is_filled_with(identity_of(kind, held.dtype)):
-        return same_for(count, Tile((), None if held.is_empty else nothing(kind)))
+        return same_for(count, HeldTile((), None if held.is_empty else nothing(kind)))
     return None
 
 
-def candidates(source: Source, form: Form, inputs: Sequence[Held], stream: Hashable = None) -> list[Node]:
+def candidates(source: Source, form: Form, inputs: Sequence[Held], stream: Hashable = None) -> list[SourceOp]:
     """The nodes that read the operand with the fewest readers."""
     if not inputs:
         return source.readers.get((form.name, (stream, rounded(tuple(form.settings.values())))), [])
@@ -87,7 +87,7 @@ def counts_from(op: Op) -> Any:
     return c.arguments.get(name) if name else None
 
 
-def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:
+def _position(node: SourceOp, op: Op, told: Told, count: int) -> PerRank | None:
     if stream_of(node.op) != told.stream:
         return None
     if told.stream is not None:
@@ -108,9 +108,9 @@ def _position(node: Node, op: Op, told: Told, count: int) -> PerRank | None:
 
 def matched(
     source: Source, op: Op, form: Form, inputs: Sequence[Held], told: Told, count: int
-) -> list[dict[Symbol, PerRank]]:
+) -> list[dict[SourceTensor, PerRank]]:
     """For each result of the form, its relations."""
-    found: list[dict[Symbol, PerRank]] = [{} for _ in form.results]
+    found: list[dict[SourceTensor, PerRank]] = [{} for _ in form.results]
     kind = next(iter(form.rule.carries), "sum")
     kind = KINDS.get(kind, kind)
     for node in candidates(source, form, inputs, told.stream):
@@ -128,22 +128,22 @@ def matched(
     return found
 
 
-def _addends(kind: str, shape: Shape, whole: Shape, way: object, *tiles: Tile) -> Tile:
+def _addends(kind: str, shape: Shape, whole: Shape, way: object, *tiles: HeldTile) -> HeldTile:
     starts = [{at for tile in tiles for at in tile.start[dim : dim + 1] if at is not None} for dim in range(len(shape))]
     ensure(all(len(own) < 2 for own in starts) and len(shape) == len(whole) and all(map(is_at_most, shape, whole)))
     start = tuple(0 if size == total else min(own, default=None) for own, size, total in zip(starts, shape, whole))
-    return Tile(start, side_by_side(kind, [tile.share for tile in tiles], way))
+    return HeldTile(start, side_by_side(kind, [tile.share for tile in tiles], way))
 
 
-def some_addends(source: Source, form: Form, inputs: Sequence[Held], count: int) -> dict[Symbol, PerRank]:
+def some_addends(source: Source, form: Form, inputs: Sequence[Held], count: int) -> dict[SourceTensor, PerRank]:
     """For an `add_n` that has only some of the source's addends, as a stage has of the overflow flags."""
-    kind, found = "max" if inputs[0].dtype == "bool" else "sum", dict[Symbol, PerRank]()
+    kind, found = "max" if inputs[0].dtype == "bool" else "sum", dict[SourceTensor, PerRank]()
     present = [held for held in inputs if not held.is_filled_with(0)]
     for node in candidates(source, form, present) if present else ():
         left, tiles = list(present), list[PerRank]()
         for symbol in node.inputs:
             own = next((held for held in left if symbol in held.tiles), None)
-            tiles.append(own.tiles[symbol] if own else same_for(count, Tile((), nothing(kind))))
+            tiles.append(own.tiles[symbol] if own else same_for(count, HeldTile((), nothing(kind))))
             left = [held for index, held in enumerate(left) if own is None or index != left.index(own)]
         settings = (kind, inputs[0].shape, node.form.results[0].shape, node.way)
         if (
@@ -161,8 +161,8 @@ def _reshape(before: Shape, after: Shape) -> Form:
     return form_of(producer(b.reshape(b.data(name="x", shape=before), list(after))))
 
 
-def regrouped(held: Held, shape: Shape, count: int) -> dict[Symbol, PerRank]:
-    found: dict[Symbol, PerRank] = {}
+def regrouped(held: Held, shape: Shape, count: int) -> dict[SourceTensor, PerRank]:
+    found: dict[SourceTensor, PerRank] = {}
     for symbol, tiles in held.tiles.items():
         if symbol.shape is None or shape == held.shape:
             found[symbol] = tiles

@@ -12,16 +12,16 @@ from ...core.sizes import ratio
 from ...dialects.dist.tiles import Box, Shape
 from .components import ONE, ZERO
 from .matching import identity_of
-from .pieces import Pieces, as_tile, moved, of_tile, reduced_pieces
-from .relations import Held, Packed, PerRank, Symbol, Tile, each, ensure, same_for
+from .pieces import FlatPieces, as_tile, moved, of_tile, reduced_pieces
+from .relations import Held, HeldTile, Packed, PerRank, SourceTensor, each, ensure, same_for
 from .shares import product, scaled
 
 
-def _with_tile(slot: int, shape: Shape, whole: Shape | None, pieces: Pieces, tile: Tile) -> Pieces:
+def _with_tile(slot: int, shape: Shape, whole: Shape | None, pieces: FlatPieces, tile: HeldTile) -> FlatPieces:
     return (*(piece for piece in pieces if piece.slot != slot), of_tile(slot, shape, whole, tile))
 
 
-def _renumbered(slots: tuple[int, ...], pieces: Pieces) -> Pieces:
+def _renumbered(slots: tuple[int, ...], pieces: FlatPieces) -> FlatPieces:
     return tuple(piece._replace(slot=slots[piece.slot]) for piece in pieces)
 
 
@@ -43,7 +43,7 @@ def packed(held: Held, count: int) -> Packed:
     return Packed(tuple(symbols), pieces)
 
 
-def on_common_symbols(parts: Sequence[Packed]) -> tuple[tuple[Symbol, ...], list[PerRank]]:
+def on_common_symbols(parts: Sequence[Packed]) -> tuple[tuple[SourceTensor, ...], list[PerRank]]:
     slots = {symbol: None for part in parts for symbol in part.symbols}
     numbers = {symbol: index for index, symbol in enumerate(slots)}
     orders = (tuple(map(numbers.__getitem__, part.symbols)) for part in parts)
@@ -73,7 +73,7 @@ def unpack(held: Held, content: Packed | None) -> None:
         held.is_packed |= not tiles
 
 
-class Move(NamedTuple):
+class BoxMove(NamedTuple):
     """Where a box of an operand goes in a result. The box and the shift are those of each rank."""
 
     source: Held
@@ -84,15 +84,17 @@ class Move(NamedTuple):
     to: Shape | None = None
 
 
-def _moved(shape: Shape, perm: Shape | None, to: Shape, pieces: Pieces, box: Box | None, shift: Shape | None) -> Pieces:
+def _moved(
+    shape: Shape, perm: Shape | None, to: Shape, pieces: FlatPieces, box: Box | None, shift: Shape | None
+) -> FlatPieces:
     return moved(pieces, shape, box, perm, to, shift)
 
 
-def _joined(*parts: Pieces) -> Pieces:
+def _joined(*parts: FlatPieces) -> FlatPieces:
     return tuple(itertools.chain(*parts))
 
 
-def content_after(moves: Sequence[Move], count: int) -> Packed | None:
+def content_after(moves: Sequence[BoxMove], count: int) -> Packed | None:
     symbols, vectors = on_common_symbols([packed(move.source, count) for move in moves])
     absent, parts = same_for(count, None), list[PerRank]()
     for move, pieces in zip(moves, vectors):
@@ -102,11 +104,13 @@ def content_after(moves: Sequence[Move], count: int) -> Packed | None:
     return Packed(symbols, parts[0] if len(parts) == 1 else cast(PerRank, each(_joined, (), *parts))) if parts else None
 
 
-def _sliced(box: Box, tile: Tile) -> Tile:
-    return Tile(tuple(None if start is None else start + low for start, (low, _) in zip(tile.start, box)), tile.share)
+def _sliced(box: Box, tile: HeldTile) -> HeldTile:
+    return HeldTile(
+        tuple(None if start is None else start + low for start, (low, _) in zip(tile.start, box)), tile.share
+    )
 
 
-def _padded(symbol: Symbol, shape: Shape, to: Shape, shift: Shape, tile: Tile) -> Tile:
+def _padded(symbol: SourceTensor, shape: Shape, to: Shape, shift: Shape, tile: HeldTile) -> HeldTile:
     """A tile among zeros is a part of a sum over the positions."""
     starts, region = list[int | None](), list[tuple[Fraction, Fraction]]()
     for start, size, total, before, whole in zip(tile.start, shape, to, shift, symbol.shape or ()):
@@ -122,12 +126,12 @@ def _padded(symbol: Symbol, shape: Shape, to: Shape, shift: Shape, tile: Tile) -
         if before + size != total:
             high = ratio((first or 0) + size, whole)
         region.append((low, high))
-    return Tile(tuple(starts), product("sum", [tile.share], tuple(region), symbol))
+    return HeldTile(tuple(starts), product("sum", [tile.share], tuple(region), symbol))
 
 
-def tiles_after(move: Move, shape: Shape) -> dict[Symbol, PerRank]:
+def tiles_after(move: BoxMove, shape: Shape) -> dict[SourceTensor, PerRank]:
     """For a slice or a pad with zeros, without going through pieces."""
-    found: dict[Symbol, PerRank | None] = {}
+    found: dict[SourceTensor, PerRank | None] = {}
     for symbol, tiles in move.source.tiles.items() if move.to == shape and move.perm is None else ():
         if move.box:
             found[symbol] = each(_sliced, (), move.box, tiles)
@@ -136,15 +140,15 @@ def tiles_after(move: Move, shape: Shape) -> dict[Symbol, PerRank]:
     return {symbol: tiles for symbol, tiles in found.items() if tiles}
 
 
-def _scaled_tile(tile: Tile, factor: Fraction) -> Tile:
-    return Tile(tile.start, scaled(tile.share, factor))
+def _scaled_tile(tile: HeldTile, factor: Fraction) -> HeldTile:
+    return HeldTile(tile.start, scaled(tile.share, factor))
 
 
-def _scaled_pieces(pieces: Pieces, factor: Fraction) -> Pieces:
+def _scaled_pieces(pieces: FlatPieces, factor: Fraction) -> FlatPieces:
     return tuple(piece._replace(share=scaled(piece.share, factor)) for piece in pieces)
 
 
-def scaled_tiles(held: Held, factors: PerRank) -> dict[Symbol, PerRank]:
+def scaled_tiles(held: Held, factors: PerRank) -> dict[SourceTensor, PerRank]:
     return {symbol: cast(PerRank, each(_scaled_tile, (), tiles, factors)) for symbol, tiles in held.tiles.items()}
 
 
@@ -153,11 +157,11 @@ def scaled_content(held: Held, factors: PerRank) -> Packed:
     return Packed(symbols, cast(PerRank, each(_scaled_pieces, (), pieces, factors)))
 
 
-def identities_in(symbols: Sequence[Symbol], reduction: str, dtype: str) -> frozenset[int]:
+def identities_in(symbols: Sequence[SourceTensor], reduction: str, dtype: str) -> frozenset[int]:
     return frozenset(slot for slot, symbol in enumerate(symbols) if symbol.number == identity_of(reduction, dtype))
 
 
-def _rows_reduced(reduction: str, identities: frozenset[int], shape: Shape, pieces: Pieces) -> Pieces:
+def _rows_reduced(reduction: str, identities: frozenset[int], shape: Shape, pieces: FlatPieces) -> FlatPieces:
     rest = [(0, size) for size in shape[1:]]
     rows = [moved(pieces, shape, ((row, row + 1), *rest), None, (1, *shape[1:]), None) for row in range(shape[0])]
     return reduced_pieces(reduction, identities, rows)

@@ -12,13 +12,13 @@ from ...core.caching import bounded_cache
 from ...core.sizes import divides, is_at_most, larger, magnitude, smaller
 from ...dialects.dist.tiles import Box, Shape
 from .components import Mismatch
-from .relations import Start, Tile, ensure, open_tile
+from .relations import HeldTile, Start, ensure, open_tile
 from .shares import KINDS, Share, nothing, reduced
 
 _MOST_PIECES = 1 << 12
 
 
-class Piece(NamedTuple):
+class FlatPiece(NamedTuple):
     """Elements of the `slot`-th symbol. Positions are flat: `at` in the buffer, and `origin` in the tensor."""
 
     slot: int
@@ -31,13 +31,13 @@ class Piece(NamedTuple):
     share: Share | None
 
 
-Pieces = tuple[Piece, ...]
+FlatPieces = tuple[FlatPiece, ...]
 
 
 class _Placed(NamedTuple):
     """A piece in a buffer of some shape. Each loop stays within one axis: (axis, count, step, step in the tensor)."""
 
-    piece: Piece
+    piece: FlatPiece
     start: tuple[int, ...]
     origin: int
     loops: tuple[tuple[int, int, int, int], ...]
@@ -73,15 +73,15 @@ def merged(loops: Iterable[tuple[int, int, int]]) -> tuple[tuple[int, int, int],
     return tuple(found)
 
 
-def of_tile(slot: int, shape: Shape, whole: Shape | None, tile: Tile) -> Piece:
+def of_tile(slot: int, shape: Shape, whole: Shape | None, tile: HeldTile) -> FlatPiece:
     if whole is None:
-        return Piece(slot, 0, 0, merged([(math.prod(shape), 1, 0)]), (), tile.share)
+        return FlatPiece(slot, 0, 0, merged([(math.prod(shape), 1, 0)]), (), tile.share)
     far = (0 if start is None else stride for start, stride in zip(tile.start, strides_of(whole)))
     origin, free = _flat(map(_or_zero, tile.start), whole), tuple(start is None for start in tile.start)
-    return Piece(slot, 0, origin, merged(zip(shape, strides_of(shape), far)), free, tile.share)
+    return FlatPiece(slot, 0, origin, merged(zip(shape, strides_of(shape), far)), free, tile.share)
 
 
-def _cut(piece: Piece, unit: int) -> Iterator[Piece]:
+def _cut(piece: FlatPiece, unit: int) -> Iterator[FlatPiece]:
     """Into pieces whose loops either step by multiples of `unit`, or together cross none."""
     inner = [loop for loop in piece.loops if not divides(unit, loop[1])]
     if is_at_most(piece.at % unit + sum((count - 1) * step for count, step, _ in inner) + 1, unit):
@@ -107,7 +107,7 @@ def _cut(piece: Piece, unit: int) -> Iterator[Piece]:
             )
 
 
-def _placed(pieces: Iterable[Piece], shape: Shape) -> Iterator[_Placed]:
+def _placed(pieces: Iterable[FlatPiece], shape: Shape) -> Iterator[_Placed]:
     strides = strides_of(shape)
     for unit in sorted(set(strides) - {1}, key=magnitude):
         pieces = [part for piece in pieces for part in _cut(piece, unit)]
@@ -144,7 +144,9 @@ def _within(placed: _Placed, axis: int, low: int, high: int) -> Iterator[_Placed
                 yield from _within(moved_on(start + index, rest), axis, low, high)
 
 
-def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to: Shape, shift: Shape | None) -> Pieces:
+def moved(
+    pieces: FlatPieces, shape: Shape, box: Box | None, perm: Shape | None, to: Shape, shift: Shape | None
+) -> FlatPieces:
     """Takes a box of the buffer, transposes it, and puts it at `shift` in a buffer of the shape `to`."""
     if 0 in shape:
         return ()
@@ -165,11 +167,11 @@ def moved(pieces: Pieces, shape: Shape, box: Box | None, perm: Shape | None, to:
     )
 
 
-def _count(piece: Piece) -> int:
+def _count(piece: FlatPiece) -> int:
     return math.prod(count for count, _, _ in piece.loops)
 
 
-def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None, pieces: Pieces) -> Tile:
+def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None, pieces: FlatPieces) -> HeldTile:
     """The pieces of one symbol never overlap, so enough of them in the right places fill a box."""
     own, size = [piece for piece in pieces if piece.slot == slot], math.prod(shape)
     if not own and whole is not None:
@@ -178,7 +180,7 @@ def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None,
     ensure(own and sum(map(_count, own)) == size)
     ensure(len({(piece.free, piece.share) for piece in own}) == 1)
     if whole is None:
-        return Tile((), own[0].share)
+        return HeldTile((), own[0].share)
     ensure(len(whole) == len(shape))
     free, starts = own[0].free, set[Start]()
     for one in _placed(own, shape):
@@ -192,10 +194,10 @@ def as_tile(slot: int, zeros: frozenset[int], shape: Shape, whole: Shape | None,
         )
     start = starts.pop()
     ensure(not starts and all(0 <= _or_zero(first) <= total - size for first, size, total in zip(start, shape, whole)))
-    return Tile(start, own[0].share)
+    return HeldTile(start, own[0].share)
 
 
-def _covers(blank: Piece, piece: Piece) -> bool:
+def _covers(blank: FlatPiece, piece: FlatPiece) -> bool:
     """Whether `blank` lies wherever `piece` does."""
     outer, inner = (merged((count, step, step) for count, step, _ in one.loops) for one in (blank, piece))
     if len(outer) == 1 and outer[0][1] == 1:
@@ -203,11 +205,11 @@ def _covers(blank: Piece, piece: Piece) -> bool:
     return (blank.at, outer) == (piece.at, inner)
 
 
-def _is_blank(piece: Piece, identities: frozenset[int], kind: str) -> bool:
+def _is_blank(piece: FlatPiece, identities: frozenset[int], kind: str) -> bool:
     return (piece.slot in identities and not piece.share) or (kind == "sum" and piece.share is nothing("sum"))
 
 
-def reduced_pieces(reduction: str, identities: frozenset[int], members: Sequence[Pieces]) -> Pieces:
+def reduced_pieces(reduction: str, identities: frozenset[int], members: Sequence[FlatPieces]) -> FlatPieces:
     """Keeps the pieces that each member has in the same place, or else has the reduction's identity for."""
     empty = nothing(KINDS.get(reduction, reduction))
     shares = [{piece[:5]: piece.share for piece in pieces} for pieces in members]
@@ -215,7 +217,7 @@ def reduced_pieces(reduction: str, identities: frozenset[int], members: Sequence
     # Each symbol's pieces come from one member, so that they still do not overlap.
     offers = sorted((piece.share is not empty, i, piece.slot) for i, pieces in enumerate(members) for piece in pieces)
     giver = {slot: index for _, index, slot in offers}
-    found: list[Piece] = []
+    found: list[FlatPiece] = []
     for piece in (piece for index, pieces in enumerate(members) for piece in pieces if giver[piece.slot] == index):
         lacking = (others for own, others in zip(shares, blanks) if piece[:5] not in own)
         if all(any(_covers(blank, piece) for blank in others) for others in lacking):

@@ -26,8 +26,8 @@ from .blocks import relate_by_blocks
 from .experts import run_at_experts
 from .forms import Form, copied_operand, fill_of, form_of, regrouped_operand, stream_of, verify_settings
 from .matching import Told, counts_from, identity_of, matched, regrouped
-from .packing import Move
-from .relations import Held, Loss, PerRank, Symbol, Tile, describe_held, each, per_rank, same_for
+from .packing import BoxMove
+from .relations import Held, HeldTile, Loss, PerRank, SourceTensor, describe_held, each, per_rank, same_for
 from .source import Source
 
 
@@ -84,25 +84,25 @@ class Relations:
             held.numbers = each(_as_number, (), self.by_rank(number))
             number = held.numbers.items[0] if held.numbers and len(set(held.numbers.items)) == 1 else None
         if isinstance(number, Size):
-            held.tiles[self.source.constant(number)] = same_for(self.count, Tile(()))
+            held.tiles[self.source.constant(number)] = same_for(self.count, HeldTile(()))
         elif number is not None:
             self.fill(held, float(bool(number)) if spec.dtype == "bool" else number)
         return held
 
     def fill(self, held: Held, number: float) -> None:
         held.numbers = same_for(self.count, float(number))
-        held.tiles[self.source.constant(number)] = same_for(self.count, Tile(()))
+        held.tiles[self.source.constant(number)] = same_for(self.count, HeldTile(()))
 
     def put(self, buffer: Buffer, held: Held) -> None:
         """Adds what follows from the relations."""
         for symbol in list(held.tiles) if self.source.bridges else ():
             self._bridge(held, symbol)
         for symbol, tiles in list(held.tiles.items()) if held.numbers is None else ():
-            if symbol.number is not None and tiles is same_for(self.count, Tile(())):
+            if symbol.number is not None and tiles is same_for(self.count, HeldTile(())):
                 self.fill(held, symbol.number)
         self.state[buffer] = held
 
-    def _bridge(self, held: Held, symbol: Symbol) -> None:
+    def _bridge(self, held: Held, symbol: SourceTensor) -> None:
         for other, function, (mesh, *settings) in self.source.bridges.get(symbol, ()):
             if (
                 other not in held.tiles
@@ -173,7 +173,7 @@ class Relations:
             held = self.of(operand)
             results[0].tiles = {} if held.is_empty else regrouped(held, results[0].shape, self.count)
             results[0].numbers = held.numbers
-            note_moves(self, results[0], [Move(held)])
+            note_moves(self, results[0], [BoxMove(held)])
             return [held]
         form, buffers = form_of(op), self.storage.flat(op.operand_values)
         inputs = [self.get(buffers[side.at]) for side in form.inputs]
@@ -187,7 +187,7 @@ class Relations:
             form, inputs = self._never_skipped(form, inputs)
         told = self._told(op)
 
-        def relate(form: Form, inputs: Sequence[Held]) -> list[dict[Symbol, PerRank]]:
+        def relate(form: Form, inputs: Sequence[Held]) -> list[dict[SourceTensor, PerRank]]:
             return matched(self.source, op, form, inputs, told, self.count)
 
         for held, tiles in zip(own, relate(form, inputs)):

@@ -16,7 +16,7 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op, ops_of
 from ...dialects.pir.module import bodies_of, inputs_of
-from .relations import Symbol
+from .relations import SourceTensor
 
 
 @dataclass(eq=False)
@@ -24,12 +24,12 @@ class Region:
     """An outer tensor that a body overwrites counts as one more value that enters, is given, is yielded and leaves."""
 
     op: Op
-    read: Sequence[Symbol]
+    read: Sequence[SourceTensor]
     specs: Sequence[Spec]
-    entering: Sequence[Symbol] = ()
-    given: Sequence[Symbol] = ()
-    yielded: list[Sequence[Symbol]] = field(default_factory=list)
-    leaving: Sequence[Symbol] = ()
+    entering: Sequence[SourceTensor] = ()
+    given: Sequence[SourceTensor] = ()
+    yielded: list[Sequence[SourceTensor]] = field(default_factory=list)
+    leaving: Sequence[SourceTensor] = ()
 
 
 def body_and_yield(block: Block) -> tuple[list[Op], Sequence[SSAValue]]:
@@ -42,7 +42,7 @@ def overwritten_by(op: Op, storage: Storage) -> list[Buffer]:
     return [buffer for buffer in dict.fromkeys(storage.written_by(op)) if buffer in outer]
 
 
-def counterpart(op: Op, layouts: Sequence[Spec], read: Collection[Symbol], regions: Sequence[Region]) -> Region:
+def counterpart(op: Op, layouts: Sequence[Spec], read: Collection[SourceTensor], regions: Sequence[Region]) -> Region:
     """A wrong choice can only make the proof fail."""
     form = op.name, len(bodies_of(op)), [layout.shape for layout in layouts]
     alike = [r for r in regions if (r.op.name, len(r.yielded), [spec.shape for spec in r.specs]) == form]

@@ -25,7 +25,7 @@ Start = tuple[int | None, ...]
 
 
 @dataclass(eq=False)
-class Symbol:
+class SourceTensor:
     """A tensor of the source. Equal ops on equal tensors give one symbol. A constant has no shape, and fits any."""
 
     shape: Shape | None
@@ -33,17 +33,17 @@ class Symbol:
     about: str
     number: float | None = None
     # The symbols with the same elements in other shapes.
-    family: dict[Shape, Symbol] = field(default_factory=dict)
+    family: dict[Shape, SourceTensor] = field(default_factory=dict)
     # A padded tile is both pieces of the tensor and a part of a sum. A twin lets the two travel side by side.
-    original: Symbol | None = None
+    original: SourceTensor | None = None
 
     @cached_property
-    def twin(self) -> Symbol:
+    def twin(self) -> SourceTensor:
         return replace(self, original=self)
 
 
 @dataclass(frozen=True, eq=False)
-class Tile(Interned):
+class HeldTile(Interned):
     """A rank holds this share of the box that begins here."""
 
     start: Start
@@ -92,16 +92,16 @@ def ensure(condition: object) -> None:
         raise Mismatch
 
 
-def open_tile(shape: Shape, whole: Shape, share: Share | None) -> Tile:
+def open_tile(shape: Shape, whole: Shape, share: Share | None) -> HeldTile:
     """For what is the same wherever it lies."""
     ensure(len(shape) == len(whole) and all(map(is_at_most, shape, whole)))
-    return Tile(tuple(0 if size == total else None for size, total in zip(shape, whole)), share)
+    return HeldTile(tuple(0 if size == total else None for size, total in zip(shape, whole)), share)
 
 
 class Packed(NamedTuple):
     """For each rank, pieces of tensors that lie anywhere in its buffer. A piece names its symbol by position."""
 
-    symbols: tuple[Symbol, ...]
+    symbols: tuple[SourceTensor, ...]
     pieces: PerRank
 
 
@@ -119,7 +119,7 @@ class Held:
 
     shape: Shape
     dtype: str
-    tiles: dict[Symbol, PerRank] = field(default_factory=dict)
+    tiles: dict[SourceTensor, PerRank] = field(default_factory=dict)
     # The one number that fills it, for each rank.
     numbers: PerRank | None = None
     # How it was put together, worked out only if it is sent. `is_packed` says that it is yet to be taken apart.
@@ -136,7 +136,7 @@ class Held:
         return self.numbers is not None and self.numbers is same_for(len(self.numbers.items), float(number))
 
 
-def describe_tile(tile: Tile, shape: Shape, symbol: Symbol) -> str:
+def describe_tile(tile: HeldTile, shape: Shape, symbol: SourceTensor) -> str:
     spans = [
         f"{('rows', 'columns')[dim] if dim < 2 == len(shape) or not dim else 'places'} {start}-{start + size - 1}"
         + (f" of dimension {dim}" if dim > 0 and len(shape) != 2 else "")

@@ -13,8 +13,8 @@ from ...core.sizes import divides, is_at_most, ratio
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.rule import WHOLE
 from .components import ALL, ONE, ZERO
-from .forms import Form, Side
-from .relations import Start, Tile, ensure
+from .forms import Form, FormTensor
+from .relations import HeldTile, Start, ensure
 from .shares import KINDS, Share, nothing, product, scaled, side_by_side
 
 
@@ -37,7 +37,7 @@ class _Spans:
         self.lengths: dict[str, Fraction] = {}
         self.starts: dict[str, Fraction] = {}
 
-    def meet(self, side: Side, shape: Shape, start: Start = ()) -> None:
+    def meet(self, side: FormTensor, shape: Shape, start: Start = ()) -> None:
         for factor, size, whole, first in itertools.zip_longest(side.dims, shape, side.shape, start):
             if size == whole:
                 ensure(first in (None, 0))
@@ -51,7 +51,7 @@ class _Spans:
                     begin = ratio(first, whole)
                     ensure(self.starts.setdefault(factor, begin) == begin)
 
-    def start_of(self, side: Side) -> Start:
+    def start_of(self, side: FormTensor) -> Start:
         firsts: list[int | None] = []
         for factor, size in zip(side.dims, side.shape):
             if factor == WHOLE or size == 0:
@@ -66,7 +66,7 @@ class _Spans:
 
 
 def _passed(
-    form: Form, tiles: Sequence[Tile], zeros: Collection[int], way: object
+    form: Form, tiles: Sequence[HeldTile], zeros: Collection[int], way: object
 ) -> tuple[str | None, list[Share | None]]:
     """The kind of the partials among the inputs, and a share for each group of them that the op is linear in."""
     kinds = {tile.share.kind for tile in tiles if tile.share}
@@ -85,8 +85,8 @@ def _passed(
 
 
 def applied(
-    form: Form, local: Sizes, zeros: frozenset[int], way: object, position: Any, *tiles: Tile
-) -> tuple[Tile, ...]:
+    form: Form, local: Sizes, zeros: frozenset[int], way: object, position: Any, *tiles: HeldTile
+) -> tuple[HeldTile, ...]:
     """A tile for each of the rank's results. `zeros` are the inputs that are zero in the source.
 
     `position` is what the op is told of its place: the start of the dimension by which it counts, and that of its
@@ -110,7 +110,7 @@ def applied(
     ensure(all(spans.lengths.get(factor, ONE) == 1 for factor in form.whole))
     kind, shares = _passed(form, tiles, zeros, way)
     return tuple(
-        Tile(
+        HeldTile(
             spans.start_of(results[index]),
             None if index in form.whole_results else _share(form, results[index], spans, kind, shares, way),
         )
@@ -119,7 +119,7 @@ def applied(
 
 
 def _share(
-    form: Form, result: Side, spans: _Spans, kind: str | None, shares: Sequence[Share | None], way: object
+    form: Form, result: FormTensor, spans: _Spans, kind: str | None, shares: Sequence[Share | None], way: object
 ) -> Share | None:
     factors = {factor for side in (*form.inputs, *form.results) for factor in side.dims} - {WHOLE, *form.rule.exchanged}
     own, region, weight = KINDS.get(form.rule.reduce, form.rule.reduce), list[tuple[Fraction, Fraction]](), ONE

@@ -36,16 +36,16 @@ from ...dialects.pir.module import (
 from .forms import Form, copied_operand, draws, fill_of, form_of, regrouped_operand, rounded, stream_of
 from .lemmas import LEMMAS, emit_lemma
 from .regions import Region, body_and_yield, overwritten_by
-from .relations import Symbol, Tile, ensure
+from .relations import HeldTile, SourceTensor, ensure
 from .shares import nothing, scaled, side_by_side
 
 
-class Node(NamedTuple):
+class SourceOp(NamedTuple):
     """One way to compute some symbols. `way` is None for the op that defines them."""
 
     form: Form
-    inputs: tuple[Symbol, ...]
-    results: Mapping[int, Symbol]
+    inputs: tuple[SourceTensor, ...]
+    results: Mapping[int, SourceTensor]
     op: Op
     way: object = None
 
@@ -62,35 +62,35 @@ class Merging(NamedTuple):
         return f", with the {kind} of {self.micro_batches} gradients"
 
 
-Bridge = tuple[Symbol, Callable[..., Tile], tuple[Any, ...]]
+Bridge = tuple[SourceTensor, Callable[..., HeldTile], tuple[Any, ...]]
 
 
-def _into_piece(_mesh: None, box: Box, shape: Shape, tile: Tile) -> Tile:
+def _into_piece(_mesh: None, box: Box, shape: Shape, tile: HeldTile) -> HeldTile:
     ensure(
         all(
             (low if s is None else s) >= low and (low if s is None else s) + n <= high
             for s, n, (low, high) in zip(tile.start, shape, box)
         )
     )
-    return Tile(tuple(None if s is None else s - low for s, (low, _) in zip(tile.start, box)), tile.share)
+    return HeldTile(tuple(None if s is None else s - low for s, (low, _) in zip(tile.start, box)), tile.share)
 
 
 def _into_whole(
-    _mesh: Mesh, box: Box, whole: Shape, place: tuple[int, int, Fraction], way: object, _: Shape, tile: Tile
-) -> Tile:
+    _mesh: Mesh, box: Box, whole: Shape, place: tuple[int, int, Fraction], way: object, _: Shape, tile: HeldTile
+) -> HeldTile:
     index, count, weight = place
     starts = zip(tile.start or [None] * len(box), box, whole)
     start = tuple(s if high - low == size else (s or 0) + low for s, (low, high), size in starts)
     shares = [tile.share if other == index else nothing("sum") for other in range(count)]
-    return Tile(start, scaled(side_by_side("sum", shares, way), weight))
+    return HeldTile(start, scaled(side_by_side("sum", shares, way), weight))
 
 
-def _rotated(_mesh: None, axis: int, shift: int, size: int, shape: Shape, tile: Tile) -> Tile:
+def _rotated(_mesh: None, axis: int, shift: int, size: int, shape: Shape, tile: HeldTile) -> HeldTile:
     start = list(tile.start)
     if start and (first := start[axis]) is not None:
         start[axis] = moved = (first + shift) % size
         ensure(moved + shape[axis] <= size)
-    return Tile(tuple(start), tile.share)
+    return HeldTile(tuple(start), tile.share)
 
 
 class Source:
@@ -99,18 +99,18 @@ class Source:
         self.merging, block = merging, module.body.block
         self.symbols: dict[Hashable, Any] = {}
         # The nodes that have a name, by a symbol that they read. Those that read nothing are under their settings.
-        self.readers: dict[tuple[str, Hashable], list[Node]] = {}
-        self.definitions: dict[Symbol, Node] = {}
-        self.counts: list[Symbol] = []
+        self.readers: dict[tuple[str, Hashable], list[SourceOp]] = {}
+        self.definitions: dict[SourceTensor, SourceOp] = {}
+        self.counts: list[SourceTensor] = []
         self.regions: list[Region] = []
-        self.bridges: dict[Symbol, list[Bridge]] = {}
+        self.bridges: dict[SourceTensor, list[Bridge]] = {}
         # What the sum of a symbol over the micro-batches is, as a multiple of another.
-        self.sums: dict[Symbol, list[tuple[Symbol, Fraction]]] = {}
-        self.inputs: dict[str, Symbol] = {}
+        self.sums: dict[SourceTensor, list[tuple[SourceTensor, Fraction]]] = {}
+        self.inputs: dict[str, SourceTensor] = {}
         self.declarations = {name_of(op): op for op in body_ops(block) if op.definition.declares}
-        self.initial: dict[str, Symbol] = {}
-        self.outputs: dict[str, Symbol] = {}
-        self.state: dict[Buffer, Symbol] = {}
+        self.initial: dict[str, SourceTensor] = {}
+        self.outputs: dict[str, SourceTensor] = {}
+        self.state: dict[Buffer, SourceTensor] = {}
         self._number_startup(body_ops(startup_of(block)))
         # A variable that startup does not set comes from the user.
         self.given_to_startup = {
@@ -130,33 +130,35 @@ class Source:
         self._number(update)
         self.final = self._variables(ops)
 
-    def _variables(self, ops: Sequence[Op]) -> dict[str, Symbol]:
-        found: dict[str, Symbol] = {}
+    def _variables(self, ops: Sequence[Op]) -> dict[str, SourceTensor]:
+        found: dict[str, SourceTensor] = {}
         for op in filter(is_variable, ops):
             if found.setdefault(name_of(op), self.state[op.results[0]]) is not self.state[op.results[0]]:
                 raise PirError(f"the source's own copies of '{name_of(op)}' are updated differently", op)
         return found
 
-    def input(self, name: str, spec: Spec) -> Symbol:
-        return self.inputs.setdefault(name, Symbol(spec.shape, spec.dtype, f"'{name}'"))
+    def input(self, name: str, spec: Spec) -> SourceTensor:
+        return self.inputs.setdefault(name, SourceTensor(spec.shape, spec.dtype, f"'{name}'"))
 
-    def constant(self, number: float) -> Symbol:
+    def constant(self, number: float | Size) -> SourceTensor:
         if isinstance(number, Size):
-            return self.symbols.setdefault(("constant", number), Symbol(None, "", f"the size {number}"))
+            return self.symbols.setdefault(("constant", number), SourceTensor(None, "", f"the size {number}"))
         key = ("constant", rounded(float(number)))
         return self.symbols.get(key) or self.symbols.setdefault(
-            key, Symbol(None, "", f"the constant {number:g}", number)
+            key, SourceTensor(None, "", f"the constant {number:g}", number)
         )
 
-    def _new(self, spec: Spec, op: Op) -> Symbol:
+    def _new(self, spec: Spec, op: Op) -> SourceTensor:
         at = position_of(op)
-        return Symbol(spec.shape, spec.dtype, f"a result of {op.definition.short_name}" + (f" ({at})" if at else ""))
+        return SourceTensor(
+            spec.shape, spec.dtype, f"a result of {op.definition.short_name}" + (f" ({at})" if at else "")
+        )
 
     def _number_startup(self, ops: Sequence[Op]) -> None:
         """A value that the user gives takes the place of an initial one, for all that is derived from it."""
         self.storage = Storage(ops)
         setters = [op for op in ops if op.definition.publishes]
-        given, first = {self.storage.of(op.operand_values[0]): op for op in setters}, dict[Buffer, Symbol]()
+        given, first = {self.storage.of(op.operand_values[0]): op for op in setters}, dict[Buffer, SourceTensor]()
         for op in ops:
             for buffer in given.keys() & first.keys() & set(self.storage.written_by(op)):
                 self.state[buffer] = first[buffer]
@@ -166,7 +168,7 @@ class Source:
                 self.state[buffer] = self.input(name_of(given[buffer]), spec_of(given[buffer].operand_values[0]))
         self.initial = {name_of(op): first[self.storage.of(op.operand_values[0])] for op in setters}
 
-    def _of(self, value: SSAValue) -> Symbol:
+    def _of(self, value: SSAValue) -> SourceTensor:
         return self.state[self.storage.of(value)]
 
     def _number(self, ops: Sequence[Op]) -> None:
@@ -182,7 +184,7 @@ class Source:
                 buffers = self.storage.flat(op.results)
                 self.state.update((buffers[index], symbol) for index, symbol in results.items())
 
-    def _results(self, op: Op) -> Mapping[int, Symbol]:
+    def _results(self, op: Op) -> Mapping[int, SourceTensor]:
         require(op.definition.is_known, f"{op.name} is unknown, so the proof has no rule for it")
         require(all(spec.is_known for spec in specs_in(op.results) if spec), f"{op.name} has a dynamic size")
         if op.definition.declares:
@@ -201,7 +203,7 @@ class Source:
             return self._regions(op)
         return self._computed(op)
 
-    def _regions(self, op: Op) -> Mapping[int, Symbol]:
+    def _regions(self, op: Op) -> Mapping[int, SourceTensor]:
         """What a body is given, and what the op yields, are new symbols."""
         written, bodies = overwritten_by(op, self.storage), bodies_of(op)
         specs = [cast(Spec, buffer_spec(buffer)).plain for buffer in (*op.results, *written)]
@@ -219,28 +221,28 @@ class Source:
         self.state.update(zip(written, region.leaving[len(op.results) :]))
         return dict(enumerate(region.leaving[: len(op.results)]))
 
-    def reshaped(self, symbol: Symbol, shape: Shape) -> Symbol:
+    def reshaped(self, symbol: SourceTensor, shape: Shape) -> SourceTensor:
         if symbol.shape is None:
             return symbol
         symbol.family.setdefault(symbol.shape, symbol)
-        return symbol.family.setdefault(shape, Symbol(shape, symbol.dtype, symbol.about, family=symbol.family))
+        return symbol.family.setdefault(shape, SourceTensor(shape, symbol.dtype, symbol.about, family=symbol.family))
 
-    def _node(self, op: Op) -> tuple[Form, tuple[Symbol, ...]]:
+    def _node(self, op: Op) -> tuple[Form, tuple[SourceTensor, ...]]:
         form, buffers = form_of(op), self.storage.flat(op.operand_values)
         return form, tuple(self.state[buffers[side.at]] for side in form.inputs)
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: SourceOp) -> None:
         for key in set(node.inputs) or [(stream_of(node.op), rounded(tuple(node.form.settings.values())))]:
             self.readers.setdefault((node.form.name, key), []).append(node)
 
-    def _computed(self, op: Op) -> Mapping[int, Symbol]:
+    def _computed(self, op: Op) -> Mapping[int, SourceTensor]:
         form, inputs = self._node(op)
         key = (form.key, op.attr("rng_id") if draws(op) else None, *inputs)
         if key not in self.symbols:
             specs = specs_in(op.results)
             folded = self._folded(op, inputs)
             results = folded or {side.at: self._new(cast(Spec, specs[side.at]), op) for side in form.results}
-            self.symbols[key], node = results, Node(form, inputs, results, op, op if folded else None)
+            self.symbols[key], node = results, SourceOp(form, inputs, results, op, op if folded else None)
             self.definitions.update({} if folded else dict.fromkeys(results.values(), node))
             self._add(node)
             if isinstance(op, ArangeOp) and (form.settings.get("start"), form.settings.get("step")) == (0, 1):
@@ -252,7 +254,7 @@ class Source:
                 self._add_lemma(op, results)
         return self.symbols[key]
 
-    def _folded(self, op: Op, inputs: Sequence[Symbol]) -> Mapping[int, Symbol] | None:
+    def _folded(self, op: Op, inputs: Sequence[SourceTensor]) -> Mapping[int, SourceTensor] | None:
         """Two transposes in a row are one."""
         inner = self.definitions.get(inputs[0]) if isinstance(op, TransposeOp) else None
         if inner is None or not isinstance(inner.op, TransposeOp) or inner.inputs[0].shape is None:
@@ -260,26 +262,26 @@ class Source:
         b, perm = Emitter(), [inner.op.perm[axis] for axis in op.attr("perm")]
         return {0: self.emitted(b, b.transpose(self.stand_in(inner.inputs[0], spec_of(inner.op.x)), perm=perm))}
 
-    def stand_in(self, symbol: Symbol, spec: Spec) -> SSAValue:
+    def stand_in(self, symbol: SourceTensor, spec: Spec) -> SSAValue:
         value = DataOp.make([], [spec.plain], {}).results[0]
         self.state[value] = symbol
         return value
 
-    def emitted(self, b: Emitter, value: SSAValue) -> Symbol:
+    def emitted(self, b: Emitter, value: SSAValue) -> SourceTensor:
         """Numbers the emitter's ops, and empties it."""
         ops, b.ops = b.ops, []
         self.storage.extend(ops)
         self._number(ops)
         return self._of(value)
 
-    def _add_lemma(self, op: Op, results: Mapping[int, Symbol]) -> None:
+    def _add_lemma(self, op: Op, results: Mapping[int, SourceTensor]) -> None:
         b = Emitter().like(op)
         for index, value in enumerate(emit_lemma(b, op)):
             self.emitted(b, value)
             if index in results:
-                self._add(Node(*self._node(producer(value)), {0: results[index]}, producer(value), producer(value)))
+                self._add(SourceOp(*self._node(producer(value)), {0: results[index]}, producer(value), producer(value)))
 
-    def _cut(self, op: Op) -> Mapping[int, Symbol]:
+    def _cut(self, op: Op) -> Mapping[int, SourceTensor]:
         layout, inputs = cut_of(op).layout, [self._of(value) for value in op.operand_values]
         dist, partial = layout.placed, layout.placed.partial_status
         boxes = [tile(layout.shape, dist, index) for index in range(len(dist.mesh.ranks))]
@@ -296,7 +298,7 @@ class Source:
                     self.bridges.setdefault(inputs[0], []).append((piece, _into_piece, (None, box)))
             return dict(enumerate(pieces))
         places = [tuple(dist.mesh.coordinates[index][axis] for axis in partial) for index in range(len(boxes))]
-        terms, firsts = sorted(set(places)), dict[object, Symbol]()
+        terms, firsts = sorted(set(places)), dict[object, SourceTensor]()
         for piece, *spot in zip(inputs, boxes, places):
             require(firsts.setdefault(tuple(spot), piece) is piece, "pieces that should be equal may differ")
         if len(firsts) == 1:
@@ -338,15 +340,15 @@ class Source:
             if spec and spec.is_float:
                 self.state[buffer] = self._merged(self.state[buffer], spec.plain, weight, merging)
 
-    def _summed(self, symbol: Symbol, spec: Spec, factor: int = 1) -> Symbol:
+    def _summed(self, symbol: SourceTensor, spec: Spec, factor: int = 1) -> SourceTensor:
         if ("sum", symbol, spec.shape) not in self.symbols:
-            total = self.symbols["sum", symbol, spec.shape] = Symbol(
+            total = self.symbols["sum", symbol, spec.shape] = SourceTensor(
                 spec.shape, spec.dtype, f"the merged {symbol.about.removeprefix('a ')}"
             )
             self.sums.setdefault(symbol, []).append((total, Fraction(factor)))
         return self.symbols["sum", symbol, spec.shape]
 
-    def _merged(self, symbol: Symbol, spec: Spec, weight: SSAValue | None, merging: Merging) -> Symbol:
+    def _merged(self, symbol: SourceTensor, spec: Spec, weight: SSAValue | None, merging: Merging) -> SourceTensor:
         if ("merged", symbol, spec.shape) in self.symbols:
             return self.symbols["merged", symbol, spec.shape]
         if weight is None:
@@ -370,5 +372,5 @@ class Source:
             specs = (Spec(side.shape, spec.dtype) for side in node.form.inputs)
             if all(side.port in ("inputs", "input") for side in node.form.inputs):
                 inputs = tuple(self._merged(*pair, weight, merging) for pair in zip(node.inputs, specs))
-                self._add(Node(node.form, inputs, {0: merged}, node.op, (node.op, "merged")))
+                self._add(SourceOp(node.form, inputs, {0: merged}, node.op, (node.op, "merged")))
         return merged

@@ -46,7 +46,7 @@ from .matching import regrouped
 from .packing import unpack
 from .ranks import Relations
 from .regions import body_and_yield, counterpart, overwritten_by
-from .relations import Held, Loss, Symbol, Tile, describe_held, each, ensure, open_tile, same_for
+from .relations import Held, HeldTile, Loss, SourceTensor, describe_held, each, ensure, open_tile, same_for
 from .schedules import verify_schedule
 from .shares import scaled
 from .source import Source
@@ -56,17 +56,17 @@ from .source import Source
 class Findings:
     """What all programs claim, by what it is about, its symbol and its layout."""
 
-    claims: dict[tuple[str, Symbol, Spec], list[Claim]] = field(default_factory=dict)
+    claims: dict[tuple[str, SourceTensor, Spec], list[Claim]] = field(default_factory=dict)
     # The names of what the programs yield and keep.
     named: set[tuple[str, str]] = field(default_factory=set)
     # All that decides a loss scale that the source lacks. It must be the same everywhere.
     loss_scaling: set[Hashable] = field(default_factory=set)
 
-    def claim(self, what: str, symbol: Symbol, layout: Spec, claim: Claim) -> None:
+    def claim(self, what: str, symbol: SourceTensor, layout: Spec, claim: Claim) -> None:
         self.claims.setdefault((what, symbol, layout), []).append(claim)
 
 
-class Step:
+class StepProof:
     def __init__(
         self, source: Source, program: Op, windows: Any, meetings: Meetings, network: Network, findings: Findings
     ) -> None:
@@ -76,7 +76,7 @@ class Step:
         self.variables = self.execution.variables
         # For a variable that the source lacks: what startup gives it, and then the symbol that it always holds.
         self.first_values: dict[str, Held] = {}
-        self.invariants: dict[Buffer, Symbol] = {}
+        self.invariants: dict[Buffer, SourceTensor] = {}
         self.addends: dict[Buffer, Held | None] = {}
         self.regions_left = list(source.regions)
 
@@ -109,7 +109,7 @@ class Step:
             if counts[name_of(op), layout_of(op)] > 1 and is_overwritten(value):
                 raise PirError(f"'{name_of(op)}' is declared twice, and written to", op)
 
-    def _given(self, op: Op, symbol: Symbol, layout: Spec, spec: Spec) -> Held:
+    def _given(self, op: Op, symbol: SourceTensor, layout: Spec, spec: Spec) -> Held:
         tiles = seeded(layout, spec.shape, self.program)
         if tiles is None or symbol.shape != layout.shape or kind_of_number(symbol.dtype) != kind_of_number(spec.dtype):
             what = f"a value of {op.name}" if op.regions else f"'{name_of(op)}'"
@@ -224,7 +224,7 @@ class Step:
                     held.tiles |= regrouped(summed, spec.shape, relations.count)
         return held
 
-    def _claim_variables(self, relations: Relations, symbols: Mapping[str, Symbol], when: str) -> None:
+    def _claim_variables(self, relations: Relations, symbols: Mapping[str, SourceTensor], when: str) -> None:
         names = {symbol: name for name, symbol in self.source.inputs.items()} if self.invariants else {}
         for value, op in self.variables.items():
             invariant, name = self.invariants.get(value), name_of(op)
@@ -270,19 +270,21 @@ class Step:
         is_loop = isinstance(op, WhileOp)
         given = layouts if is_loop else layouts[len(layouts) - len(written) :]
 
-        def here(symbols: Sequence[Symbol], layouts: Sequence[Spec], buffers: Sequence[Buffer]) -> list[Any]:
+        def here(symbols: Sequence[SourceTensor], layouts: Sequence[Spec], buffers: Sequence[Buffer]) -> list[Any]:
             own = [pair for pair in enumerate(layouts) if not pair[1].dist or rank in pair[1].dist.mesh]
             if len(own) != len(buffers) or len(symbols) != len(layouts):
                 raise PirError(f"{op.name} does not have the values that its layouts name", op)
             return [(index, symbols[index], layout, buffer) for (index, layout), buffer in zip(own, buffers)]
 
-        def show(when: str, symbols: Sequence[Symbol], layouts: Sequence[Spec], values: Sequence[SSAValue]) -> None:
+        def show(
+            when: str, symbols: Sequence[SourceTensor], layouts: Sequence[Spec], values: Sequence[SSAValue]
+        ) -> None:
             for index, symbol, layout, buffer in here(symbols, layouts, [*storage.flat(values), *written]):
                 self.findings.claim(
                     f"value {index} {when}", symbol, layout, Claim(op, self.program, relations.get(buffer))
                 )
 
-        def assume(symbols: Sequence[Symbol], layouts: Sequence[Spec], values: Sequence[SSAValue]) -> None:
+        def assume(symbols: Sequence[SourceTensor], layouts: Sequence[Spec], values: Sequence[SSAValue]) -> None:
             for _, symbol, layout, buffer in here(symbols, layouts, [*values, *written]):
                 relations.put(buffer, self._given(op, symbol, layout, buffer_spec(buffer) or layout))
 
@@ -332,10 +334,10 @@ class Step:
             relations.put(relations.storage.of(op.results[0]), held)
 
 
-def _summed(shape: Shape, whole: Shape, factor: Fraction, tile: Tile) -> Tile:
+def _summed(shape: Shape, whole: Shape, factor: Fraction, tile: HeldTile) -> HeldTile:
     """A constant's tile has no start, and only parts of a sum commute with the sum over the micro-batches."""
     ensure((not tile.share or (tile.share.kind == "sum" and not tile.share.outer)) and len(shape) == len(whole))
-    return Tile(tile.start or open_tile(shape, whole, None).start, scaled(tile.share, factor))
+    return HeldTile(tile.start or open_tile(shape, whole, None).start, scaled(tile.share, factor))
 
 
 def _loss(op: Op, arrivals: Sequence[Arrival]) -> Loss:

@@ -42,7 +42,7 @@ from .lowerings import has_steady_betas
 from .persistent import PersistentBuffers
 from .plugins import plugin_sources
 from .printing import printed
-from .startup import Startup
+from .startup import StartupPlan
 from .statements import Outers
 from .syntax import BREAK, Assign, Block, Code, Names, Number, call, identifier, numbered, ranks_literal, text
 from .tables import Tables
@@ -110,7 +110,7 @@ class _ModuleWriter:
         self.micro_batches = 1
 
     def _startup_function(
-        self, name: str, about: str, program: Op, startup: Startup, layers: Layers, derives: bool
+        self, name: str, about: str, program: Op, startup: StartupPlan, layers: Layers, derives: bool
     ) -> None:
         ops = startup.ops
         variables: Mapping[Buffer, str] = startup.read
@@ -152,7 +152,7 @@ class _ModuleWriter:
         persistent = PersistentBuffers(self.outers, keys, layers, Buckets(execution))
 
         who = name_ranks(ranks_of(program))
-        startup = Startup(body_ops(startup_of(inside(program))), program, keys, self.tables)
+        startup = StartupPlan(body_ops(startup_of(inside(program))), program, keys, self.tables)
         self._startup_function(f"startup{suffix}", f"Sets the variables, on {who}.", program, startup, layers, False)
         about = f"Sets what follows from loaded variables, on {who}."
         self._startup_function(f"derive{suffix}", about, program, startup, layers, True)

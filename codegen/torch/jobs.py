@@ -23,7 +23,7 @@ from .syntax import (
     Items,
     Names,
     Number,
-    Tensor,
+    Temporary,
     call,
     code,
     deletion,
@@ -53,9 +53,9 @@ def _spans_layers(statement: Statement) -> bool:
     return len(statement.makes) > _MOST_TARGETS and len({tensor.layer for tensor in statement.makes}) > 1
 
 
-def _shared_tensors(jobs: JobParts) -> set[Tensor]:
+def _shared_tensors(jobs: JobParts) -> set[Temporary]:
     """The tensors that are not local to one part."""
-    shared: set[Tensor] = set()
+    shared: set[Temporary] = set()
     parts = [part for own in jobs.values() for part in own]
     makers = {tensor: part for part in parts for statement in part.statements for tensor in statement.makes}
     for part in parts:
@@ -73,18 +73,18 @@ class _Bodies:
         """`orders` are the orders in which the jobs may run."""
         self.orders = orders
         self.shared = _shared_tensors(jobs)
-        self.keys: dict[Tensor, tuple[str, Number]] = {}
+        self.keys: dict[Temporary, tuple[str, Number]] = {}
         self.counts: Counter[tuple[str, int | None]] = Counter()
-        self.made: set[Tensor] = set()
+        self.made: set[Temporary] = set()
         # For each tensor, the last statement of each job that mentions it.
-        self.last_mentions: dict[Tensor, dict[str, Statement]] = {}
+        self.last_mentions: dict[Temporary, dict[str, Statement]] = {}
         for job, parts in jobs.items():
             for statement in (statement for part in parts for statement in part.statements):
                 self.made.update(statement.makes)
                 for tensor in (*statement.reads, *statement.makes):
                     self.last_mentions.setdefault(tensor, {})[job] = statement
 
-    def _ends_at(self, tensor: Tensor, statement: Statement) -> bool:
+    def _ends_at(self, tensor: Temporary, statement: Statement) -> bool:
         """If the jobs that read it come in several orders, a tensor is freed only with its micro-batch."""
         by_job = self.last_mentions[tensor]
         if tensor not in self.made or statement not in by_job.values():
@@ -92,7 +92,7 @@ class _Bodies:
         last_jobs = {next(job for job in reversed(order) if job in by_job) for order in self.orders}
         return len(last_jobs) == 1 and by_job[last_jobs.pop()] is statement
 
-    def _key(self, tensor: Tensor) -> tuple[str, Number]:
+    def _key(self, tensor: Temporary) -> tuple[str, Number]:
         if tensor not in self.keys:
             if tensor.layer == OUTSIDE:
                 # Here a loop runs over the count, as it does over buckets.
@@ -104,7 +104,7 @@ class _Bodies:
                 self.keys[tensor] = (f"{tensor.stem}_{self.counts[tensor.stem, number]}", Number(number))
         return self.keys[tensor]
 
-    def _place(self, tensor: Tensor, local_names: Names) -> Code:
+    def _place(self, tensor: Temporary, local_names: Names) -> Code:
         if tensor in self.shared:
             return code("saved[{key}]", key=listed(self._key(tensor)))
         return text(local_names.of(tensor))
@@ -114,18 +114,18 @@ class _Bodies:
         node, *others = inlined(statement.nodes)
         nodes: list[Any]
         if others or not isinstance(node, Assign) or not all(t is None or t in statement.makes for t in node.targets):
-            nodes = list(replaced((node, *others), Tensor, lambda tensor: self._place(tensor, local_names)))
+            nodes = list(replaced((node, *others), Temporary, lambda tensor: self._place(tensor, local_names)))
             freed = done
         else:
             # What is taken out of `saved` for a call can be freed inside that call.
             taken = {tensor for tensor in done if tensor in self.shared and statement.reads.count(tensor) == 1}
 
-            def read(tensor: Tensor) -> Code:
+            def read(tensor: Temporary) -> Code:
                 if tensor in taken:
                     return call("saved.pop", self._key(tensor))
                 return self._place(tensor, local_names)
 
-            value = replaced(node.value, Tensor, read)
+            value = replaced(node.value, Temporary, read)
             freed = [tensor for tensor in done if tensor not in taken]
             if _spans_layers(statement):
                 keys = Items(code("({key})", key=listed(self._key(tensor))) for tensor in statement.makes)

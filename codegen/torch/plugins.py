@@ -36,7 +36,7 @@ def _argument(a: Arguments, parameter: str) -> object:
     if parameter in definition.attrs:
         return a.resolved(a.c.arguments[parameter])
     if parameter == "results":
-        return [spec and call("Spec", spec.shape, spec.dtype) for spec in specs_in(a.op.results)]
+        return [spec and call("ResultType", spec.shape, spec.dtype) for spec in specs_in(a.op.results)]
     require(parameter == "attrs", f"its kernel takes '{parameter}', which the op does not have")
     return {name: a.resolved(a.c.arguments[name]) for name in definition.attrs}
 
@@ -58,7 +58,8 @@ def lowered_plugin(a: Arguments, name: str, function: Callable[..., Any]) -> Cod
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        yield from _names_in(constant) if isinstance(constant, CodeType) else ()
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 def _source_of(function: FunctionType) -> ast.FunctionDef:
@@ -71,11 +72,13 @@ def _source_of(function: FunctionType) -> ast.FunctionDef:
     others = [one for one in node.decorator_list if "torch_kernel(" not in ast.unparse(one)]
     require(not others, f"{function.__name__} has a decorator, which would be lost")
     # Defaults and annotations may name what the program lacks.
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    require(all(map(_is_literal, defaults)), f"a default of {function.__name__} is no literal")
-    node.decorator_list, node.args.defaults = [], [_parsed(value) for value in function.__defaults__ or ()]
+    positional = function.__defaults__ or ()
     named = function.__kwdefaults__ or {}
-    node.args.kw_defaults = [_parsed(named[one.arg]) if one.arg in named else None for one in node.args.kwonlyargs]
+    require(all(map(_is_literal, [*positional, *named.values()])), f"a default of {function.__name__} is no literal")
+    node.decorator_list = []
+    node.args.defaults = list(map(_parsed, positional))
+    parsed = {name: _parsed(value) for name, value in named.items()}
+    node.args.kw_defaults = [parsed.get(argument.arg) for argument in node.args.kwonlyargs]
     return node
 
 
@@ -100,7 +103,7 @@ def _definitions(function: FunctionType, found: dict[str, tuple[object, str]]) -
         if name in found:
             require(found[name][0] is value, f"'{name}' stands for two things in what {function.__name__} calls")
         elif isinstance(value, ModuleType):
-            found[name] = value, f"import {value.__name__}" + ("" if name == value.__name__ else f" as {name}")
+            found[name] = value, _import_of_module(name, value)
         elif isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
             node = _source_of(value)
             node.name = name
@@ -112,9 +115,16 @@ def _definitions(function: FunctionType, found: dict[str, tuple[object, str]]) -
             found[name] = value, _import_of(name, value, function)
 
 
+def _import_of_module(name: str, module: ModuleType) -> str:
+    if name == module.__name__:
+        return f"import {name}"
+    return f"import {module.__name__} as {name}"
+
+
 def _import_of(name: str, value: object, reader: FunctionType) -> str:
     """For a function or a class of another module."""
-    own, module = getattr(value, "__name__", ""), inspect.getmodule(value)
+    own = getattr(value, "__name__", "")
+    module = inspect.getmodule(value)
     if module is None or vars(module) is reader.__globals__ or getattr(module, own, None) is not value:
         raise PirError(f"'{name}' cannot be written into the program", hint=_HINT)
     return f"from {module.__name__} import {own} as {name}"
@@ -123,7 +133,8 @@ def _import_of(name: str, value: object, reader: FunctionType) -> str:
 def _embedded(name: str, function: Any) -> str:
     """In a scope of its own, since its names may be the program's too."""
     require(isinstance(function, FunctionType), "it is no plain function")
-    node, found = _source_of(function), dict[str, tuple[object, str]]()
+    node = _source_of(function)
+    found: dict[str, tuple[object, str]] = {}
     _definitions(function, found)
     found.pop(node.name, None)
     body = "\n".join([*(text for _, text in found.values()), ast.unparse(node), f"return {node.name}"])

@@ -21,7 +21,7 @@ from .syntax import (
     Function,
     Names,
     Outer,
-    Tensor,
+    Temporary,
     call,
     code,
     deletion,
@@ -42,7 +42,7 @@ def _may_fuse(op: Op) -> bool:
 
 def _is_worth_compiling(statements: Sequence[Statement]) -> bool:
     """Compiling takes seconds, so it must save a pass over memory: inside one op, or between two."""
-    fusable: set[Tensor] = set()
+    fusable: set[Temporary] = set()
     for statement in statements:
         op = statement.op
         follows_fusable = not fusable.isdisjoint(statement.reads)
@@ -58,7 +58,7 @@ def _is_worth_compiling(statements: Sequence[Statement]) -> bool:
 def _runs(statements: Sequence[Statement]) -> Iterator[list[Statement]]:
     """Each run is one impure statement, or some pure ones whose parameters can all be worked out before the first."""
     run: list[Statement] = []
-    made: set[Tensor] = set()
+    made: set[Temporary] = set()
     for statement in statements:
         # A dropout's mask is such a parameter, and it may be drawn from a seed that is a tensor.
         needed_before = tensors_in(tuple(leaves(statement.nodes, Outer)))
@@ -79,7 +79,7 @@ class Regions:
         self._function_names = Names("region")
         self._name_of_form: dict[object, str] = {}
 
-    def outlined(self, part: LayerPart, shared: Collection[Tensor]) -> LayerPart:
+    def outlined(self, part: LayerPart, shared: Collection[Temporary]) -> LayerPart:
         """The part with a call in the place of each region. `shared` are the tensors that other parts read."""
         last_reader = {tensor: statement for statement in part.statements for tensor in statement.reads}
         statements: list[Statement] = []
@@ -101,7 +101,7 @@ class Regions:
             self._carriers[size] = Outer("size", None, call("rank.carrier", size))
         return call("len", self._carriers[size])
 
-    def _varying(self, parameters: Sequence[Tensor | Outer]) -> Iterator[tuple[int, int]]:
+    def _varying(self, parameters: Sequence[Temporary | Outer]) -> Iterator[tuple[int, int]]:
         """The dimensions that have a symbolic size, each after the index of its parameter."""
         for index, parameter in enumerate(parameters):
             if isinstance(parameter, Outer) and parameter.stem == "size":
@@ -111,9 +111,9 @@ class Regions:
                     if isinstance(size, Size):
                         yield index, dim
 
-    def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Tensor]) -> Statement:
+    def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Temporary]) -> Statement:
         nodes = [replaced(statement.nodes, Size, self._carried) for statement in statements]
-        mentions = [leaves(own, (Tensor, Outer)) for own in nodes]
+        mentions = [leaves(own, (Temporary, Outer)) for own in nodes]
         last_mention = {leaf: index for index, own in enumerate(mentions) for leaf in own}
         made = {tensor for statement in statements for tensor in statement.makes}
         parameters = tuple(leaf for leaf in last_mention if leaf not in made)
@@ -121,7 +121,7 @@ class Regions:
         for index, statement in enumerate(statements):
             body += nodes[index]
             done = [leaf for leaf in dict.fromkeys(mentions[index]) if last_mention[leaf] == index]
-            freed = [leaf for leaf in done if isinstance(leaf, Tensor) and leaf not in results]
+            freed = [leaf for leaf in done if isinstance(leaf, Temporary) and leaf not in results]
             if freed and statement is not statements[-1]:
                 body.append(deletion(freed))
         if results:
@@ -129,10 +129,10 @@ class Regions:
 
         function = Function("", parameters, tuple(body))
         positions = {leaf: position for position, leaf in enumerate(last_mention)}
-        form = (replaced(function, (Tensor, Outer), positions.__getitem__), *(leaf.kind for leaf in parameters))
+        form = (replaced(function, (Temporary, Outer), positions.__getitem__), *(leaf.kind for leaf in parameters))
         if form not in self._name_of_form:
             name = self._name_of_form[form] = self._function_names.new(stem)
-            self.functions.append(replaced(function, (Tensor, Outer), Names().of)._replace(name=name))
+            self.functions.append(replaced(function, (Temporary, Outer), Names().of)._replace(name=name))
         arguments = Code((BREAK, listed(parameters)))
         wanted = text(self._name_of_form[form])
         if varying := tuple(self._varying(parameters)):

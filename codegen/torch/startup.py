@@ -14,7 +14,7 @@ from ...transforms.propagate.startup import ops_that_set
 from .tables import Tables
 
 
-class Startup:
+class StartupPlan:
     def __init__(self, ops: Sequence[Op], program: Op, keys: Mapping[SSAValue, str], tables: Tables) -> None:
         """`keys` has the key of each variable of the main program. It notes in `tables` which it sets from what."""
         self.ops = ops

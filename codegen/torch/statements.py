@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ...analysis.layers import Layer
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.traits import is_in_startup
-from .syntax import Assign, Code, Outer, Tensor, identifier, tensors_in
+from .syntax import Assign, Code, Outer, Temporary, identifier, tensors_in
 
 
 class Statement:
-    def __init__(self, op: Op, nodes: Sequence[Any], makes: Sequence[Tensor] = (), is_pure: bool = False) -> None:
+    def __init__(self, op: Op, nodes: Sequence[Any], makes: Sequence[Temporary] = (), is_pure: bool = False) -> None:
         """`nodes` are Python's statements. With `is_pure`, they may be part of a region that is compiled whole."""
         self.op = op
         self.nodes = tuple(nodes)
@@ -23,7 +23,7 @@ class Statement:
         self.reads = [tensor for tensor in tensors_in(self.nodes) if tensor not in made]
 
     @staticmethod
-    def assigning(op: Op, targets: Sequence[Tensor | None], value: Code, unpacks: bool, is_pure: bool) -> Statement:
+    def assigning(op: Op, targets: Sequence[Temporary | None], value: Code, unpacks: bool, is_pure: bool) -> Statement:
         """None stands for a result that nothing keeps."""
         return Statement(op, [Assign(tuple(targets), value, unpacks)], list(filter(None, targets)), is_pure)
 

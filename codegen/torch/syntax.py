@@ -1,7 +1,7 @@
 """The emitted program as a tree of Python's expressions and statements. Only `printing.py` makes text of it.
 
 Each node is a tuple of its parts, so two nodes are equal if they would print alike. What is decided late is a leaf of
-its own: a `Tensor` has no name yet, and a `Number` may still become a loop's variable.
+its own: a `Temporary` has no name yet, and a `Number` may still become a loop's variable.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ BREAK = Break()
 
 
 @dataclass(eq=False, frozen=True)
-class Tensor:
+class Temporary:
     """What a statement makes. Two functions are one only if their parameters have equal kinds."""
 
     stem: str
@@ -141,10 +141,10 @@ def inlined(node: Node) -> Node:
     return replaced(node, Outer, lambda outer: inlined(outer.code))
 
 
-def tensors_in(node: Any) -> list[Tensor]:
+def tensors_in(node: Any) -> list[Temporary]:
     """Also those that an `Outer` reads. A tensor that is read twice is listed twice."""
-    found: list[Tensor] = []
-    for leaf in leaves(node, (Tensor, Outer)):
+    found: list[Temporary] = []
+    for leaf in leaves(node, (Temporary, Outer)):
         if isinstance(leaf, Outer):
             found += tensors_in(leaf.code)
         else:
@@ -201,7 +201,7 @@ def literal(value: object) -> Code:
     """The expression for plain data. Code and leaves within it stay as they are."""
     if isinstance(value, Code):
         return value
-    if isinstance(value, Tensor | Outer | Number | Name | Items | Size):
+    if isinstance(value, Temporary | Outer | Number | Name | Items | Size):
         return Code((value,))
     if isinstance(value, list):
         if len(value) > _SHORT_LIST:
@@ -265,13 +265,13 @@ class Names:
         """Scopes with different marks share no name."""
         self.mark = mark
         self.counts: dict[str, int] = {}
-        self.of_leaf: dict[Tensor | Outer, str] = {}
+        self.of_leaf: dict[Temporary | Outer, str] = {}
 
     def new(self, stem: str) -> str:
         self.counts[stem] = self.counts.get(stem, 0) + 1
         return f"{stem}_{self.mark}{self.counts[stem]}"
 
-    def of(self, leaf: Tensor | Outer) -> str:
+    def of(self, leaf: Temporary | Outer) -> str:
         if leaf not in self.of_leaf:
             self.of_leaf[leaf] = self.new(leaf.stem)
         return self.of_leaf[leaf]

@@ -37,7 +37,7 @@ from .syntax import (
     Code,
     Items,
     Number,
-    Tensor,
+    Temporary,
     call,
     code,
     identifier,
@@ -94,7 +94,7 @@ class Writer:
         self.layers = layers
         self.tables = tables
         self.random_ids = random_ids
-        self.tensors: dict[Buffer, Tensor] = {}
+        self.tensors: dict[Buffer, Temporary] = {}
         # The tensors of the current region. To write over any other would change a compiled function's argument.
         self.fresh: set[Buffer] = set()
         self.first_on_host: Op | None = None
@@ -132,7 +132,7 @@ class Writer:
     def random_id(self, op: Op) -> Number:
         return Number(self.random_ids.get(op, 0))
 
-    def _new_tensor(self, op: Op, buffer: Buffer) -> Tensor:
+    def _new_tensor(self, op: Op, buffer: Buffer) -> Temporary:
         if isinstance(buffer, tuple):
             # A member of a list has its layer from the op that unpacks the list.
             packed, index = buffer
@@ -140,7 +140,7 @@ class Writer:
         else:
             values = [buffer]
         layer = next(filter(None, map(self.layers.of_value, values)), OUTSIDE)
-        self.tensors[buffer] = Tensor(_stem_for(op, buffer), buffer_spec(buffer), layer)
+        self.tensors[buffer] = Temporary(_stem_for(op, buffer), buffer_spec(buffer), layer)
         return self.tensors[buffer]
 
     def _lowered(self, a: Arguments) -> Lowered:
@@ -165,7 +165,7 @@ class Writer:
         return not (has_long_list and self.layers.of(op) == OUTSIDE)
 
     def _statement(
-        self, op: Op, value: Code, targets: Sequence[Tensor | None] = (), unpacks: bool = False, is_pure: bool = True
+        self, op: Op, value: Code, targets: Sequence[Temporary | None] = (), unpacks: bool = False, is_pure: bool = True
     ) -> Statement:
         if not is_pure:
             self.fresh.clear()
@@ -230,7 +230,7 @@ class Writer:
             self.buffers.note(op, buffer, is_shared)
             self.fresh.add(buffer)
 
-    def _body(self, block: IrBlock, targets: Sequence[Tensor]) -> tuple[Any, ...]:
+    def _body(self, block: IrBlock, targets: Sequence[Temporary]) -> tuple[Any, ...]:
         """The statements of a branch or of a loop, which end by giving the targets what it yields."""
         nodes: list[Any] = []
         for op in ops_of(block):
@@ -248,7 +248,7 @@ class Writer:
         operands = list(map(self.code_for, op.operand_values))
         block = op.regions[0].block
         if isinstance(op, WhileOp):
-            going_on = Tensor("going_on", None)
+            going_on = Temporary("going_on", None)
             carried = [self._new_tensor(op, argument) for argument in block.args]
             loop = Block(code("while {going_on}", going_on=going_on), self._body(block, [going_on, *carried]))
             nodes = [*_copied_to([going_on, *carried], operands), loop, *_copied_to(results, carried)]
@@ -329,7 +329,7 @@ class Writer:
         return parts
 
 
-def _copied_to(targets: Sequence[Tensor], values: Sequence[object]) -> list[Assign]:
+def _copied_to(targets: Sequence[Temporary], values: Sequence[object]) -> list[Assign]:
     if not targets:
         return []
     copies = tuple(code("{value}.clone()", value=value) for value in values)

@@ -74,7 +74,7 @@ def _parse_size(parser: AttrParser) -> int:
     return read_size(text)
 
 
-def _render_size(size: int) -> str:
+def _render_size(size: int | Size) -> str:
     if isinstance(size, Size):
         return f'"{text_of(size, Symbol.declaration)}"'
     return str(size)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ...core.diagnostics import require
 from ..opdef.definition import OpDef, define
 from ..opdef.schema import Call, Inferred
-from ..pir.ops import Move
+from ..pir.ops import PassThrough
 
-define("dist.shard_tensor", Move, "Says how an input, parameter or initial value is placed.", views={"out": "x"})
-define("dist.reshard", Move, "Moves a tensor to the mesh and placements of the result type.")
+define("dist.shard_tensor", PassThrough, "Says how an input, parameter or initial value is placed.", views={"out": "x"})
+define("dist.reshard", PassThrough, "Moves a tensor to the mesh and placements of the result type.")
 
 # The steps that --lower-reshard breaks a reshard into. The two types say which axes take part.
 STEPS = {
@@ -24,7 +24,7 @@ STEPS = {
 }
 _LOCAL_STEPS = ("slice", "to_partial", "relabel")
 for _name, _doc in STEPS.items():
-    define(f"dist.{_name}", Move, _doc, is_step=True, moves_data=_name not in _LOCAL_STEPS)
+    define(f"dist.{_name}", PassThrough, _doc, is_step=True, moves_data=_name not in _LOCAL_STEPS)
 
 
 class _TileCast(OpDef):

@@ -38,7 +38,7 @@ def constant_of(value: SSAValue) -> tuple[float, ...] | None:
     return None if elements is None or Offset in map(type, elements) else elements
 
 
-def setting_from(port: Port, elements: Sequence[float]) -> tuple[int, ...] | float:
+def setting_from(port: Port, elements: Sequence[Any]) -> Any:
     """A setting as definitions and kernels see it: a tuple of ints, an int or a float."""
     if port.mark != "ints":
         require(len(elements) == 1, f"{port.name} holds {len(elements)} values instead of one")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from types import SimpleNamespace
+from typing import Any
 
 from ...core.caching import bounded_cache
 from ...core.diagnostics import require
@@ -34,7 +35,7 @@ EXTENSIONS = {
 }
 
 
-def first_position(offset: int | None, queries: int, keys: int) -> int:
+def first_position(offset: Any, queries: int, keys: int) -> int:
     """By default the last query lines up with the last key."""
     return keys - queries if offset is None else offset
 

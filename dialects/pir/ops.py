@@ -87,7 +87,7 @@ class Combine(OpDef):
         return [tuple(map(as_member, c.inputs))]
 
 
-class Split(OpDef):
+class ListMembers(OpDef):
     """Yields each member of a list."""
 
     name = "pir.split"
@@ -100,7 +100,7 @@ class Split(OpDef):
         return list(c.inputs[0])
 
 
-class Slice(OpDef):
+class ListItem(OpDef):
     """Yields one member of a list."""
 
     name = "pir.slice"
@@ -113,7 +113,7 @@ class Slice(OpDef):
         return c.x[c.index]
 
 
-class Structure(OpDef):
+class StructuralOp(OpDef):
     signature = "->"
     variadic = True
     has_effect = True
@@ -122,14 +122,14 @@ class Structure(OpDef):
         return []
 
 
-class Yield(Structure):
+class Yield(StructuralOp):
     """Ends a region of `if` or `while`. It is Paddle's `cf.yield`."""
 
     name = "pir.yield"
     is_terminator = True
 
 
-class Startup(Structure):
+class StartupProgram(StructuralOp):
     """Holds the startup program, which runs once and sets the variables."""
 
     name = "pir.startup"
@@ -137,7 +137,7 @@ class Startup(Structure):
     has_regions = True
 
 
-class Program(Structure):
+class Program(StructuralOp):
     """Holds the program that the listed `ranks` run. `jobs` is its schedule, and `rings` its concrete groups."""
 
     name = "pir.program"
@@ -145,7 +145,7 @@ class Program(Structure):
     has_regions = True
 
 
-class Schedule(Structure):
+class Schedule(StructuralOp):
     """Says that a step has `micro_batches` micro-batches and one update. `order` lists each of `stages`' jobs.
 
     With `sends_early`, a transfer is placed where its tensor is ready, instead of where it is needed.
@@ -189,7 +189,7 @@ class Wait(OpDef):
         return 0
 
 
-class Move(OpDef):
+class PassThrough(OpDef):
     """The same tensor, with the placements of the result type."""
 
     is_reshard = True

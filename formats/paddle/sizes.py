@@ -9,7 +9,8 @@ from typing import Any
 from xdsl.ir import Block
 
 from ...core.diagnostics import PirError
-from ...core.sizes import Atom, Quotient, Size, Symbol, as_linear, symbols_in
+from ...core.sizes import Size, Symbol, as_linear, symbols_in
+from ...core.sizes.polynomials import Atom, Quotient
 from ...dialects import pd_op
 from ...dialects.dist.tensors import DYNAMIC, Kind, Spec, is_fixed
 from ...dialects.opdef.calls import call_of

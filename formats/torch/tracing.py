@@ -183,7 +183,7 @@ def exported(
             warnings.catch_warnings(action="ignore", category=FutureWarning),
             experts_kept_whole(torch, model),
             # Otherwise PyTorch takes each symbol to be at least 2, and a rank could not have just one image.
-            fx_config.patch(backed_size_oblivious=True),
+            fx_config.patch(backed_size_oblivious=True),  # pyright: ignore[reportAttributeAccessIssue]
         ):
             trace = _trace(model, batch, others, dtype, changing, (), symbols)
             frozen = trace.drawn_from

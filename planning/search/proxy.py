@@ -19,9 +19,9 @@ from ...transforms.layout.keys import ParallelLayout
 from ...transforms.layout.passes import Compiled
 from ..report import flops_of
 from .pipeline import JobCost, ModelCosts
-from .units import PHASES, Moment, StandIns, boundary_bytes, layers_of, places_of, units_of_weights
+from .units import PHASES, StandIns, UnitMoment, boundary_bytes, layers_of, places_of, units_of_weights
 
-_UPDATE = Moment("update", 0)
+_UPDATE = UnitMoment("update", 0)
 
 
 class _Variables(NamedTuple):
@@ -36,19 +36,19 @@ class _Memory(NamedTuple):
     # The bytes that the rank holds at all times.
     lasting: int
     # By place: the bytes that are held more at its end than at its start, and at its peak.
-    changes: Counter[Moment]
-    peaks: Counter[Moment]
+    changes: Counter[UnitMoment]
+    peaks: Counter[UnitMoment]
     # What the update holds more once it has reduced the gradients.
     reduced: int
     flops: dict[int, float]
 
 
-def _memory_of(program: Op, computing: Computing, places: Mapping[Op, Moment]) -> _Memory:
+def _memory_of(program: Op, computing: Computing, places: Mapping[Op, UnitMoment]) -> _Memory:
     """Follows the last micro-batch and the update."""
     held, jobs = memory_changes(computing)
     last_micro_batch = jobs[-1][0].micro_batch
-    changes: Counter[Moment] = Counter()
-    peaks: Counter[Moment] = Counter()
+    changes: Counter[UnitMoment] = Counter()
+    peaks: Counter[UnitMoment] = Counter()
     flops: dict[int, float] = defaultdict(float)
     reduced = None
     for job, steps in jobs:
@@ -67,7 +67,7 @@ def _memory_of(program: Op, computing: Computing, places: Mapping[Op, Moment]) -
     return _Memory(sum(held), changes, peaks, reduced or 0, flops)
 
 
-def _segment_of(place: Moment) -> str:
+def _segment_of(place: UnitMoment) -> str:
     if place.phase == "update":
         return "update"
     return f"{place.phase} {place.unit}"
@@ -117,7 +117,9 @@ class Proxy:
                 found.tied.update(trained=spec.nbytes, elements=spec.size)
         return found
 
-    def _unit_costs(self, program: Op, trace: TimedTrace, timing: Timing, places: Mapping[Op, Moment]) -> list[JobCost]:
+    def _unit_costs(
+        self, program: Op, trace: TimedTrace, timing: Timing, places: Mapping[Op, UnitMoment]
+    ) -> list[JobCost]:
         """The cost of each unit. Then come that of a tied weight's copy, and the size of its gradient."""
         computing = self.programs[program]
         memory = _memory_of(program, computing, places)
@@ -149,7 +151,7 @@ class Proxy:
 
         costs: list[JobCost] = []
         for unit in range(2 * len(self.layers) + 1):
-            segments = [_segment_of(Moment(phase, unit)) for phase in PHASES]
+            segments = [_segment_of(UnitMoment(phase, unit)) for phase in PHASES]
             forward, backward, backward_w = (busy[segment] / self.micro_batches for segment in segments)
             arithmetic = sum(computed[segment] for segment in segments)
             share_of_largest = variables.trained[unit] / max(*variables.trained.values(), 1)
@@ -160,11 +162,11 @@ class Proxy:
                 exposed=forward + backward + backward_w - arithmetic,
                 starved=trace.starved * arithmetic,
                 flops=memory.flops[unit] * self.layout.stage_size / len(ranks_of(program)),
-                kept=memory.changes[Moment("forward", unit)],
-                gained=memory.changes[Moment("backward", unit)],
-                released=memory.changes[Moment("backward_w", unit)],
-                forward_peak=memory.peaks[Moment("forward", unit)],
-                backward_peak=memory.peaks[Moment("backward", unit)],
+                kept=memory.changes[UnitMoment("forward", unit)],
+                gained=memory.changes[UnitMoment("backward", unit)],
+                released=memory.changes[UnitMoment("backward_w", unit)],
+                forward_peak=memory.peaks[UnitMoment("forward", unit)],
+                backward_peak=memory.peaks[UnitMoment("backward", unit)],
                 update_peak=(memory.peaks[_UPDATE] - memory.reduced) * share_of_largest,
             )
             costs.append(cost)
@@ -173,7 +175,7 @@ class Proxy:
 
     def costs(self, cluster: Cluster) -> ModelCosts:
         meetings = Meetings(list(self.programs))
-        all_places: list[dict[Op, Moment]] = []
+        all_places: list[dict[Op, UnitMoment]] = []
         traces: list[TimedTrace] = []
         for program, computing in self.programs.items():
             ops = [op for job in computing.execution.parts.values() for op in job]

@@ -21,7 +21,7 @@ StandIns = Sequence[tuple[Layer, Layer]]
 PHASES = ("forward", "backward", "backward_w")
 
 
-class Moment(NamedTuple):
+class UnitMoment(NamedTuple):
     """When an op runs: in one of the `PHASES` or in the update, and during which unit."""
 
     phase: str
@@ -49,11 +49,11 @@ def _next_layer(ops: Sequence[Op], start: int, phase: str, layer_named: LayerNam
     return None
 
 
-def places_of(ops: Sequence[Op], layers: Sequence[Layer], layer_named: LayerNamed) -> dict[Op, Moment]:
+def places_of(ops: Sequence[Op], layers: Sequence[Layer], layer_named: LayerNamed) -> dict[Op, UnitMoment]:
     """Only the model's own arithmetic moves on to another unit. A collective counts where it stands."""
     units = {layer: 2 * index + 1 for index, layer in enumerate(layers)}
     last_of_phase = {_phase_of(op): index for index, op in enumerate(ops) if is_models_own(op) or op.role == "backward"}
-    places: dict[Op, Moment] = {}
+    places: dict[Op, UnitMoment] = {}
     unit = 0
     for index, op in enumerate(ops):
         phase = next((phase for phase in PHASES if index <= last_of_phase.get(phase, -1)), "update")
@@ -72,11 +72,11 @@ def places_of(ops: Sequence[Op], layers: Sequence[Layer], layer_named: LayerName
                 unit += 1
             elif leaves_layer:
                 unit -= 1
-        places[op] = Moment(phase, unit)
+        places[op] = UnitMoment(phase, unit)
     return places
 
 
-def units_of_weights(ops: Sequence[Op], places: Mapping[Op, Moment]) -> dict[str, list[int]]:
+def units_of_weights(ops: Sequence[Op], places: Mapping[Op, UnitMoment]) -> dict[str, list[int]]:
     """For each weight, the units whose forward pass reads it, or reads a cast or a gather of it."""
     weights_behind = {op: {name_of(op)} for op in ops if is_weight(op)}
     found: dict[str, list[int]] = defaultdict(list)
@@ -93,7 +93,7 @@ def units_of_weights(ops: Sequence[Op], places: Mapping[Op, Moment]) -> dict[str
     return found
 
 
-def boundary_bytes(ops: Sequence[Op], places: Mapping[Op, Moment]) -> int:
+def boundary_bytes(ops: Sequence[Op], places: Mapping[Op, UnitMoment]) -> int:
     """The size of the tensors with a gradient that the first layer hands on."""
     active = active_values(ops)
     later = [op for op in ops if op.role == "forward" and not op.definition.is_plumbing and places[op].unit > 1]

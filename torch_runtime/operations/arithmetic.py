@@ -26,14 +26,17 @@ def integer_power(x: Tensor, y: Tensor) -> Tensor:
 
 
 def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
-    gate, value = x.tensor_split(2, -1) if y is None else (x, y)
-    return F.silu(gate).mul_(value)
+    """Without `y`, `x` holds the gate and the value side by side."""
+    if y is None:
+        x, y = x.tensor_split(2, -1)
+    return F.silu(x).mul_(y)
 
 
 def swiglu_grad(x: Tensor, y: Tensor | None, out_grad: Tensor) -> Any:
-    gate, value = x.tensor_split(2, -1) if y is None else (x, y)
-    grads = torch.ops.aten.silu_backward(out_grad * value, gate), F.silu(gate).mul_(out_grad)
-    return (torch.cat(grads, -1), None) if y is None else grads
+    if y is None:
+        gate, value = x.tensor_split(2, -1)
+        return torch.cat(swiglu_grad(gate, value, out_grad), -1), None
+    return torch.ops.aten.silu_backward(out_grad * y, x), F.silu(x).mul_(out_grad)
 
 
 def bitwise_right_shift(x: Tensor, y: Tensor, is_arithmetic: bool) -> Tensor:

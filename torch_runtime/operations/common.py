@@ -55,11 +55,15 @@ def widened_where_emulated(function: Function) -> Function:
 
 
 def wide(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in LOW else x
+    if x.dtype in LOW:
+        return x.float()
+    return x
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.float32 if x.dtype in LOW else x.dtype
+    if x.dtype in LOW:
+        return torch.float32
+    return x.dtype
 
 
 def rows_of(x: Tensor) -> Tensor:
@@ -73,7 +77,9 @@ def filled(shape: Shape, value: float, dtype: torch.dtype, device: torch.device)
 
 def capability(x: Tensor) -> int:
     """The generation of the tensor's GPU, or 0."""
-    return torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else 0
+    if not x.is_cuda:
+        return 0
+    return torch.cuda.get_device_capability(x.device)[0]
 
 
 def opaque(results: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -87,7 +93,9 @@ def opaque(results: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable
         op.register_fake(results)
 
         def call(*operands: Any, **named: Any) -> Any:
-            return (op if torch.compiler.is_compiling() else function)(*operands, **named)
+            if torch.compiler.is_compiling():
+                return op(*operands, **named)
+            return function(*operands, **named)
 
         return cast(Function, call)
 

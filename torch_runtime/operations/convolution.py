@@ -15,9 +15,12 @@ from .common import Shape, Wanted, widened_where_emulated
 
 def padded_images(x: Tensor, pads: Sequence[Shape], is_last: bool) -> tuple[Tensor, list[int]]:
     """With channels first, and the padding that is left for the convolution to add."""
-    x = x.permute(0, 3, 1, 2) if is_last else x
-    is_even = all(before == after for before, after in pads)
-    return (x, [pads[0][0], pads[1][0]]) if is_even else (F.pad(x, (*pads[1], *pads[0])), [0, 0])
+    if is_last:
+        x = x.permute(0, 3, 1, 2)
+    vertical, horizontal = pads
+    if all(before == after for before, after in pads):
+        return x, [vertical[0], horizontal[0]]
+    return F.pad(x, (*horizontal, *vertical)), [0, 0]
 
 
 @widened_where_emulated
@@ -28,7 +31,9 @@ def convolve(
         return x.new_zeros(shape)
     images, padding = padded_images(x, pads, is_last)
     out = F.conv2d(images, filter, None, strides, padding, dilations, groups)
-    return out.permute(0, 2, 3, 1) if is_last else out
+    if is_last:
+        return out.permute(0, 2, 3, 1)
+    return out
 
 
 @widened_where_emulated
@@ -45,11 +50,15 @@ def convolve_grad(
 ) -> Any:
     if not filter.numel():
         return torch.zeros_like(x), torch.zeros_like(filter)
-    (images, padding), grad = padded_images(x, pads, is_last), grad.permute(0, 3, 1, 2) if is_last else grad
+    images, padding = padded_images(x, pads, is_last)
+    if is_last:
+        grad = grad.permute(0, 3, 1, 2)
     x_grad, filter_grad, _ = torch.ops.aten.convolution_backward(
         grad, images, filter, None, strides, padding, dilations, False, [0, 0], groups, [*wanted, False]
     )
     if wanted[0]:
+        # This crops the padding that the convolution has not added itself.
         x_grad = F.pad(x_grad, [left - count for left, pair in zip(padding[::-1], pads[::-1]) for count in pair])
-        x_grad = x_grad.permute(0, 2, 3, 1) if is_last else x_grad
+        if is_last:
+            x_grad = x_grad.permute(0, 2, 3, 1)
     return x_grad, filter_grad

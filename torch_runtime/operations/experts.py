@@ -13,23 +13,32 @@ from torch import Tensor
 from .common import Compiled, capability, rows_of, widened_where_emulated
 
 
+def has_grouped_kernel(up: Tensor, down: Tensor | None) -> bool:
+    """It loads rows of whole multiples of 16 bytes."""
+    widths = list(up.shape[2:])
+    if down is not None:
+        widths += down.shape[1:]
+    if not all(width and width * up.itemsize % 16 == 0 for width in widths):
+        return False
+    if up.is_cuda:
+        return up.dtype == torch.bfloat16 and capability(up) in (9, 10)
+    return up.dtype != torch.float64
+
+
 class ByExpert:
-    """Rows in the order of their experts, and the products on them. Those that are dropped come last."""
+    """Rows in the order of their experts, and the matmuls on them. Those that are dropped come last."""
 
     def __init__(self, ids: Tensor, first: int, up: Tensor, down: Tensor | None) -> None:
-        count, self.is_dropped = len(up), (ids < 0).reshape(-1, 1)
+        count = len(up)
+        self.is_dropped = (ids < 0).reshape(-1, 1)
         torch._assert_async(((ids < 0) | ((ids >= first) & (ids < first + count))).all(), "an id names no expert")
         experts, self.order = torch.where(ids < 0, count, ids - first).flatten().sort(stable=True)
-        self.ends = torch.searchsorted(
-            experts, torch.arange(1, count + 1, device=ids.device).to(experts.dtype), out_int32=True
-        )
-        widths = (*up.shape[2:], *(() if down is None else down.shape[1:]))
-        has_kernel = (
-            up.dtype == torch.bfloat16 and capability(up) in (9, 10) if up.is_cuda else up.dtype != torch.float64
-        )
-        is_grouped = has_kernel and len(experts) and all(width and width * up.itemsize % 16 == 0 for width in widths)
-        # Without the kernel, the host needs the sizes. It waits for them this once.
-        self.spans = None if is_grouped else [slice(*pair) for pair in itertools.pairwise([0, *self.ends.tolist()])]
+        following = torch.arange(1, count + 1, device=ids.device, dtype=experts.dtype)
+        self.ends = torch.searchsorted(experts, following, out_int32=True)
+        self.spans = None
+        if not (len(experts) and has_grouped_kernel(up, down)):
+            # Without the kernel, the host needs the sizes. It waits for them this once.
+            self.spans = [slice(*pair) for pair in itertools.pairwise([0, *self.ends.tolist()])]
 
     def sorted(self, x: Tensor) -> Tensor:
         return rows_of(x).index_select(0, self.order)
@@ -60,27 +69,37 @@ class ByExpert:
 
 
 def activated(x: Tensor, activation: str) -> Tensor:
-    return F.gelu(x, approximate="tanh") if activation == "gelu_tanh" else getattr(F, activation)(x)
+    if activation == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return getattr(F, activation)(x)
+
+
+def activated_grad(x: Tensor, grad: Tensor, activation: str) -> Tensor:
+    if activation == "relu":
+        return torch.where(x > 0, grad, 0)
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
+    if activation == "gelu_tanh":
+        return torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+    return torch.ops.aten.gelu_backward(grad, x)
 
 
 def gated(parts: Tensor, activation: str, count: int) -> Tensor:
-    first, *rest = parts.tensor_split(count, -1)
-    return activated(first, activation).mul_(rest[0]) if rest else activated(first, activation)
+    """Of two parts side by side, the first gates the second. A single one is only activated."""
+    if count == 1:
+        return activated(parts, activation)
+    gate, value = parts.tensor_split(2, -1)
+    return activated(gate, activation).mul_(value)
 
 
 def gated_grad(parts: Tensor, grad: Tensor, activation: str, count: int) -> tuple[Tensor, Tensor]:
     """The result again, and the gradient."""
-    first, *rest = parts.tensor_split(count, -1)
-    gate, gate_grad = activated(first, activation), grad * rest[0] if rest else grad
-    if activation == "relu":
-        first_grad = torch.where(first > 0, gate_grad, 0)
-    elif activation == "silu":
-        first_grad = torch.ops.aten.silu_backward(gate_grad, first)
-    else:
-        first_grad = torch.ops.aten.gelu_backward(
-            gate_grad, first, approximate="tanh" if activation == "gelu_tanh" else "none"
-        )
-    return (gate * rest[0], torch.cat([first_grad, grad * gate], -1)) if rest else (gate, first_grad)
+    if count == 1:
+        return activated(parts, activation), activated_grad(parts, grad, activation)
+    gate, value = parts.tensor_split(2, -1)
+    opening = activated(gate, activation)
+    gate_grad = activated_grad(gate, grad * value, activation)
+    return opening * value, torch.cat([gate_grad, grad * opening], -1)
 
 
 def expert_ffn(
@@ -103,10 +122,17 @@ def expert_ffn_grad(
     first_expert: int,
     compiled: Compiled,
 ) -> Any:
-    groups, weights, down_grad = ByExpert(ids, first_expert, up, down), up.flatten(1, 2).contiguous(), None
-    inputs, grad = groups.sorted(x), groups.sorted(out_grad)
+    groups = ByExpert(ids, first_expert, up, down)
+    weights = up.flatten(1, 2).contiguous()
+    inputs = groups.sorted(x)
+    grad = groups.sorted(out_grad)
+    down_grad = None
     if down is not None:
-        parts, inner_grad = groups.times(inputs, weights.mT), groups.times(grad, down.contiguous())
+        parts = groups.times(inputs, weights.mT)
+        inner_grad = groups.times(grad, down.contiguous())
         inner, parts_grad = compiled(gated_grad, dynamic=True)(parts, inner_grad, activation, up.shape[1])
-        down_grad, grad = groups.outer(grad, inner), parts_grad
-    return groups.unsorted(groups.times(grad, weights), x.shape), groups.outer(grad, inputs).view(up.shape), down_grad
+        down_grad = groups.outer(grad, inner)
+        grad = parts_grad
+    x_grad = groups.unsorted(groups.times(grad, weights), x.shape)
+    up_grad = groups.outer(grad, inputs).view(up.shape)
+    return x_grad, up_grad, down_grad

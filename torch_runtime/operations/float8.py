@@ -14,7 +14,10 @@ from .common import rows_of, wide, wide_dtype
 def float8_scale(x: Tensor, axes: Sequence[int], largest: float) -> Tensor:
     if not x.numel():
         return x.new_zeros([1 if dim in axes else size for dim, size in enumerate(x.shape)], dtype=wide_dtype(x))
-    return wide(x.abs().amax(list(axes), keepdim=True) if axes else x.abs()).clamp(min=1e-12) / largest
+    peaks = x.abs()
+    if axes:
+        peaks = peaks.amax(list(axes), keepdim=True)
+    return wide(peaks).clamp(min=1e-12) / largest
 
 
 def quantize(x: Tensor, scale: Tensor, format: str) -> Tensor:
@@ -24,24 +27,37 @@ def quantize(x: Tensor, scale: Tensor, format: str) -> Tensor:
 
 def has_float8_kernel(x: Tensor, y: Tensor, dtype: torch.dtype, by_rows: bool) -> bool:
     """A GPU has one from Ada on. On a CPU, PyTorch's own only widens the operands, and more slowly."""
-    fits = x.shape[1] % 16 == y.shape[1] % 16 == 0 < x.numel() * y.numel() and dtype != torch.float64
-    is_new = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 9)
-    return is_new and fits and (dtype == torch.bfloat16 or not by_rows)
+    if not x.is_cuda or torch.cuda.get_device_capability(x.device) < (8, 9):
+        return False
+    if x.shape[1] % 16 or y.shape[1] % 16 or not (x.numel() and y.numel()):
+        return False
+    if by_rows:
+        return dtype == torch.bfloat16
+    return dtype != torch.float64
 
 
 def scaled_matmul(
     x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, transpose_x: bool, transpose_y: bool, dtype: torch.dtype
 ) -> Tensor:
-    left = rows_of(x).T if transpose_x else rows_of(x)
-    right = y.T if transpose_y else rows_of(y)
+    left = rows_of(x)
+    if transpose_x:
+        left = left.T
+    right = rows_of(y)
+    if transpose_y:
+        right = y.T
     by_rows = x_scale.numel() > 1 or y_scale.numel() > 1
     if by_rows:
-        x_scale = (x_scale if transpose_x else x_scale.expand(*x.shape[:-1], 1)).reshape(-1, 1).expand(len(left), 1)
-        x_scale, y_scale = x_scale.contiguous(), y_scale.reshape(1, -1).expand(1, right.shape[1]).contiguous()
+        if not transpose_x:
+            x_scale = x_scale.expand(*x.shape[:-1], 1)
+        x_scale = x_scale.reshape(-1, 1).expand(left.shape[0], 1).contiguous()
+        y_scale = y_scale.reshape(1, -1).expand(1, right.shape[1]).contiguous()
     else:
-        x_scale, y_scale = x_scale.reshape(()), y_scale.reshape(())
+        x_scale = x_scale.reshape(())
+        y_scale = y_scale.reshape(())
     if has_float8_kernel(left, right, dtype, by_rows):
         out = torch._scaled_mm(left.contiguous(), right.T.contiguous().T, x_scale, y_scale, out_dtype=dtype)
     else:
         out = (left.to(x_scale.dtype) @ right.to(x_scale.dtype) * x_scale * y_scale).to(dtype)
-    return out if transpose_x else out.view(*x.shape[:-1], right.shape[1])
+    if transpose_x:
+        return out
+    return out.view(*x.shape[:-1], right.shape[1])

@@ -29,32 +29,60 @@ def softmax_of_chunk(
 ) -> Any:
     """The largest logit, the sum of the powers and the target's logit, and with `factor` the product's gradient."""
     # It works in the product's own memory, which a compiled function would have to write back.
-    logits, smoothing = wide(product).clone() if torch.compiler.is_compiling() else wide(product), head.label_smoothing
-    logits = logits if bias is None else logits.add_(bias)
-    logits = logits if head.logit_scale == 1 else logits.mul_(head.logit_scale)
+    logits = wide(product)
+    if torch.compiler.is_compiling():
+        logits = logits.clone()
+    if bias is not None:
+        logits.add_(bias)
+    if head.logit_scale != 1:
+        logits.mul_(head.logit_scale)
     cap_slope = None
     if head.soft_cap:
         cap_slope = logits.div_(head.soft_cap).tanh_().square().neg_().add_(1)
         logits.mul_(head.soft_cap)
+
+    smoothing = head.label_smoothing
     place = label - head.start
-    is_own, place = (place >= 0) & (place < logits.shape[1]), place.clamp(0, logits.shape[1] - 1)
+    is_own = (place >= 0) & (place < logits.shape[1])
+    place = place.clamp(0, logits.shape[1] - 1)
     picked = torch.where(is_own, logits.gather(1, place), 0)
     if smoothing:
         picked = picked * (1 - smoothing) + logits.sum(1, keepdim=True) * (smoothing / head.classes)
-    top = logits.amax(1, keepdim=True) if log_sum is None else log_sum
-    powers = logits.sub_(top).exp_()
-    total = powers.sum(1, keepdim=True) if log_sum is None else torch.ones_like(top)
+    if log_sum is None:
+        top = logits.amax(1, keepdim=True)
+        powers = logits.sub_(top).exp_()
+        total = powers.sum(1, keepdim=True)
+    else:
+        top = log_sum
+        powers = logits.sub_(top).exp_()
+        total = torch.ones_like(top)
     if factor is None:
         return top, total, picked, None
-    error, share = powers.div_(total), is_own.to(top.dtype) * (1 - smoothing)
+
+    error = powers.div_(total)
+    share = is_own.to(top.dtype) * (1 - smoothing)
     if torch.compiler.is_compiling():
         # A scatter would make the compiler store the powers first.
         error = error - (torch.arange(logits.shape[1], device=logits.device) == place) * share
     else:
         error.scatter_add_(1, place, -share)
-    error = error.sub_(smoothing / head.classes) if smoothing else error
-    error = error if cap_slope is None else error.mul_(cap_slope)
+    if smoothing:
+        error.sub_(smoothing / head.classes)
+    if cap_slope is not None:
+        error.mul_(cap_slope)
     return top, total, picked, error.mul_(factor * head.logit_scale).to(product.dtype)
+
+
+def _chunks(rows: int, most: int) -> list[slice]:
+    """They are nearly equal, since a last one of a single row would be compiled apart."""
+    count = math.ceil(rows / most)
+    return [slice(index * rows // count, (index + 1) * rows // count) for index in range(count)]
+
+
+def _rows_in(column: Tensor | None, rows: slice) -> Tensor | None:
+    if column is None:
+        return None
+    return column.reshape(-1, 1)[rows]
 
 
 def in_chunks(
@@ -62,42 +90,46 @@ def in_chunks(
 ) -> tuple[list[Tensor], list[Any]]:
     """The parts of each row's softmax, and the gradients that have a dtype."""
     x, weight, bias, label = operands
-    inputs, by_class, labels = rows_of(x), weight if transpose_y else weight.T, label.reshape(-1, 1).long()
+    inputs = rows_of(x)
+    by_class = weight
+    if not transpose_y:
+        by_class = weight.T
+    labels = label.reshape(-1, 1).long()
     counts = labels != head.ignore_index
-    torch._assert_async(
-        ((labels >= 0) & (labels < head.classes) | ~counts).all(), f"a label is not one of {head.classes} classes"
-    )
+    is_valid = (labels >= 0) & (labels < head.classes) | ~counts
+    torch._assert_async(is_valid.all(), f"a label is not one of {head.classes} classes")
     parts = x.new_zeros(3, len(labels), 1, dtype=wide_dtype(x))
-    factors = torch.where(counts, factor.reshape(-1, 1), 0) if any(dtypes) else None
-    is_empty = not (len(labels) and len(by_class))
-    x_grad, weight_grad, bias_grad = (
-        dtype and (like.new_zeros if is_empty or like is bias else like.new_empty)(like.shape, dtype=own)
-        for dtype, like, own in zip(dtypes, (inputs, weight, bias), (x.dtype, parts.dtype, parts.dtype))
-    )
     parts[0].fill_(-math.inf)
-    # In an unpadded step, the rows of a chunk change from batch to batch.
+    factors = None
+    if any(dtypes):
+        factors = torch.where(counts, factor.reshape(-1, 1), 0)
+
+    chunks: list[slice] = []
+    allocate = x.new_zeros
+    if len(labels) and len(by_class):
+        chunks = _chunks(len(labels), chunk)
+        allocate = x.new_empty
+    x_grad = dtypes[0] and allocate(inputs.shape)
+    weight_grad = dtypes[1] and allocate(weight.shape, dtype=parts.dtype)
+    bias_grad = dtypes[2] and parts.new_zeros(bias.shape)
+    # The rows of a chunk may change from batch to batch.
     softmax = compiled(softmax_of_chunk, varying=[(operand, 0) for operand in (0, 2, 3, 4)])
-    count = 0
-    if not is_empty:
-        count = math.ceil(len(labels) / chunk)
-    for index in range(count):
-        # The chunks are nearly equal, since a last one of a single row would be compiled apart.
-        rows = slice(index * len(labels) // count, (index + 1) * len(labels) // count)
-        given = (None if column is None else column.reshape(-1, 1)[rows] for column in (log_sum, factors))
+    for rows in chunks:
+        given = _rows_in(log_sum, rows), _rows_in(factors, rows)
         *found, error = softmax(linear(inputs[rows], by_class.T), bias, labels[rows], *given, head)
         parts[:, rows] = torch.stack(found)
         if dtypes[0]:
             x_grad[rows] = linear(error, by_class)
-        if dtypes[1]:
-            left, right = (error, inputs[rows]) if transpose_y else (inputs[rows], error)
-            matmul_into(weight_grad, left.T, right, adds=index > 0)
+        if dtypes[1] and transpose_y:
+            matmul_into(weight_grad, error.T, inputs[rows], adds=rows.start > 0)
+        elif dtypes[1]:
+            matmul_into(weight_grad, inputs[rows].T, error, adds=rows.start > 0)
         if dtypes[2]:
             bias_grad += error.sum(0, dtype=parts.dtype)
         del error
     grads = zip((x_grad, weight_grad, bias_grad), operands, dtypes)
-    return list(parts.view(3, *label.shape, 1)), [
-        dtype and grad.view(like.shape).to(dtype) for grad, like, dtype in grads
-    ]
+    typed = [dtype and grad.view(like.shape).to(dtype) for grad, like, dtype in grads]
+    return list(parts.view(3, *label.shape, 1)), typed
 
 
 def softmax_parts(
@@ -130,7 +162,9 @@ def linear_cross_entropy(
     top, total, picked = (part[..., 0] for part in parts)
     log_sum = top + total.log()
     losses = torch.where(label == head.ignore_index, 0, log_sum - picked)
-    return losses.sum() if summed else losses, log_sum, *slopes
+    if summed:
+        losses = losses.sum()
+    return losses, log_sum, *slopes
 
 
 def linear_cross_entropy_grad(

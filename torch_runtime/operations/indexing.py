@@ -19,13 +19,11 @@ def gather(x: Tensor, index: Tensor, axis: int, shape: Shape) -> Tensor:
 
 
 def gather_grad(index: Tensor, out_grad: Tensor, axis: int, shape: Shape) -> Tensor:
-    rows = out_grad if index.ndim else out_grad.unsqueeze(axis % len(shape))
-    return (
-        wide(rows)
-        .new_zeros(shape)
-        .index_add_(axis, from_front(index.flatten(), shape[axis]), wide(rows))
-        .to(rows.dtype)
-    )
+    rows = wide(out_grad)
+    if not index.ndim:
+        rows = rows.unsqueeze(axis % len(shape))
+    places = from_front(index.flatten(), shape[axis])
+    return rows.new_zeros(shape).index_add_(axis, places, rows).to(out_grad.dtype)
 
 
 def take_along_axis(arr: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -33,7 +31,9 @@ def take_along_axis(arr: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def take_along_axis_grad(indices: Tensor, out_grad: Tensor, axis: int, shape: Shape) -> Tensor:
-    places = from_front(indices, shape[axis]) if shape else indices
+    places = indices
+    if shape:
+        places = from_front(indices, shape[axis])
     return wide(out_grad).new_zeros(shape).scatter_add_(axis, places, wide(out_grad)).to(out_grad.dtype)
 
 

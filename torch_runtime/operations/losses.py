@@ -12,7 +12,10 @@ from torch import Tensor
 def cross_entropy_with_softmax(
     input: Tensor, label: Tensor, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> Any:
-    logs = input.log_softmax(axis) if use_softmax else input.log()
+    if use_softmax:
+        logs = input.log_softmax(axis)
+    else:
+        logs = input.log()
     if soft_label:
         loss = -torch.where(label == 0, 0, label * logs).sum(axis, keepdim=True).to(input.dtype)
     else:
@@ -33,11 +36,15 @@ def cross_entropy_with_softmax_grad(
 ) -> Tensor:
     if not soft_label:
         counts = label != ignore_index
-        classes, loss_grad = (label * counts).long(), torch.where(counts, loss_grad, 0)
+        classes = (label * counts).long()
+        loss_grad = torch.where(counts, loss_grad, 0)
         if use_softmax:
-            error = (softmax if reuse else softmax.clone()).scatter_add_(axis, classes, -counts.to(softmax.dtype))
-            return error.mul_(loss_grad)
+            if not reuse:
+                softmax = softmax.clone()
+            return softmax.scatter_add_(axis, classes, -counts.to(softmax.dtype)).mul_(loss_grad)
         label = torch.zeros_like(softmax).scatter_(axis, classes, counts.to(softmax.dtype))
-    return (loss_grad * (softmax - label if use_softmax else torch.where(label == 0, 0, -label / softmax))).to(
-        softmax.dtype
-    )
+    if use_softmax:
+        error = softmax - label
+    else:
+        error = torch.where(label == 0, 0, -label / softmax)
+    return (loss_grad * error).to(softmax.dtype)

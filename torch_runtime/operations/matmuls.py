@@ -28,7 +28,8 @@ def suits_onednn(x: Tensor, y: Tensor) -> bool:
 @opaque(lambda x, y: x.new_empty(x.shape[0], y.shape[1]))
 def onednn_matmul(x: Tensor, y: Tensor) -> Tensor:
     # It is quick for a dense matrix either way round, but not for a slice of one.
-    y = y if y.T.is_contiguous() else y.contiguous()
+    if not y.T.is_contiguous():
+        y = y.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")
 
 
@@ -55,20 +56,37 @@ def matmul_into(total: Tensor, x: Tensor, y: Tensor, adds: bool) -> None:
         total.addmm_(x, y, beta=int(adds))
     elif x.is_cuda and x.dtype in LOW:
         torch.addmm(total, x, y, out_dtype=total.dtype, beta=int(adds), out=total)
+    elif adds:
+        total.add_(linear(x, y))
     else:
-        (total.add_ if adds else total.copy_)(linear(x, y))
+        total.copy_(linear(x, y))
+
+
+def _as_matrix(x: Tensor, transposes: bool, new_dim: int) -> Tensor:
+    if x.ndim == 1:
+        return x.unsqueeze(new_dim)
+    if transposes:
+        return x.mT
+    return x
+
+
+def _as_operand(matrix: Tensor, like: Tensor, transposes: bool) -> Tensor:
+    """The reverse of `_as_matrix`."""
+    if like.ndim == 1:
+        return matrix.flatten()
+    if transposes:
+        return matrix.mT
+    return matrix
 
 
 @widened_where_emulated
 def matmul_grad(x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool, wanted: Wanted) -> Any:
-    a = x[None] if x.ndim == 1 else x.mT if transpose_x else x
-    b = y[:, None] if y.ndim == 1 else y.mT if transpose_y else y
+    a = _as_matrix(x, transpose_x, 0)
+    b = _as_matrix(y, transpose_y, 1)
     grad = out_grad.reshape(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     x_grad = y_grad = None
     if wanted[0]:
-        x_grad = (grad @ b.mT).sum_to_size(a.shape)
-        x_grad = x_grad[0] if x.ndim == 1 else x_grad.mT if transpose_x else x_grad
+        x_grad = _as_operand((grad @ b.mT).sum_to_size(a.shape), x, transpose_x)
     if wanted[1]:
-        y_grad = (a.mT @ grad).sum_to_size(b.shape)
-        y_grad = y_grad[:, 0] if y.ndim == 1 else y_grad.mT if transpose_y else y_grad
+        y_grad = _as_operand((a.mT @ grad).sum_to_size(b.shape), y, transpose_y)
     return x_grad, y_grad

@@ -12,13 +12,23 @@ from torch import Tensor
 from .common import Shape, Wanted, wide
 
 
+def _shaped_like(weight: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor | None:
+    if weight is None:
+        return None
+    return weight.reshape(shape).to(dtype)
+
+
 def layer_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, begin_norm_axis: int) -> Any:
-    shape, rows = x.shape[begin_norm_axis:], x.shape[:begin_norm_axis]
-    is_alike = all(part is None or part.dtype == x.dtype for part in (scale, bias))
-    values = x if is_alike else wide(x)
-    scale, bias = (part if part is None else part.reshape(shape).to(values.dtype) for part in (scale, bias))
+    rows = x.shape[:begin_norm_axis]
+    shape = x.shape[begin_norm_axis:]
+    values = x
+    if any(weight is not None and weight.dtype != x.dtype for weight in (scale, bias)):
+        values = wide(x)
+    scale = _shaped_like(scale, shape, values.dtype)
+    bias = _shaped_like(bias, shape, values.dtype)
     out, mean, inverse = torch.native_layer_norm(values, shape, scale, bias, epsilon)
-    return out.to(x.dtype), wide(mean).reshape(rows), wide(inverse).pow(-2).sub_(epsilon).reshape(rows)
+    variance = wide(inverse).pow(-2).sub_(epsilon)
+    return out.to(x.dtype), wide(mean).reshape(rows), variance.reshape(rows)
 
 
 def layer_norm_grad(
@@ -34,16 +44,18 @@ def layer_norm_grad(
 ) -> Any:
     shape = x.shape[begin_norm_axis:]
     # Only the GPU's kernel takes float32 statistics of 16-bit rows.
-    values = x if x.is_cuda and all(dtype in (None, x.dtype) for dtype in dtypes) else wide(x)
-    weight = values.new_ones(shape) if scale is None else scale.reshape(shape).to(values.dtype)
+    values = x
+    if not x.is_cuda or any(dtype not in (None, x.dtype) for dtype in dtypes):
+        values = wide(x)
+    weight = _shaped_like(scale, shape, values.dtype)
+    if weight is None:
+        weight = values.new_ones(shape)
     statistics = mean.contiguous(), (variance + epsilon).rsqrt().contiguous()
-    grads = torch.ops.aten.native_layer_norm_backward(
+    x_grad, *weight_grads = torch.ops.aten.native_layer_norm_backward(
         out_grad.to(values.dtype).contiguous(), values.contiguous(), shape, *statistics, weight, weight, wanted
     )
-    return [
-        dtype and (grad.flatten() if index else grad).to(dtype)
-        for index, (grad, dtype) in enumerate(zip(grads, dtypes))
-    ]
+    flat_grads = [dtype and grad.flatten().to(dtype) for grad, dtype in zip(weight_grads, dtypes[1:])]
+    return [dtypes[0] and x_grad.to(dtypes[0]), *flat_grads]
 
 
 def has_norm_kernel(x: Tensor, scale: Tensor | None) -> bool:
@@ -58,7 +70,9 @@ def rms_norm(x: Tensor, scale: Tensor | None, normalized_shape: Shape, epsilon: 
         return y, inverse.reshape(rows)
     inverse = wide(x).square().mean(tuple(range(len(rows), x.ndim)), keepdim=True).add_(epsilon).rsqrt_()
     y = x * inverse
-    return (y if scale is None else y.mul_(scale)).to(x.dtype), inverse.reshape(rows)
+    if scale is not None:
+        y.mul_(scale)
+    return y.to(x.dtype), inverse.reshape(rows)
 
 
 def rms_norm_grad(
@@ -67,7 +81,12 @@ def rms_norm_grad(
     inverse = invvar.reshape(*invvar.shape, *[1] * len(normalized_shape))
     if has_norm_kernel(x, scale):
         return torch.ops.aten._fused_rms_norm_backward(y_grad, x, normalized_shape, inverse, scale, wanted)
-    normalized, scaled = x * inverse, wide(y_grad) if scale is None else wide(y_grad) * scale
+    normalized = x * inverse
+    scaled = wide(y_grad)
+    if scale is not None:
+        scaled = scaled * scale
     along = (scaled * normalized).mean(tuple(range(invvar.ndim, x.ndim)), keepdim=True)
     x_grad = scaled.addcmul(normalized, along, value=-1).mul_(inverse).to(x.dtype)
-    return x_grad, None if scale is None else normalized.mul_(y_grad).sum_to_size(scale.shape).to(scale.dtype)
+    if scale is None:
+        return x_grad, None
+    return x_grad, normalized.mul_(y_grad).sum_to_size(scale.shape).to(scale.dtype)

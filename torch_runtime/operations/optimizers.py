@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,23 @@ from torch import Tensor
 from .common import wide, widened_where_emulated
 
 
+def _exact(param: Tensor, master_param: Tensor | None, multi_precision: bool) -> Tensor:
+    """The copy of the weight that the update is made on."""
+    if multi_precision and master_param is not None:
+        return master_param
+    return param
+
+
+def _write_unless(skips: Tensor | None, old: Tensor, new: Tensor) -> None:
+    if skips is not None:
+        new = torch.where(skips.reshape(()), old, new)
+    old.copy_(new)
+
+
 def sgd_(
     param: Tensor, learning_rate: Tensor, grad: Tensor, master_param: Tensor | None, multi_precision: bool
 ) -> None:
-    exact = master_param if multi_precision and master_param is not None else param
+    exact = _exact(param, master_param, multi_precision)
     exact.sub_(wide(grad) * learning_rate.reshape(()))
     if exact is not param:
         param.copy_(exact)
@@ -35,38 +48,121 @@ def momentum_(
     multi_precision: bool,
     rescale_grad: float,
 ) -> None:
-    exact = master_param if multi_precision and master_param is not None else param
-    grad = wide(grad) if rescale_grad == 1 else wide(grad) * rescale_grad
-    grad = grad.add(exact, alpha=regularization_coeff) if regularization_method else grad
-    velocity.mul_(mu).add_(grad)
-    sgd_(
-        param, learning_rate, grad.add(velocity, alpha=mu) if use_nesterov else velocity, master_param, multi_precision
-    )
+    exact = _exact(param, master_param, multi_precision)
+    grad = wide(grad)
+    if rescale_grad != 1:
+        grad = grad * rescale_grad
+    if regularization_method:
+        grad = grad.add(exact, alpha=regularization_coeff)
+    direction = velocity.mul_(mu).add_(grad)
+    if use_nesterov:
+        direction = grad.add(velocity, alpha=mu)
+    sgd_(param, learning_rate, direction, master_param, multi_precision)
 
 
 def momentum_direction_(
     grad: Tensor, velocity: Tensor, skip_update: Tensor | None, mu: float, use_nesterov: bool
 ) -> Tensor:
     new = velocity.lerp(grad, 1 - mu)
-    velocity.copy_(new if skip_update is None else torch.where(skip_update.reshape(()), velocity, new))
-    return grad.lerp(new, mu) if use_nesterov else new
+    _write_unless(skip_update, velocity, new)
+    if use_nesterov:
+        return grad.lerp(new, mu)
+    return new
 
 
 @widened_where_emulated
 def orthogonalize(x: Tensor, steps: int, coefficients: Sequence[float], epsilon: float) -> Tensor:
-    is_tall, (a, b, c) = x.shape[1] > x.shape[2], coefficients
-    x = x.mT if is_tall else x
+    """Newton and Schulz's iteration, on the side whose Gram matrix is the smaller."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT, steps, coefficients, epsilon).mT
+    a, b, c = coefficients
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=epsilon)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+    return x
 
 
 def squared_norm(x: Tensor) -> Tensor:
-    """A compiler fuses the square into the sum. Eagerly, the product is the one kernel."""
+    """A compiler fuses the square into the sum. Eagerly, the dot product is the one kernel."""
     flat = wide(x).flatten()
-    return (flat.square().sum() if torch.compiler.is_compiling() else flat.dot(flat)).reshape(1)
+    if torch.compiler.is_compiling():
+        return flat.square().sum().reshape(1)
+    return flat.dot(flat).reshape(1)
+
+
+class _Adam(NamedTuple):
+    """One weight's update. `state` has the weight, its two moments, and under AMSGrad the largest second one."""
+
+    state: list[Tensor]
+    rate: Tensor
+    betas: tuple[float, float]
+    powers: tuple[Tensor, Tensor]
+    epsilon: float
+    decay: float
+    skips: Tensor | None
+
+    def suits_kernel(self) -> bool:
+        weight = self.state[0]
+        is_alike = all(part.dtype == weight.dtype and part.is_contiguous() for part in self.state)
+        return is_alike and weight.numel() > 0 and not torch.compiler.is_compiling()
+
+    def by_kernel(self, grad: Tensor, factor: Any, spends_grad: bool) -> None:
+        weight, first, second, *largest = self.state
+        inverse = None
+        if spends_grad:
+            # The kernel divides the gradient by a scale, in place.
+            inverse = torch.ones_like(self.rate, dtype=torch.float32) / factor
+        elif factor is not None:
+            grad = grad * factor
+        found_inf = None
+        if self.skips is not None:
+            found_inf = self.skips.reshape(()).float()
+        # The power of the larger beta is the last to underflow.
+        beta = max(self.betas)
+        steps = self.powers[self.betas.index(beta)].reshape(()).log().div_(math.log(beta)).round_().float()
+        torch._fused_adamw_(
+            [weight],
+            [grad.to(weight.dtype).contiguous()],
+            [first],
+            [second],
+            largest,
+            [steps],
+            lr=self.rate.float(),
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.decay,
+            eps=self.epsilon,
+            amsgrad=bool(largest),
+            maximize=False,
+            grad_scale=inverse,
+            found_inf=found_inf,
+        )
+
+    def by_formula(self, grad: Tensor, factor: Any) -> None:
+        weight, first, second, *largest = self.state
+        beta1, beta2 = self.betas
+        if factor is None:
+            grad = wide(grad)
+        else:
+            grad = grad * factor
+        new_first = (wide(first) * beta1 + grad * (1 - beta1)).to(first.dtype)
+        new_second = (wide(second) * beta2 + grad.square() * (1 - beta2)).to(second.dtype)
+        divisor = new_second
+        if largest:
+            divisor = torch.maximum(largest[0], new_second)
+        corrections = [(1 - power.reshape(())).to(self.rate.dtype) for power in self.powers]
+        root = (wide(divisor) / corrections[1]).sqrt() + self.epsilon
+        new_weight = wide(weight) * (1 - self.rate * self.decay) - self.rate / corrections[0] * new_first / root
+        for old, new in zip(self.state, (new_weight, new_first, new_second, divisor)):
+            _write_unless(self.skips, old, new)
+
+    def count_step(self) -> None:
+        if self.skips is None:
+            torch._foreach_mul_(list(self.powers), list(self.betas))
+            return
+        for power, beta in zip(self.powers, self.betas):
+            _write_unless(self.skips, power, power * beta)
 
 
 def adamw_(
@@ -94,36 +190,22 @@ def adamw_(
     with_decay: bool = False,
 ) -> None:
     """The gradient still lacks its `factor`. With `spends_grad`, it may be overwritten."""
-    exact = master_param if multi_precision and master_param is not None else param
-    rate = learning_rate.reshape(()) if lr_ratio == 1 else learning_rate.reshape(()) * lr_ratio
-    skips, decay = None if skip_update is None else skip_update.reshape(()), coeff * with_decay
-    state = [exact, moment1, moment2, *([moment2_max] if amsgrad and moment2_max is not None else [])]
-    is_alike = all(part.dtype == exact.dtype and part.is_contiguous() for part in state) and exact.numel()
-    if is_alike and counts_steps and not torch.compiler.is_compiling():
-        # The kernel divides the gradient by a scale, in place.
-        inverse = torch.ones_like(rate, dtype=torch.float32) / factor if spends_grad else None
-        grad = (grad if spends_grad or factor is None else grad * factor).to(exact.dtype).contiguous()
-        power = beta2_pow if beta2 >= beta1 else beta1_pow
-        steps = power.reshape(()).log().div_(math.log(max(beta1, beta2))).round_().float()
-        options: Any = {"beta1": beta1, "beta2": beta2, "eps": epsilon, "amsgrad": amsgrad, "maximize": False}
-        options |= {"grad_scale": inverse, "found_inf": None if skips is None else skips.float(), "weight_decay": decay}
-        torch._fused_adamw_([exact], [grad], [moment1], [moment2], state[3:], [steps], lr=rate.float(), **options)
+    exact = _exact(param, master_param, multi_precision)
+    state = [exact, moment1, moment2]
+    if amsgrad and moment2_max is not None:
+        state.append(moment2_max)
+    rate = learning_rate.reshape(())
+    if lr_ratio != 1:
+        rate = rate * lr_ratio
+    adam = _Adam(state, rate, (beta1, beta2), (beta1_pow, beta2_pow), epsilon, coeff * with_decay, skip_update)
+    if counts_steps and adam.suits_kernel():
+        adam.by_kernel(grad, factor, spends_grad)
     else:
-        grad = wide(grad) if factor is None else grad * factor
-        first = (wide(moment1) * beta1 + grad * (1 - beta1)).to(moment1.dtype)
-        second = (wide(moment2) * beta2 + grad.square() * (1 - beta2)).to(moment2.dtype)
-        largest = torch.maximum(state[3], second) if state[3:] else second
-        root = (wide(largest) / (1 - beta2_pow.reshape(())).to(rate.dtype)).sqrt() + epsilon
-        weight = wide(exact) * (1 - rate * decay) - rate / (1 - beta1_pow.reshape(())).to(rate.dtype) * first / root
-        for old, new in zip(state, (weight, first, second, largest)):
-            old.copy_(new if skips is None else torch.where(skips, old, new))
+        adam.by_formula(grad, factor)
     if exact is not param:
         param.copy_(exact)
-    if skips is None and not use_global_beta_pow:
-        torch._foreach_mul_([beta1_pow, beta2_pow], [beta1, beta2])
-    elif skips is not None and not use_global_beta_pow:
-        for power, beta in ((beta1_pow, beta1), (beta2_pow, beta2)):
-            power.copy_(torch.where(skips, power, power * beta))
+    if not use_global_beta_pow:
+        adam.count_step()
 
 
 def check_finite_and_unscale_(x: Sequence[Tensor], scale: Tensor) -> Any:
@@ -145,12 +227,15 @@ def update_loss_scaling_(
     incr_ratio: float,
     decr_ratio: float,
 ) -> None:
-    overflowed, scale = found_infinite.reshape(()), prev_loss_scaling
+    overflowed = found_infinite.reshape(())
+    scale = prev_loss_scaling
     for member in x:
         member.masked_fill_(overflowed, 0)
     if not stop_update:
-        good, bad = in_good_steps.add_(1).mul_(~overflowed), in_bad_steps.add_(1).mul_(overflowed)
-        shrinks, grows = overflowed & (bad == decr_every_n_nan_or_inf), ~overflowed & (good == incr_every_n_steps)
+        good = in_good_steps.add_(1).mul_(~overflowed)
+        bad = in_bad_steps.add_(1).mul_(overflowed)
+        shrinks = overflowed & (bad == decr_every_n_nan_or_inf)
+        grows = ~overflowed & (good == incr_every_n_steps)
         larger = torch.where(grows & (scale * incr_ratio).isfinite(), scale * incr_ratio, scale)
         scale.copy_(torch.where(shrinks, (scale * decr_ratio).clamp(min=1), larger))
         good.mul_(~grows)

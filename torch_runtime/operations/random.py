@@ -24,7 +24,9 @@ def truncated_gaussian_random(
     shape: Shape, mean: float, std: float, a: float, b: float, dtype: torch.dtype, random: torch.Generator
 ) -> Tensor:
     # Probabilities are precise only in the lower tail, so a range above the mean is drawn mirrored.
-    scale = -std if a > mean else std
+    scale = std
+    if a > mean:
+        scale = -std
     low, high = sorted(math.erfc((mean - bound) / scale / math.sqrt(2)) / 2 for bound in (a, b))
     return (mean + scale * torch.special.ndtri(uniform(shape, low, high, torch.float64, random))).clamp_(a, b).to(dtype)
 
@@ -32,8 +34,13 @@ def truncated_gaussian_random(
 def dropout_grad(mask: Tensor | None, out_grad: Tensor, p: float, is_test: bool, mode: str) -> Tensor:
     upscales = mode == "upscale_in_train"
     if is_test or mask is None:
-        return out_grad * (1 if upscales else 1 - p)
-    return torch.where(mask.bool(), out_grad, 0).mul_(1 / (1 - p) if upscales and p < 1 else 1)
+        if upscales:
+            return out_grad.clone()
+        return out_grad * (1 - p)
+    kept = torch.where(mask.bool(), out_grad, 0)
+    if upscales and p < 1:
+        kept.mul_(1 / (1 - p))
+    return kept
 
 
 def drawn_mask(shape: Shape, p: float, random: torch.Generator) -> Tensor:

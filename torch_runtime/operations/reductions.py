@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,21 @@ from torch import Tensor
 from .common import Shape, wide
 
 
+def _limits(x: Tensor) -> tuple[Any, Any]:
+    """The least and the largest value of its type."""
+    if x.is_floating_point():
+        return -math.inf, math.inf
+    if x.dtype == torch.bool:
+        return False, True
+    return torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+
+
 def extreme(x: Tensor, axes: Shape, is_max: bool, shape: Shape) -> Tensor:
-    if x.numel():
-        return (x.amax(tuple(axes)) if is_max else x.amin(tuple(axes))).reshape(shape)
-    if x.is_floating_point() or x.dtype == torch.bool:
-        return x.new_full(shape, (-math.inf if is_max else math.inf) if x.is_floating_point() else not is_max)
-    return x.new_full(shape, torch.iinfo(x.dtype).min if is_max else torch.iinfo(x.dtype).max)
+    if not x.numel():
+        return x.new_full(shape, _limits(x)[int(not is_max)])
+    if is_max:
+        return x.amax(tuple(axes)).reshape(shape)
+    return x.amin(tuple(axes)).reshape(shape)
 
 
 def extreme_grad(x: Tensor, out: Tensor, out_grad: Tensor) -> Tensor:
@@ -40,17 +50,27 @@ def product_grad(x: Tensor, out_grad: Tensor, axes: Shape) -> Tensor:
 
 def position_of(x: Tensor, axis: int | None, is_max: bool, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A NaN never wins."""
-    x = x.nan_to_num(-math.inf if is_max else math.inf, math.inf, -math.inf) if x.is_floating_point() else x.long()
-    return (x.argmax(axis) if is_max else x.argmin(axis)).reshape(shape).to(dtype)
+    if x.is_floating_point():
+        x = x.nan_to_num(_limits(x)[int(not is_max)], math.inf, -math.inf)
+    else:
+        x = x.long()
+    if is_max:
+        return x.argmax(axis).reshape(shape).to(dtype)
+    return x.argmin(axis).reshape(shape).to(dtype)
 
 
 def cumsum(x: Tensor, axis: int, flatten: bool, exclusive: bool, reverse: bool, shape: Shape) -> Tensor:
-    terms = torch.atleast_1d(x.flatten() if flatten else x)
-    terms = terms.flip(axis) if reverse else terms
+    terms = torch.atleast_1d(x)
+    if flatten:
+        terms = x.flatten()
+    if reverse:
+        terms = terms.flip(axis)
     if exclusive and terms.numel():
         terms = terms.roll(1, axis).index_fill_(axis, torch.zeros(1, dtype=torch.long, device=x.device), 0)
     sums = wide(terms).cumsum(axis).to(x.dtype)
-    return (sums.flip(axis) if reverse else sums).reshape(shape)
+    if reverse:
+        sums = sums.flip(axis)
+    return sums.reshape(shape)
 
 
 def cumsum_grad(out_grad: Tensor, axis: int, flatten: bool, exclusive: bool, reverse: bool, shape: Shape) -> Tensor:

@@ -9,31 +9,63 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import rows_of, wide
+from .common import rows_of, wide_dtype
+
+
+def _default_tables(q: Tensor, length: int, base: float) -> tuple[Tensor, Tensor]:
+    width = q.shape[3]
+    speeds = base ** -(torch.arange(width, device=q.device) // 2 * 2 / width).double()
+    angles = torch.arange(length, device=q.device)[:, None] * speeds
+    return angles.sin().to(wide_dtype(q)), angles.cos().to(wide_dtype(q))
+
+
+def _by_position(table: Tensor, ids: Tensor | None, time_major: bool) -> Tensor:
+    """In a shape that broadcasts over the heads."""
+    if ids is None:
+        rows = rows_of(table)[None]
+    else:
+        rows = F.embedding(ids, rows_of(table))
+    if time_major:
+        rows = rows.transpose(0, 1)
+    return rows[:, :, None]
+
+
+def _turned(x: Tensor, sin: Tensor, cos: Tensor, pairs_neighbours: bool, back: bool) -> Tensor:
+    """Each element of the half `a` is turned together with its partner in `b`. What lies beyond the table stays."""
+    width = sin.shape[3]
+    if pairs_neighbours:
+        a = slice(0, width, 2)
+        b = slice(1, width, 2)
+    else:
+        a = slice(width // 2)
+        b = slice(width // 2, width)
+    first = x[..., a] * cos[..., a]
+    second = x[..., b] * cos[..., b]
+    if back:
+        first.addcmul_(x[..., b], sin[..., b])
+        second.addcmul_(x[..., a], sin[..., a], value=-1)
+    else:
+        first.addcmul_(x[..., b], sin[..., a], value=-1)
+        second.addcmul_(x[..., a], sin[..., b])
+    parts = [first.to(x.dtype), second.to(x.dtype)]
+    if pairs_neighbours:
+        parts = [torch.stack(parts, 4).flatten(3)]
+    if width < x.shape[3]:
+        parts.append(x[..., width:])
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts, 3)
 
 
 def rotated(
     xs: Any, tables: Any, ids: Tensor | None, pairs_neighbours: bool, time_major: bool, base: float, back: bool
 ) -> Any:
-    q, (sin, cos) = xs[0], tables
-    if sin is None:
-        speeds = base ** -(torch.arange(q.shape[3], device=q.device) // 2 * 2 / q.shape[3]).double()
-        angles = torch.arange(q.shape[0 if time_major else 1], device=q.device)[:, None] * speeds
-        sin, cos = angles.sin().to(wide(q).dtype), angles.cos().to(wide(q).dtype)
-    sin, cos = (rows_of(table)[None] if ids is None else F.embedding(ids, rows_of(table)) for table in (sin, cos))
-    sin, cos = ((table.transpose(0, 1) if time_major else table)[:, :, None] for table in (sin, cos))
-    width = sin.shape[3]
-    halves = (
-        (slice(0, width, 2), slice(1, width, 2)) if pairs_neighbours else (slice(width // 2), slice(width // 2, width))
-    )
-
-    def one(x: Tensor) -> Tensor:
-        (a, b), sign = halves, -1 if back else 1
-        sines = (sin[..., b], sin[..., a]) if back else (sin[..., a], sin[..., b])
-        first = (x[..., a] * cos[..., a]).addcmul_(x[..., b], sines[0], value=-sign)
-        second = (x[..., b] * cos[..., b]).addcmul_(x[..., a], sines[1], value=sign)
-        parts = [torch.stack([first, second], 4).flatten(3)] if pairs_neighbours else [first, second]
-        parts = [part.to(x.dtype) for part in parts] + ([x[..., width:]] if width < x.shape[3] else [])
-        return torch.cat(parts, 3) if parts[1:] else parts[0]
-
-    return [None if x is None else one(x) for x in xs]
+    """With `back`, this is its own gradient."""
+    if tables[0] is None:
+        tables = _default_tables(xs[0], xs[0].shape[int(not time_major)], base)
+    sin, cos = (_by_position(table, ids, time_major) for table in tables)
+    results = list(xs)
+    for index, x in enumerate(xs):
+        if x is not None:
+            results[index] = _turned(x, sin, cos, pairs_neighbours, back)
+    return results

@@ -12,12 +12,16 @@ from .common import Shape
 
 def strided(x: Tensor, axes: Shape, starts: Shape, ends: Shape, strides: Shape) -> tuple[Tensor, list[int]]:
     """A view of the elements, and the axes along which their order is the reverse."""
-    index, backwards = [slice(None)] * x.ndim, []
-    for axis, *bounds in zip(axes, starts, ends, strides):
-        places = range(x.shape[axis])[slice(*bounds)]
-        index[axis] = slice(min(places), max(places) + 1, abs(places.step)) if places else slice(0)
-        if places.step < 0:
-            backwards.append(axis)
+    index = [slice(None)] * x.ndim
+    backwards: list[int] = []
+    for axis, start, end, stride in zip(axes, starts, ends, strides):
+        if stride > 0:
+            index[axis] = slice(start, end, stride)
+            continue
+        backwards.append(axis)
+        index[axis] = slice(0)
+        if places := range(x.shape[axis])[start:end:stride]:
+            index[axis] = slice(places[-1], places[0] + 1, -stride)
     return x[tuple(index)], backwards
 
 
@@ -56,7 +60,9 @@ def set_value_with_tensor(
     shape: list[int] = []
     dropped = [axis % x.ndim for axis in decrease_axes]
     for axis, size in enumerate(view.shape):
-        shape += [1] * none_axes.count(axis) + ([] if axis in dropped else [size])
+        shape += [1] * none_axes.count(axis)
+        if axis not in dropped:
+            shape.append(size)
     shape += [1 for axis in none_axes if axis >= x.ndim]
     shape = [1] * (values.ndim - len(shape)) + shape
     view.copy_(values.expand(shape).reshape(view.shape).flip(backwards))
@@ -64,8 +70,10 @@ def set_value_with_tensor(
 
 
 def pad(x: Tensor, pad_value: float, paddings: Shape) -> Tensor:
+    if not x.ndim:
+        return x.clone()
     counts = [count for dim in reversed(range(x.ndim)) for count in paddings[2 * dim : 2 * dim + 2]]
-    return F.pad(x, counts, value=pad_value) if x.ndim else x.clone()
+    return F.pad(x, counts, value=pad_value)
 
 
 def pad_grad(out_grad: Tensor, paddings: Shape, shape: Shape) -> Tensor:

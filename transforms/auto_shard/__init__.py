@@ -26,7 +26,7 @@ from ..framework.base import Pass, option
 from ..optimizer import KINDS, Optimizer
 from ..shard import apply_plan
 from ..shard.plans import Plan, plan_text, tensor_names
-from .model import Model
+from .model import CostModel
 from .problem import Problem, state_problem
 from .solver import Solution, Solver
 
@@ -95,7 +95,7 @@ class _Search:
             except PirError:
                 trains = False
             self.training, active = ([Backward(), Optimizer(kind=options.optimizer)], active) if trains else ([], set())
-        self.model = Model(ops, active, {"sgd": 0, "momentum": 1}.get(options.optimizer, 2))
+        self.model = CostModel(ops, active, {"sgd": 0, "momentum": 1}.get(options.optimizer, 2))
         if not self.model.ops:
             raise PirError("the program computes nothing, so there is nothing to shard", self.at)
         self.problems: dict[Mesh, tuple[Problem, Solver]] = {}

@@ -45,7 +45,7 @@ def _signature(op: Op) -> Hashable:
     return op.name, dist_attr_of(op), *arguments, *map(spec_of, (*operand_slots(op), *result_slots(op)))
 
 
-class Model:
+class CostModel:
     """`state_copies` is the optimizer's state in float32 tensors for each weight."""
 
     def __init__(self, ops: Sequence[Op], active: set[SSAValue], state_copies: int) -> None:

@@ -24,7 +24,7 @@ from ...dialects.dist.placement import OpDistAttr, TensorDistAttr
 from ...dialects.dist.tensors import Spec, wide
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir.module import dist_attr_of, is_variable
-from .model import Model
+from .model import CostModel
 from .options import gradient_layout, is_regular, layouts, reshard_seconds, share_of_work, strategies, tile_bytes
 
 
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class Decision:
     options: list[Any]
     costs: list[Cost]
     count: int = 0
@@ -46,7 +46,7 @@ class Node:
 class Side(NamedTuple):
     """One end of an edge: for each option of the node, what it means for the tensor."""
 
-    node: Node
+    node: Decision
     states: tuple[Any, ...]
 
 
@@ -62,16 +62,16 @@ class Edge:
 
 @dataclass
 class Problem:
-    nodes: dict[Hashable, Node] = field(default_factory=dict)
+    nodes: dict[Hashable, Decision] = field(default_factory=dict)
     edges: dict[Hashable, Edge] = field(default_factory=dict)
-    node_of: dict[Op, Node] = field(default_factory=dict)
+    node_of: dict[Op, Decision] = field(default_factory=dict)
     # For a junction's result, the node that places it for its users.
-    landing_of: dict[SSAValue, Node] = field(default_factory=dict)
+    landing_of: dict[SSAValue, Decision] = field(default_factory=dict)
     junctions: set[Op] = field(default_factory=set)
 
 
 class _Statement:
-    def __init__(self, model: Model, mesh: Mesh, cluster: Cluster) -> None:
+    def __init__(self, model: CostModel, mesh: Mesh, cluster: Cluster) -> None:
         self.model, self.mesh, self.cluster = model, mesh, cluster
         self.problem = Problem(junctions=model.junctions)
         # For each value, the layouts in which its users find it.
@@ -86,7 +86,7 @@ class _Statement:
     def seconds(self, spec: Spec, src: TensorDistAttr, dst: TensorDistAttr) -> float:
         return reshard_seconds(self.cluster, spec, src, dst)
 
-    def node(self, key: Hashable, make: Callable[[], Node]) -> Node:
+    def node(self, key: Hashable, make: Callable[[], Decision]) -> Decision:
         node = self.problem.nodes.get(key) or self.problem.nodes.setdefault(key, make())
         node.count += 1
         return node
@@ -96,12 +96,12 @@ class _Statement:
     ) -> None:
         self.problem.edges.setdefault((source, target, *facts), Edge(source, target, cost)).count += 1
 
-    def op_node(self, op: Op) -> Node:
+    def op_node(self, op: Op) -> Decision:
         space, mesh, given = space_of(op), self.mesh, dist_attr_of(op)
         rows = strategies(space, mesh)
         if op.definition.is_reshard:
             target = spec_of(op.results[0]).placed.reduced
-            return Node([((), OpDistAttr(mesh, (target,), (target,)))], [Cost()])
+            return Decision([((), OpDistAttr(mesh, (target,), (target,)))], [Cost()])
         if given is not None and given.is_complete:
             rows = [choices_behind(space, given) or rows[0]]
         operands, results, active = operand_slots(op), result_slots(op), self.model.active
@@ -126,19 +126,19 @@ class _Statement:
                         gradient = gradient_layout(row, slot, mesh)
                         seconds += self.seconds(spec_of(value).plain, gradient, gradient.reduced)
             costs.append(Cost(seconds, activations=held))
-        return Node(options, costs)
+        return Decision(options, costs)
 
-    def layout_node(self, value: SSAValue) -> Node:
+    def layout_node(self, value: SSAValue) -> Decision:
         spec, maker = spec_of(value), producer(value)
         options = [spec.dist] if spec.dist else layouts(spec, self.mesh)
         tiles = [tile_bytes(spec, dist) for dist in options]
         if not is_variable(maker):
-            return Node(options, [Cost(activations=size if value in self.kept else 0) for size in tiles])
+            return Decision(options, [Cost(activations=size if value in self.kept else 0) for size in tiles])
         factor, is_trained = self.model.state_bytes(value) / max(spec.itemsize, 1), value in self.model.active
         # The update reads and writes all of a weight's state.
         seconds = max(2 * factor / self.cluster.rates.memory_bandwidth, 12 / max(spec.itemsize, 1) / self.cluster.flops)
         update = seconds if is_trained else 0
-        return Node(
+        return Decision(
             options, [Cost(update * size, state=factor * size, gradients=size if is_trained else 0) for size in tiles]
         )
 
@@ -180,7 +180,7 @@ class _Statement:
         self.connect(yielded, Side(landing, tuple(landing.options)), cost, is_active)
         return Side(landing, tuple(dist.reduced for dist in landing.options))
 
-    def use(self, value: SSAValue, op: Op, node: Node, slot: int) -> None:
+    def use(self, value: SSAValue, op: Op, node: Decision, slot: int) -> None:
         model, source, maker = self.model, self.sources[value], producer(value)
         if op not in model.junctions and not maker.definition.declares:
             self.connect(source, Side(node, tuple(annotation.operands[slot] for _, annotation in node.options)))
@@ -217,5 +217,5 @@ class _Statement:
         self.connect(source, target, cost, spec, is_weight, is_active, is_saved, is_kept)
 
 
-def state_problem(model: Model, mesh: Mesh, cluster: Cluster) -> Problem:
+def state_problem(model: CostModel, mesh: Mesh, cluster: Cluster) -> Problem:
     return _Statement(model, mesh, cluster).problem

@@ -6,14 +6,14 @@ import itertools
 from typing import Any, NamedTuple
 
 from ...core.diagnostics import PirError
-from .problem import Cost, Node, Problem, Side
+from .problem import Cost, Decision, Problem, Side
 
 # Among plans that take equally long, the one that holds less wins.
 _TIE_BREAK = 1e-5
 
 
 class Solution(NamedTuple):
-    chosen: dict[Node, Any]
+    chosen: dict[Decision, Any]
     seconds: float
     memory: float
     # No plan within the limit takes less than this.
@@ -32,7 +32,7 @@ class Solver:
     def __init__(self, problem: Problem) -> None:
         self.costs: list[Cost] = []
         self.counts: list[int] = []
-        self.first: dict[Node, int] = {}
+        self.first: dict[Decision, int] = {}
         self.rows: list[tuple[dict[int, float], float]] = []
         for node in problem.nodes.values():
             self.first[node] = len(self.costs)

@@ -29,7 +29,7 @@ def flat_index(index: Term, shape: Sequence[int]) -> Term:
     return is_valid.choose(total, math.prod(shape)).view(-1)
 
 
-def _counting(like: Term, count: int) -> Term:
+def _counting(like: Term, count: int | Size) -> Term:
     return like.call("arange", 0, count, 1, dtype="int64")
 
 

@@ -26,7 +26,7 @@ _COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equ
 class Ramp(NamedTuple):
     """Integers that grow by a fixed step along each dimension. The steps line up with the last dimensions."""
 
-    first: int
+    first: Any
     steps: tuple[int, ...] = ()
 
     def along(self, ndim: int) -> tuple[int, ...]:

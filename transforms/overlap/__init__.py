@@ -12,7 +12,7 @@ from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of
 from ..dist_to_dense import dist_to_dense
 from ..framework.base import Pass, option
 from ..lower_reshard import lower_reshards
-from .buckets import Buckets
+from .buckets import UpdateBuckets
 from .chunks import cut_into_chunks
 from .experts import cut_routes, fill_routes
 from .starts import Hoister, bytes_of_a_layer
@@ -73,7 +73,7 @@ class Overlap(Pass):
                 hoister = Hoister(ops, limit)
                 hoister.reduce_in_backward()
                 ops = hoister.ordered()
-            buckets = Buckets(ops, limit)
+            buckets = UpdateBuckets(ops, limit)
             set_body(block, with_weights_gathered_together(with_early_reductions(ops, buckets), buckets))
         dist_to_dense(module)
         for main in main_blocks(module):

@@ -26,7 +26,7 @@ def accumulates(op: Op) -> bool:
     return isinstance(op, AddInplaceOp) and op.role == "backward" and is_variable(producer(op.x))
 
 
-class Buckets:
+class UpdateBuckets:
     def __init__(self, ops: Sequence[Op], limit: int) -> None:
         self.layer_of, self.limit = repeated_layers(ops), min(limit, _LARGEST)
         self.last_number = max((op.attr("bucket", -1) for op in ops), default=-1)

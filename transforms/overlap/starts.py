@@ -19,7 +19,7 @@ from ...dialects.pd_op import AddNOp, CastOp, MatmulGradOp, ReshapeGradOp, Trans
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import is_weight
 from ..editing.splitting import split_off
-from .buckets import Buckets, accumulates, bytes_of
+from .buckets import UpdateBuckets, accumulates, bytes_of
 
 
 def _is_weight(value: SSAValue) -> bool:
@@ -48,7 +48,7 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
 
 class Hoister:
     def __init__(self, ops: Sequence[Op], limit: int) -> None:
-        self.ops, self.limit, self.accesses, self.buckets = ops, limit, Accesses(ops), Buckets(ops, limit)
+        self.ops, self.limit, self.accesses, self.buckets = ops, limit, Accesses(ops), UpdateBuckets(ops, limit)
         self.position = {op: index for index, op in enumerate(ops)}
         # The ops that go just before each position.
         self.due: dict[int, list[Op]] = {}

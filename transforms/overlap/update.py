@@ -11,7 +11,7 @@ from ...dialects.dist import AllGatherOp, AllReduceOp, ReduceScatterOp
 from ...dialects.opdef.operation import Op, producer, sole_user, users_of
 from ...dialects.pd_op import AssignOutInplaceOp, CastOp, FullOp, ScaleInplaceOp
 from ...dialects.pir.module import is_variable
-from .buckets import Buckets, accumulates
+from .buckets import UpdateBuckets, accumulates
 
 
 def _preparation(reduction: Op, position: Mapping[Op, int]) -> tuple[SSAValue, list[Op]] | None:
@@ -29,7 +29,7 @@ def _preparation(reduction: Op, position: Mapping[Op, int]) -> tuple[SSAValue, l
     return value, [*(one for op in averages for one in (producer(op.scale), op)), *chain[:-1]]
 
 
-def with_early_reductions(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
+def with_early_reductions(ops: Sequence[Op], buckets: UpdateBuckets) -> list[Op]:
     """The update begins with its reductions, in the order in which backward finishes their sums."""
     position = {op: index for index, op in enumerate(ops)}
     finished = {op.operand_values[0]: position[op] for op in ops if accumulates(op)}
@@ -52,7 +52,7 @@ def with_early_reductions(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
     return [*ops[:start], *first, *(op for op in ops[start:] if op not in first)]
 
 
-def with_weights_gathered_together(ops: Sequence[Op], buckets: Buckets) -> list[Op]:
+def with_weights_gathered_together(ops: Sequence[Op], buckets: UpdateBuckets) -> list[Op]:
     """An updated shard waits for the last of its bucket, if nothing touches it or its weight until then."""
     position, accesses = {op: index for index, op in enumerate(ops)}, Accesses(ops)
     stores: dict[Op, AssignOutInplaceOp] = {

@@ -36,13 +36,13 @@ from ...dialects.pir.types import as_member
 from ..framework.base import Pass
 from ..lower_reshard import lower_reshards
 from ..propagate.startup import ops_that_set
-from .transfers import Placement, place_transfers
+from .transfers import TransferPlace, place_transfers
 
 
 class _Share:
     """The ops of one class of ranks: those that are members of just the same meshes."""
 
-    def __init__(self, meshes: set[Mesh], placement: Placement) -> None:
+    def __init__(self, meshes: set[Mesh], placement: TransferPlace) -> None:
         self.meshes, self.placement = meshes, placement
         self.b = Emitter()
         self.values: dict[SSAValue, SSAValue] = {}
@@ -174,7 +174,7 @@ def _deal(ops: Sequence[Op], shares: Sequence[_Share]) -> None:
             op.discard()
 
 
-def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: Placement) -> list[list[Op]]:
+def _share_out(ops: Sequence[Op], classes: Sequence[set[Mesh]], placement: TransferPlace) -> list[list[Op]]:
     shares = [_Share(meshes, placement) for meshes in classes]
     _deal(ops, shares)
     return [share.b.ops for share in shares]
@@ -234,7 +234,7 @@ def prune_ranks(module: ModuleOp) -> None:
         _set_programs(block, [_program([0], ops, startup and body_ops(startup), jobs)], schedule)
         return
     classes = _classes(meshes)
-    placement = place_transfers(ops, schedule) if schedule else Placement({}, {})
+    placement = place_transfers(ops, schedule) if schedule else TransferPlace({}, {})
     mains = _share_out(ops, list(map(set, classes)), placement)
     startups = _share_out(body_ops(startup), list(map(set, classes)), placement)
     programs: list[Op] = []

@@ -27,7 +27,7 @@ class Dependencies(NamedTuple):
     crossings: dict[Op, Part]
 
 
-class Placement(NamedTuple):
+class TransferPlace(NamedTuple):
     jobs: dict[Mesh, list[Job]]
     # For each op that crosses between stages, its job on the sending side.
     sending_job: dict[Op, str]
@@ -91,11 +91,11 @@ def with_transfers(
     return [[event[-1] for event in sorted(stage)] for stage in events]
 
 
-def place_transfers(ops: Sequence[Op], schedule: Op) -> Placement:
+def place_transfers(ops: Sequence[Op], schedule: Op) -> TransferPlace:
     """Gives each crossing op its receiving job. The ops must be partitioned and in normal form."""
     stages, micro_batches = schedule.attr("stages", ()), schedule.attr("micro_batches")
     if not stages:
-        return Placement({}, {})
+        return TransferPlace({}, {})
     orders = [[job for job in map(Job.parse, order) if job.name not in UPDATE_JOBS] for order in schedule.attr("order")]
     found = dependencies(ops, stages)
     try:
@@ -116,4 +116,4 @@ def place_transfers(ops: Sequence[Op], schedule: Op) -> Placement:
         sending_job[op], receiving = channels[sender, receiver]
         op.set_attr("job", receiving)
     update, jobs = merged_jobs(micro_batches)[-1], with_transfers(spans, channels, schedule.flag("sends_early"))
-    return Placement({mesh: [*own, update] for mesh, own in zip(stages, jobs)}, sending_job)
+    return TransferPlace({mesh: [*own, update] for mesh, own in zip(stages, jobs)}, sending_job)

@@ -1,13 +1,7 @@
-"""Sizes that are known only at run time: polynomials in named symbols.
-
-A `Size` passes for an `int` in arithmetic, and an expression that comes out as a number is a plain `int`. Two sizes are
-`==` only if they are the same polynomial. Any other question gets the answer that holds for every value of the symbols,
-or raises `Undecided`. Nothing is ever decided by the example's values, which only `example` gives, for estimates.
-"""
+"""The arithmetic of sizes, and their bounds."""
 
 from __future__ import annotations
 
-import ast
 import math
 import operator
 from collections import Counter
@@ -17,8 +11,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from .diagnostics import PirError, require
-from .interning import Interned
+from ..diagnostics import PirError
+from ..interning import Interned
 
 # Paddle writes this for the end of a slice that goes all the way.
 LARGEST = (1 << 31) - 1
@@ -410,13 +404,6 @@ def ratio(part: Any, whole: Any) -> Fraction:
     return found
 
 
-def magnitude(size: Any) -> int:
-    """A key for sorting. It agrees with every order that holds for all values."""
-    if not isinstance(size, Size):
-        return size
-    return substituted(size, {symbol: symbol.most for symbol in size.symbols})
-
-
 def smaller(first: Any, second: Any) -> Any:
     if type(first) is not Size and type(second) is not Size:
         return min(first, second)
@@ -425,45 +412,6 @@ def smaller(first: Any, second: Any) -> Any:
     if is_at_most(second, first):
         return second
     return size_of(Minimum(*sorted((first, second), key=str)))
-
-
-def larger(first: Any, second: Any) -> Any:
-    if type(first) is not Size and type(second) is not Size:
-        return max(first, second)
-    return first + second - smaller(first, second)
-
-
-def example(size: Any) -> Any:
-    """For an estimate or a heuristic, on which no number of the program may depend."""
-    if isinstance(size, Size):
-        return size.example
-    return size
-
-
-def sliced_range(size: Any, part: slice) -> tuple[Any, Any]:
-    """The first position and the count of those that a Python slice takes."""
-    if not any(isinstance(number, Size) for number in (size, part.start, part.stop)):
-        positions = range(size)[part]
-        return positions.start, len(positions)
-
-    step = part.step or 1
-    lowest = 0
-    if step < 0:
-        lowest = -1
-    highest = size + lowest
-
-    def position(index: Any, default: Any) -> Any:
-        if index is None:
-            return default
-        if index < 0:
-            return larger(index + size, lowest)
-        return smaller(index, highest)
-
-    if step > 0:
-        start = position(part.start, lowest)
-        return start, larger(-((start - position(part.stop, highest)) // step), 0)
-    start = position(part.start, highest)
-    return start, larger(-((position(part.stop, lowest) - start) // -step), 0)
 
 
 def sizes_in(value: Any) -> Iterator[Size]:
@@ -494,16 +442,6 @@ def substituted(size: Any, values: Mapping[Symbol, Any]) -> Any:
     return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in size.terms)
 
 
-def as_linear(size: Any) -> tuple[Symbol, int, int] | None:
-    """The symbol, the factor and the constant of `factor * symbol + constant`."""
-    if not isinstance(size, Size):
-        return None
-    (monomial, factor), *rest = size.terms
-    if len(monomial) > 1 or not isinstance(monomial[0], Symbol) or any(other for other, _ in rest):
-        return None
-    return monomial[0], factor, sum(constant for _, constant in rest)
-
-
 def _factor_text(size: Any, spell: Spelling) -> str:
     text = text_of(size, spell)
     if isinstance(size, Size) and size != size_of(size.atoms[0]):
@@ -522,34 +460,3 @@ def text_of(size: Any, spell: Spelling = operator.attrgetter("name")) -> str:
             factors.insert(0, str(abs(factor)))
         words += ["+-"[factor < 0], " * ".join(factors)]
     return words[0].strip("+") + " ".join(words[1:])
-
-
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
-
-
-def _read(node: ast.expr) -> Any:
-    match node:
-        case ast.Constant(value=int() as number):
-            return number
-        case ast.Name(id=name):
-            return size_of(Symbol(name))
-        case ast.UnaryOp(op=ast.USub()):
-            return -_read(node.operand)
-        case ast.BinOp() if type(node.op) in _OPERATORS:
-            return _OPERATORS[type(node.op)](_read(node.left), _read(node.right))
-        case ast.Call(func=ast.Name(id="min"), args=[first, second]):
-            return smaller(_read(first), _read(second))
-        case ast.Call(func=ast.Name(id=name), args=[]):
-            fields = {str(keyword.arg): operator.index(_read(keyword.value)) for keyword in node.keywords}
-            symbol = Symbol(name, **fields)
-            require(0 <= symbol.least <= symbol.most, f"'{name}' needs 0 <= least <= most")
-            return size_of(symbol)
-    raise SyntaxError
-
-
-def read_size(text: str) -> Any:
-    """The reverse of `text_of` with `Symbol.declaration`."""
-    try:
-        return _read(ast.parse(text, mode="eval").body)
-    except (SyntaxError, TypeError, ValueError, ZeroDivisionError):
-        raise PirError(f"'{text}' is not a size", hint="write 2 * rows, or length(least=2, most=4096) - 1") from None
