@@ -4,6 +4,7 @@ import os
 import statistics
 import tempfile
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -36,9 +37,12 @@ def job(rank, store, results):
     (model, batch), trainers = llama(), []
     arguments = model, torch.optim.AdamW(model.parameters()), batch, 8, "dp=2 micro-batch=4"
     start = seconds_of(lambda: trainers.append(api.parallelize(*arguments, dtype=torch.float32)))
-    trainer, feeds = trainers[0], {key: x[None] for key, x in batch.items()}
+    trainer = trainers[0]
     own = {key: x.chunk(2)[trainer.data_rank] for key, x in batch.items()}
-    steps = lambda: trainer.step(own), lambda: trainer._live.program.step(feeds)
+    program = trainer._live.program
+    with mock.patch.object(program, "run", wraps=program.run) as run:
+        trainer.step(own)
+    steps = lambda: trainer.step(own), lambda: program.run(*run.call_args.args)
     times = [[seconds_of(step) for step in steps] for _ in range(63)][3:]
     if rank == 0:
         results.put((start, *map(statistics.median, zip(*times))))

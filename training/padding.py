@@ -89,7 +89,11 @@ def padded(x: Tensor, shape: Sequence[int], fill: float | None) -> Tensor:
 
 
 def fused_program(module: ModuleOp) -> ModuleOp:
-    fused = transform(module, Fuse())
+    try:
+        fused = transform(module, Fuse())
+    except Undecided:
+        # The same ops say as much about the padding when they are apart.
+        fused = transform(module)
     set_body(fused.body.block, without_dead_ops(normalize(fused.body.block)))
     return fused
 

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
+from ..core.sizes import may_equal
 from ..dialects.opdef.buffers import is_overwritten
 from ..dialects.opdef.calls import constant_of
 from ..dialects.opdef.operation import Op, spec_of
@@ -48,7 +49,8 @@ class FoldReshapes(RewritePattern):
     def match_and_rewrite(self, op: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         inner, result = op.x.owner, spec_of(op.out)
         # In a shape, Paddle reads 0 as "copy the size".
-        if isinstance(inner, ReshapeOp) and result.is_known and result.size and _may_bypass(inner, op, rewriter):
+        has_elements = result.is_known and not may_equal(result.size, 0)
+        if isinstance(inner, ReshapeOp) and has_elements and _may_bypass(inner, op, rewriter):
             rewriter.replace(op, ReshapeOp(inner.x, result.shape))
 
 

@@ -4,8 +4,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -85,8 +86,19 @@ class TracedSizes:
             ranges = [self.shape_env.var_to_range[symbol] for symbol in own]
             least = max(min(least, value), *(int(one.lower) for one in ranges))
             most = min(int(min(one.upper, LARGEST)) for one in ranges)
+            most = min([most, *self._ceilings(own)])
             value = size_of(Symbol(name, least, most, value))
         self.values.update(dict.fromkeys(own, value))
+
+    def _ceilings(self, symbols: Sequence[Any]) -> Iterator[int]:
+        """A slice of a table of positions gives the guard `min(512, length) == length`, which is a bound."""
+        for guard in self.shape_env.guards:
+            if not isinstance(guard.expr, sympy.Eq):
+                continue
+            for least, size in itertools.permutations(guard.expr.args):
+                is_own = self.shape_env.replace(size) in symbols
+                if is_own and type(least).__name__ == "Min" and size in least.args:
+                    yield from (int(number) for number in least.args if number.is_Integer)
 
     def follows_from_shapes(self, number: Any) -> bool:
         """Otherwise it depends on the data."""

@@ -240,7 +240,7 @@ def assert_trains_as_ddp(model, steps, layout):
         optimizer.zero_grad()
         loss = sum(plain(**batch)["loss"] for batch in batches) / len(batches)
         loss.backward()
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step()
         got = trainer.step(batches[trainer.data_rank])
         torch.testing.assert_close((got["loss"], got["grad_norm"]), (loss.detach(), norm), rtol=5e-4, atol=0)
@@ -257,6 +257,20 @@ def test_where_padding_would_show_each_rank_runs_its_own_length(name, tmp_path):
     model = Custom(NOTICED[name])
     steps = [[text_of(9, 0), text_of(14, 1)], [text_of(30, 2), text_of(5, 3)]]
     on_ranks(2, tmp_path, lambda _: only(assert_trains_as_ddp(model, steps, {"dp": 2, "zero": 1})))
+
+
+def test_one_program_takes_every_length_up_to_the_end_of_a_table_of_positions(tmp_path):
+    model = bert("MaskedLM", max_position_embeddings=16)
+    texts = [[text_of(9, 0), text_of(12, 1)], [text_of(16, 2), text_of(5, 3)]]
+    steps = [[text | {"labels": text["input_ids"]} for text in step] for step in texts]
+
+    def work(rank):
+        trainer = trainer_for(model, adamw(model), steps[0][rank], {"dp": 2})
+        for step in steps:
+            trainer.step(step[rank])
+        only(trainer._programs.all)
+
+    on_ranks(2, tmp_path, work)
 
 
 def test_ranks_of_different_lengths_are_refused_where_a_common_value_is_divided_by_the_length(tmp_path):
