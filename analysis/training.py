@@ -88,9 +88,9 @@ def _wants_gradient(op: Op) -> bool:
     )
 
 
-def active_values(ops: Sequence[Op]) -> set[SSAValue]:
-    """The floats that depend on something that wants a gradient, with no `stop_gradient` in between."""
-    active: set[SSAValue] = set()
+def active_values(ops: Sequence[Op], wanted: Iterable[SSAValue] = ()) -> set[SSAValue]:
+    """The floats that depend on a `wanted` value or a trained input, with no `stop_gradient` in between."""
+    active = set(wanted)
     for op in ops:
         if op.definition.is_plumbing:
             continue

@@ -48,9 +48,9 @@ def to_text(module: ModuleOp, debug_info: bool = False) -> str:
     return write_mlir(adopted(module, keeps_calls=True), debug_info)
 
 
-def save(module: ModuleOp, path: FilePath) -> None:
-    """Writes the module as `.mlir`."""
-    write_file(path, to_text(module))
+def save(module: ModuleOp, path: FilePath, debug_info: bool = False) -> None:
+    """Writes the module as `.mlir`. With `debug_info`, each op keeps its location."""
+    write_file(path, to_text(module, debug_info))
 
 
 def export_paddle(module: ModuleOp, folder: FilePath) -> None:

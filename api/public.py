@@ -3,9 +3,18 @@
 from ..analysis.cost.cluster import Cluster, Link
 from ..checking.check import check
 from ..checking.numeric import CheckResult
-from ..core.diagnostics import PirError, PirWarning, UsageError
+from ..core.diagnostics import PirError, PirRemark, PirWarning, UsageError, remark
 from ..dialects.dist.mesh import Mesh
-from ..dialects.dist.placement import Partial, Placement, Replicate, Shard, TensorDistAttr, to_dim_map, to_placements
+from ..dialects.dist.placement import (
+    Open,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    TensorDistAttr,
+    to_dim_map,
+    to_placements,
+)
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.classes import op_class
 from ..dialects.opdef.definition import OpDef
@@ -113,6 +122,7 @@ __all__ = [
     "MixToDist",
     "Op",
     "OpDef",
+    "Open",
     "OptimizeCollectives",
     "Optimizer",
     "OutlineLayers",
@@ -122,6 +132,7 @@ __all__ = [
     "Pass",
     "Pipeline",
     "PirError",
+    "PirRemark",
     "PirWarning",
     "Placement",
     "PrintRules",
@@ -172,6 +183,7 @@ __all__ = [
     "parse",
     "plan",
     "plan_from_transformers",
+    "remark",
     "report",
     "rewrite",
     "run",

@@ -45,7 +45,7 @@ from ..transforms.gradient_merge import GradientMerge
 from ..transforms.propagate import Propagate
 from .comparison import TOLERANCES, difference, finite_share, first_not_finite, first_wrong_value
 from .rare_branches import grown, growth_for_large_logits, trials
-from .sampling import IndexUse, index_uses, sample
+from .sampling import DOMAINS, Domain, IndexUse, index_uses, sample
 
 UPDATES = 3
 MOST_BYTES = 2 << 30
@@ -107,7 +107,7 @@ def _set_by_startup(module: ModuleOp) -> set[str]:
 
 
 def _made_up_inputs(
-    source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, positive: bool, uses: Mapping[str, IndexUse]
+    source: ModuleOp, lowered: ModuleOp, micro_batches: int, seed: int, domain: Domain, uses: Mapping[str, IndexUse]
 ) -> Inputs:
     initialised = _set_by_startup(source) & (
         _set_by_startup(lowered) | (declarations(source).keys() - declarations(lowered).keys())
@@ -115,7 +115,7 @@ def _made_up_inputs(
     params, feeds = {}, {}
     for name, op in declarations(source).items():
         if is_weight(op) or not is_variable(op) or name not in initialised:
-            (params if is_variable(op) else feeds)[name] = sample(op, micro_batches, uses.get(name), seed, positive)
+            (params if is_variable(op) else feeds)[name] = sample(op, micro_batches, uses.get(name), seed, domain)
     return Inputs(params, feeds, micro_batches, seed, noisy_partials=True)
 
 
@@ -215,9 +215,9 @@ class _Comparison:
     def _reference_for(self, uses: Mapping[str, IndexUse]) -> tuple[Inputs, Result]:
         tries: list[tuple[Inputs, Result]] = []
         has_special = any(use.special for use in uses.values())
-        for special, positive in itertools.product((True, False) if has_special else (False,), (False, True)):
+        for special, domain in itertools.product((True, False) if has_special else (False,), DOMAINS):
             chosen = uses if special else {name: IndexUse(use.limit) for name, use in uses.items()}
-            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, positive, chosen)
+            inputs = _made_up_inputs(self.source, self.lowered, self.runs, self.seed, domain, chosen)
             try:
                 tries.append((inputs, simulate(self.source, inputs)))
             except PirError:

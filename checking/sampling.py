@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -17,6 +17,9 @@ from ..dialects.pir.module import LEARNING_RATE, is_variable, is_weight, layout_
 from ..kernels.dtypes import Array
 
 _DEFAULT_LIMIT = 4
+# Where the floats lie. The later ones are for a program that takes a logarithm, an arcsine or the like of its inputs.
+Domain = Literal["any", "positive", "below one", "above one"]
+DOMAINS: tuple[Domain, ...] = get_args(Domain)
 
 
 class IndexUse(NamedTuple):
@@ -66,7 +69,7 @@ def _plant(indices: Array, limit: int, special: Collection[int], rng: np.random.
     return np.where(draw < 0.25, rng.choice(sorted(special), indices.shape), indices) if special else indices
 
 
-def sample(op: Op, micro_batches: int, use: IndexUse | None, seed: int, positive: bool) -> Array:
+def sample(op: Op, micro_batches: int, use: IndexUse | None, seed: int, domain: Domain = "any") -> Array:
     """A value for a declared variable, or for a feed one for each micro-batch."""
     spec, name = layout_of(op), name_of(op)
     rng = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
@@ -86,4 +89,11 @@ def sample(op: Op, micro_batches: int, use: IndexUse | None, seed: int, positive
     values = rng.standard_normal(shape, np.float32)
     if is_weight(op) and spec.ndim > 1:
         values /= np.sqrt(max(spec.shape[0], 1), dtype=np.float32)
-    return np.asarray(np.abs(values) + 0.1 * np.abs(values).mean() if positive and values.size else values)
+    if domain == "any" or not values.size:
+        return np.asarray(values)
+    values = np.abs(values) + 0.1 * np.abs(values).mean()
+    if domain == "below one":
+        return np.asarray(values / (1 + values))
+    if domain == "above one":
+        return np.asarray(1 + values)
+    return np.asarray(values)

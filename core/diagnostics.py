@@ -6,11 +6,11 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakValueDictionary
 
-from xdsl.dialects.builtin import FileLineColLoc
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.ir import Attribute, Operation
 
 _EXCERPT_WIDTH = 160
 
@@ -39,11 +39,21 @@ class Position(NamedTuple):
         return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
 
 
-def position_of(op: Operation) -> Position | None:
-    location = op.location
+def _position_at(location: Attribute) -> Position | None:
+    """The first that has a file."""
     if isinstance(location, FileLineColLoc):
         return Position(location.filename.data, location.line.data, location.column.data)
+    if isinstance(location, NameLoc):
+        return _position_at(location.location)
+    if isinstance(location, CallSiteLoc):
+        return _position_at(location.callee) or _position_at(location.caller)
+    if isinstance(location, FusedLoc):
+        return next(filter(None, map(_position_at, cast("Iterable[Attribute]", location.locations))), None)
     return None
+
+
+def position_of(op: Operation) -> Position | None:
+    return _position_at(op.location)
 
 
 def position_in(file: str, text: str, offset: int) -> Position:
@@ -98,6 +108,17 @@ class PirWarning(_Diagnostic, UserWarning):
     """Something that the user should know, which does not change the numbers."""
 
     severity = "warning"
+
+
+class PirRemark(PirWarning):
+    """What a pass says of its work."""
+
+    severity = "remark"
+
+
+def remark(message: str, at: Operation | Position | None = None) -> None:
+    """For a pass to say what it has done, or why it has not. `expected-remark` checks it."""
+    warnings.warn(PirRemark(message, at), stacklevel=2)
 
 
 def warn(message: str, at: Operation | Position | None = None, hint: str | None = None) -> None:

@@ -17,8 +17,8 @@ _JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"\d\]])')
 _PADDLE_TEXT = re.compile(r'^[ \t]*\([^()"\n]*\)[ \t]*=[ \t]*"|\A\s*\{\s*(?:\}\s*\Z|\Z|[(^])', re.MULTILINE)
 
 
-def parse_program(text: str, file: str, program: int | None = None) -> ModuleOp:
-    """Reads and verifies a program. `program` picks one of several in a Paddle log."""
+def parse_program(text: str, file: str, program: int | None = None, keeps_function: bool = False) -> ModuleOp:
+    """Reads and verifies a program. `program` picks one of several in a Paddle log. The rest is as for `read_mlir`."""
     if _JSON.match(text) and not _PADDLE_TEXT.search(text):
         from .paddle.json_reader import read_paddle_json
 
@@ -30,7 +30,7 @@ def parse_program(text: str, file: str, program: int | None = None) -> ModuleOp:
     else:
         from .mlir.reader import read_mlir
 
-        module = read_mlir(text, file)
+        module = read_mlir(text, file, keeps_function)
     verify_module(module)
     return module
 

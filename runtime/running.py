@@ -28,6 +28,7 @@ from ..dialects.pir.sizes import feeds_in
 from ..transforms.decompose import Decompose, can_decompose
 from ..transforms.dist_to_dense import lower
 from ..transforms.editing.local_regions import expand_local_code, has_local_code
+from ..transforms.editing.parallel_loss import with_collectives_apart
 from ..transforms.editing.sizes import set_shapes
 from ..transforms.framework.driver import transform
 from ..transforms.tune_for_torch import tuned
@@ -48,7 +49,7 @@ def runnable(module: ModuleOp) -> ModuleOp:
             expand_local_code(module.body.block)
         return module
     with without_warnings():
-        return lower(module)
+        return with_collectives_apart(lower(module))
 
 
 def micro_batches_of(module: ModuleOp) -> int:

@@ -76,6 +76,13 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def internal_fault(error: Exception, reducing: str = "pir-reduce IN --test COMMAND -o small.mlir") -> PirError:
+    if os.environ.get("PIR_OPT_TRACEBACK"):
+        raise error
+    hint = f"for a bug report, set PIR_OPT_TRACEBACK=1, and shrink the input with\n    {reducing}"
+    return PirError(f"internal fault: {type(error).__name__}: {error}", hint=hint)
+
+
 def run_command(body: Callable[[], int | None]) -> int:
     """0 for success, 1 for a fault in the input or a failed check, 2 for wrong usage."""
     try:
@@ -104,9 +111,8 @@ def run_command(body: Callable[[], int | None]) -> int:
         if error.filename is None and sys.stdout is sys.__stdout__:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except Exception as error:
-        if os.environ.get("PIR_OPT_TRACEBACK"):
-            raise
-        message = f"internal fault: {type(error).__name__}: {error}\n  hint: set PIR_OPT_TRACEBACK=1 for a bug report"
+        print(internal_fault(error), file=sys.stderr)
+        return 1
     print(f"error: {message}", file=sys.stderr)
     return 1
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from ..core.diagnostics import PirError, PirWarning, Position
 
-_EXPECTATION = re.compile(r"//\s*expected-(error|warning)(-re)?\s*(?:@\s*([-+]\d{1,9}|above|below))?\s*\{\{(.*)\}\}")
+_EXPECTATION = re.compile(
+    r"//\s*expected-(error|warning|remark)(-re)?\s*(?:@\s*([-+]\d{1,9}|above|below))?\s*\{\{(.*)\}\}"
+)
 
 
 def _target(lines: Sequence[str], index: int, where: str | None) -> int:
@@ -25,8 +27,9 @@ def _pattern(text: str, has_regex: bool) -> str:
 
 
 def unmet_expectations(text: str, file: str, reported: Sequence[PirError | PirWarning]) -> list[PirError | PirWarning]:
-    """Each expectation that nothing met, and each error that nothing expected."""
+    """Each expectation that nothing met, and each diagnostic that nothing expected."""
     lines, left, unmet = text.split("\n"), list(reported), []
+    met: set[str] = set()
     for index, line in enumerate(lines):
         found = _EXPECTATION.search(line)
         if found is None:
@@ -48,4 +51,12 @@ def unmet_expectations(text: str, file: str, reported: Sequence[PirError | PirWa
                     Position(file, index + 1, found.start() + 1),
                 )
             )
-    return [*unmet, *(one for one in left if isinstance(one, PirError))]
+            continue
+        met.add(str(matching[0]))
+    # Several passes may give the same warning.
+    unexpected = {str(one): one for one in left if str(one) not in met}
+    for one in unexpected.values():
+        if isinstance(one, PirWarning):
+            one = PirError(f"unexpected {one.severity}: {one.message}", one.position)
+        unmet.append(one)
+    return unmet

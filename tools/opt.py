@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import gc
 import inspect
 import os
 import re
+import shlex
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,17 +20,27 @@ from ..core.diagnostics import PirError, PirWarning, Position, UsageError, neare
 from ..core.plugins import load_plugin
 from ..core.reading import read_text
 from ..core.replacing import write_file
-from ..dialects.pir.adoption import adopt
-from ..dialects.pir.module import body_ops, clone_module, meshes_in, programs_of, startup_of
+from ..dialects.pir.adoption import adopt, each_program
+from ..dialects.pir.entries import entry_names
+from ..dialects.pir.module import body_ops, meshes_in, programs_of, startup_of
 from ..formats.detect import attach_startup, parse_program
 from ..formats.mlir.writer import write_mlir
 from ..transforms import pass_named, pass_names
 from ..transforms.framework.base import PASSES, type_name
 from ..transforms.framework.driver import make_pass, parse_pipeline, register_passes, run_passes
-from .command import argument_parser, run_compiling_command, write_stdout
+from .command import argument_parser, internal_fault, run_compiling_command, write_stdout
+from .instruments import Instruments
 
 _SPLIT = re.compile(r"^[ \t]*// -----+[ \t]*$", re.MULTILINE)
 _COMMENT_LINE = re.compile(r"^[ \t]*//.*$", re.MULTILINE)
+_PIPELINE_FLAGS = ("-p", "--passes", "--pass-pipeline")
+
+
+def _spellings(flag: str) -> list[str]:
+    """Ours, and MLIR's."""
+    if flag.startswith(("print-", "timing")):
+        return [f"--{flag}", f"--mlir-{flag}"]
+    return [f"--{flag}"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,19 +58,23 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="OUT", help="the output file, or the folder under --emit paddle or torch")
     add("--emit", choices=("mlir", "paddle", "torch"), default="mlir", help="the output format")
     add("--rank", metavar="N", type=int, help="keep only this rank's program")
-    add("-p", "--passes", metavar="PIPELINE", help="passes in xDSL's form: 'propagate{reset=true},dist-to-dense'")
+    add(*_PIPELINE_FLAGS, metavar="PIPELINE", help="passes as in 'propagate{reset=true},dist-to-dense'")
+    for when in ("before", "after"):
+        add(*_spellings(f"print-ir-{when}"), metavar="PASS,...", default="", help=f"print the IR {when} these passes")
     for flag, text in {
         "split-input-file": "treat the parts between '// -----' lines as separate inputs",
-        "verify-diagnostics": "check the input's 'expected-error {{...}}' comments",
+        "verify-diagnostics": "check the input's 'expected-error {{...}}' comments, and those on warnings and remarks",
         "verify-each": "verify the IR after every pass, not only after the last",
         "check-each": "compare the program's numbers before and after every pass",
-        "print-ir-after-all": "print the IR to standard error after every pass",
+        "print-ir-before-all": "print the IR to standard error before every pass, and every stage inside one",
+        "print-ir-after-all": "likewise after each",
+        "print-ir-after-change": "print it after a pass only if that has changed it",
         "print-debuginfo": "print source locations",
         "print-op-generic": "print ops in the generic form",
         "allow-unregistered-dialect": "no effect: unknown ops are always read",
         "timing": "print the CPU time of each phase to standard error",
     }.items():
-        add(f"--{flag}", action="store_true", help=text)
+        add(*_spellings(flag), action="store_true", help=text)
     return parser
 
 
@@ -87,7 +100,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[ModulePass]]:
     while words:
         word = words.pop(0)
         flag, equals, value = word.partition("=")
-        if flag in ("-p", "--passes") and (equals or words):
+        if flag in _PIPELINE_FLAGS and (equals or words):
             requests.append(partial(parse_pipeline, value if equals else words.pop(0)))
         elif word == "--":
             rest, words = [*rest, word, *words], []
@@ -118,63 +131,39 @@ def _pass_flag(flag: str, options: str, own_flags: list[str]) -> ModulePass:
 class _Session:
     def __init__(self, arguments: argparse.Namespace, passes: list[ModulePass]) -> None:
         self.arguments, self.passes = arguments, passes
-        self.clock = time.process_time()
+        self.instruments = Instruments(arguments)
 
-    def lap(self, phase: str) -> None:
-        if self.arguments.timing:
-            print(f"{time.process_time() - self.clock:9.3f} s  {phase}", file=sys.stderr)
-        self.clock = time.process_time()
+    def _transform(self, program: ModuleOp) -> None:
+        arguments = self.arguments
+        if arguments.startup:
+            attach_startup(program, arguments.startup)
+        with self.instruments.watching(program):
+            run_passes(program, self.passes, arguments.verify_each or arguments.check_each)
+        if arguments.rank is not None or arguments.emit != "mlir":
+            adopt(program)
+        if arguments.rank is not None:
+            from ..transforms.dist_to_dense.binding import keep_rank
+
+            keep_rank(program, arguments.rank)
 
     def process(self, text: str, file: str) -> str | None:
         """Returns the output, unless it went to a folder."""
         arguments = self.arguments
-        module = parse_program(text, file, arguments.program)
-        if arguments.startup:
-            attach_startup(module, arguments.startup)
-        self.lap("read")
-        self.before = clone_module(module) if arguments.check_each else module
-        run_passes(
-            module, self.passes, arguments.verify_each or arguments.check_each, lambda one: self.after(one, module)
-        )
-        if arguments.rank is not None or arguments.emit != "mlir":
+        with self.instruments.timed("read"):
+            module = parse_program(text, file, arguments.program, keeps_function=arguments.emit == "mlir")
+        if arguments.emit != "mlir" and entry_names(module):
             adopt(module)
-        if arguments.rank is not None:
-            from ..transforms.dist_to_dense.binding import keep_rank
-
-            keep_rank(module, arguments.rank)
-        if arguments.emit == "torch":
+        for program in each_program(module):
+            self._transform(program)
+        with self.instruments.timed("write"):
+            if arguments.emit == "mlir":
+                return write_mlir(module, arguments.print_debuginfo, arguments.print_op_generic)
+            if arguments.emit == "paddle":
+                return self.paddle(module)
             from ..codegen.torch.export import write_torch_folder
 
             write_torch_folder(arguments.output, module)
-            self.lap("write")
             return None
-        is_mlir = arguments.emit == "mlir"
-        output = (
-            write_mlir(module, arguments.print_debuginfo, arguments.print_op_generic)
-            if is_mlir
-            else self.paddle(module)
-        )
-        self.lap("write")
-        return output
-
-    def after(self, one: ModulePass, module: ModuleOp) -> None:
-        self.lap(f"--{one.name}")
-        if self.arguments.print_ir_after_all:
-            print(f"// IR after --{one.name}\n{write_mlir(module, self.arguments.print_debuginfo)}", file=sys.stderr)
-        if self.arguments.check_each:
-            from ..checking.check import check
-
-            gc.enable()
-            try:
-                result = check(self.before, module)
-            except PirError as error:
-                raise PirError(
-                    f"the check after --{one.name} failed: {error.message}", error.position, error.hint
-                ) from None
-            for line in (line for line in result.not_made if not line.startswith("communication")):
-                print(PirWarning(f"not checked after --{one.name}: {line}"), file=sys.stderr)
-            self.before = clone_module(module)
-            self.lap("check")
 
     def paddle(self, module: ModuleOp) -> str | None:
         from ..codegen.paddle.export import write_paddle_folder
@@ -226,6 +215,13 @@ class _Session:
         )
 
 
+def _reducing_command(argv: Sequence[str], path: str) -> str:
+    """It keeps whatever gives an internal fault under the same flags."""
+    flags = shlex.join(word for word in argv if word != path)
+    test = f'fails() {{ pir-opt {flags} "$1" 2>&1 | grep -q "internal fault"; }}; fails'
+    return shlex.join(["pir-reduce", "IN" if path == "-" else path, "--test", test, "-o", "small.mlir"])
+
+
 def _main(argv: Sequence[str]) -> int:
     arguments, passes = _parse(argv)
     session = _Session(arguments, passes)
@@ -246,6 +242,13 @@ def _main(argv: Sequence[str]) -> int:
             raise
         except PirError as error:
             output, unmet = "", [error.located(Position(file, 1, 1))]
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            first_line = padded.count("\n", 0, len(padded) - len(padded.lstrip())) + 1
+            output, unmet = "", [internal_fault(error, _reducing_command(argv, arguments.input))]
+            if arguments.split_input_file:
+                unmet[0].position = Position(file, first_line, 1)
         outputs.append(output)
         faults += unmet
     for fault in faults:

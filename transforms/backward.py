@@ -1,14 +1,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from ..analysis.execution.storage import Accesses
 from ..analysis.sharding.meshes import tensor_inputs
-from ..analysis.slots import members_of, result_slots, written_values
+from ..analysis.slots import result_slots, written_values
 from ..analysis.training import GRADIENT_SUFFIX, LABEL_COUNT, active_values, content_inputs, maker_of
 from ..core.diagnostics import PirError, nearest, refuse_ops
 from ..dialects.dist.mesh import Mesh
@@ -16,10 +14,8 @@ from ..dialects.dist.pieces import cut_axes
 from ..dialects.dist.placement import Partial
 from ..dialects.dist.tensors import wide
 from ..dialects.opdef.calls import call_of
-from ..dialects.opdef.definition import OpDef
 from ..dialects.opdef.emit import Emitter
-from ..dialects.opdef.operation import Op, is_list, kind_of, producer, retype, spec_of
-from ..dialects.opdef.schema import NotConstant
+from ..dialects.opdef.operation import Op, producer, retype, spec_of
 from ..dialects.pd_op import FlashAttnOp, IfOp, WhileOp
 from ..dialects.pir import LinearCrossEntropyOp
 from ..dialects.pir.cuts import Cut, cut_of, emit_cut
@@ -27,6 +23,7 @@ from ..dialects.pir.head_loss import slope_types
 from ..dialects.pir.module import body_ops, dist_attr_of, is_variable, name_of, set_body
 from .editing.attention import write_out
 from .editing.editor import Editor
+from .editing.gradients import has_gradient, operand_gradients
 from .editing.label_count import yield_label_count
 from .editing.meshes import split_like_forward
 from .editing.normal_form import normalize, out_of_place
@@ -121,7 +118,7 @@ class _Differentiator:
         if definition.cuts_mesh:
             self.cut_back(op)
             return
-        if not isinstance(definition, OpDef) or not definition.is_differentiable or definition.inplace:
+        if not has_gradient(op):
             hint = "mark its result with stop_gradient = true, or define its gradient"
             if not definition.is_known:
                 unknown = [other for other in self.editor.ops if not other.definition.is_known]
@@ -130,49 +127,16 @@ class _Differentiator:
         if definition.is_reshard:
             self.reshard_back(op)
             return
-        v: dict[str, Any] = dict.fromkeys(definition.operand_index)
-        for port, value in (*zip(definition.operands, op.operand_values), *zip(definition.results, op.results)):
-            kind = kind_of(value)
-            v[port.name] = None if kind is None else list(members_of(value)) if type(kind) is tuple else value
-        for port, result in zip(definition.results, op.results):
-            v[f"{port.name}_grad"] = self.incoming(op, port.name, result)
-        read = set(content_inputs(op)) & self.active
-        needed = {
-            p.name: m
-            for p, value in zip(definition.operands, op.operand_values)
-            if read.intersection(m := members_of(value))
-        }
+        incoming = {result: self.total(result, op) for result in result_slots(op)}
         b = self.emitter(op)
-        try:
-            gradients = definition.backward(call_of(op), b, SimpleNamespace(**v), needed.keys())
-        except NotConstant as setting:
-            raise PirError(f"the gradient of {op.name} needs '{setting}' to be a constant", op) from None
-        except PirError as error:
-            raise error.located(op) from None
+        gradients = operand_gradients(op, b, incoming, self.active)
         self.refuse_overwritten(op, position, b.ops)
         for new in b.ops if op.flag("in_float32") else ():
             new.set_attr("in_float32", True)
         if definition.is_product and b.ops:
             split_like_forward(b.ops[-1], op)
-        for name, members in needed.items():
-            gradient = gradients.get(name)
-            if gradient is None:
-                raise PirError(
-                    f"{op.name} has no gradient for '{name}'", op, "mark that operand with stop_gradient = true"
-                )
-            for member, addend in zip(members, gradient if isinstance(gradient, list) else [gradient]):
-                if member in self.active:
-                    self.add(member, addend, op)
-
-    def incoming(self, op: Op, name: str, result: SSAValue) -> SSAValue | list[SSAValue | None] | None:
-        members = members_of(result)
-        totals = [self.total(member, op) for member in members]
-        if not any(totals):
-            return None
-        if op.definition.grad is not None and f"{name}_grad" not in op.definition.grad.partition("->")[0]:
-            hint = "mark that result with stop_gradient"
-            raise PirError(f"the loss depends on the result '{name}' of {op.name}, which has no gradient", op, hint)
-        return totals if is_list(result) else totals[0]
+        for operand, gradient in gradients:
+            self.add(operand, gradient, op)
 
     def reshard_back(self, op: Op) -> None:
         source, gradient = op.operand_values[0], self.total(op.results[0], op)

@@ -11,6 +11,7 @@ from ..dialects.opdef.operation import spec_of
 from ..dialects.pir.module import all_blocks
 from .framework.base import Pass
 from .framework.patterns import LoweringRewriter, rewrite_block, typed_pattern
+from .framework.stages import stage
 from .partition import partition
 
 
@@ -41,7 +42,8 @@ def expand_reshards(module: ModuleOp) -> None:
 
 def lower_reshards(module: ModuleOp) -> None:
     partition(module.body.block)
-    expand_reshards(module)
+    with stage("lower-reshard", module):
+        expand_reshards(module)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from ..dialects.pir.module import (
 )
 from .editing.normal_form import refresh_list_types
 from .framework.base import Pass
+from .framework.stages import stage
 from .propagate import propagate
 from .propagate.sweep import Node
 
@@ -276,12 +277,14 @@ class _Partitioner:
 
 def partition(block: Block) -> bool:
     """Returns whether the program is distributed."""
-    nodes, startup_nodes = propagate(block)
-    startup = startup_of(block)
-    if nodes:
-        set_body(block, _Partitioner(block, nodes, is_startup=False).run())
-    if startup is not None and startup_nodes:
-        set_body(startup, _Partitioner(startup, startup_nodes, is_startup=True).run())
+    with stage("propagate", block.parent_op()):
+        nodes, startup_nodes = propagate(block)
+    with stage("partition", block.parent_op()):
+        startup = startup_of(block)
+        if nodes:
+            set_body(block, _Partitioner(block, nodes, is_startup=False).run())
+        if startup is not None and startup_nodes:
+            set_body(startup, _Partitioner(startup, startup_nodes, is_startup=True).run())
     return bool(nodes)
 
 

@@ -103,6 +103,8 @@ def plan_reshard(src: Spec, dst: Spec) -> ReshardPlan:
 @bounded_cache
 def reshard_bytes(spec: Spec, src: TensorDistAttr, dst: TensorDistAttr) -> float:
     """The cost of `plan_reshard`, without the search where it has a closed form."""
+    src = src.closed_like(dst)
+    dst = dst.closed_like(src)
     if src is dst:
         return 0
     if src.mesh is dst.mesh and not src.partial_status and not dst.partial_status:

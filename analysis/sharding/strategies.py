@@ -5,21 +5,28 @@ Each mesh axis makes one choice: replicate, split one factor, or let a partial p
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.caching import Memo, bounded_cache
+from ...core.diagnostics import PirError, counted, require
 from ...core.sizes import divides, example, symbols_in
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tiles import flat_cuts
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, kinds_of, spec_of, written_operands
 from ...dialects.opdef.rule import WHOLE
+from ...dialects.opdef.rule_text import RULE, given_rule
 from ...dialects.opdef.schema import Port
 from ..slots import port_at
+
+# It stands in the place of a factor, for a choice that `Rule.regrouped` allows.
+_REGROUPED = "regrouped"
 
 
 class Slot(NamedTuple):
@@ -44,16 +51,24 @@ class Space:
 
     def __init__(self, op: Op) -> None:
         self.call = call_of(op)
-        self.rule, definition = self.call.sharding_rule, op.definition
+        definition = op.definition
+        self.rule = self.call.sharding_rule
+        self.has_rule = definition.is_known or RULE in op.attributes
+        operand_ports = [port_at(definition, index) for index in range(len(op.operand_values))]
+        result_ports: Sequence[Port] = definition.results
+        if definition.variadic:
+            result_ports = [port_at(definition, 0)] * len(op.results)
         written = written_operands(op)
-        operands = [
-            self._slots(port_at(definition, index), spec_of(value), index in written)
-            for index, value in enumerate(op.operand_values)
-        ]
-        results = [
-            self._slots(port_at(definition, 0) if definition.variadic else definition.results[index], spec_of(value))
-            for index, value in enumerate(op.results)
-        ]
+        try:
+            if self.has_rule and not definition.is_known:
+                self.rule, operand_ports, result_ports = given_rule(op)
+            operands = [
+                self._slots(port, spec_of(value), index in written)
+                for index, (port, value) in enumerate(zip(operand_ports, op.operand_values))
+            ]
+            results = [self._slots(port, spec_of(value)) for port, value in zip(result_ports, op.results)]
+        except PirError as error:
+            raise PirError(f"the sharding rule of {op.name} {error.message}", op, error.hint) from None
         self.operands = [slot for group in operands for slot in group]
         self.results = [slot for group in results for slot in group]
         # For each result slot that is an operand slot's own buffer, that slot.
@@ -72,12 +87,17 @@ class Space:
         self.replicate = Choice((REPLICATE,) * len(self.operands), (REPLICATE,) * len(self.results))
         splits = map(self._split, self.sizes)
         self.splits = {choice.factor: choice for choice in splits if self._keeps_buffers(choice)}
+        self.regroupings = self._regroupings()
         self._passing: dict[Partial, list[Choice]] = {}
 
     def _slots(self, port: Port, kind: Spec | tuple[Spec, ...] | None, written: bool = False) -> list[Slot]:
         specs = kind if isinstance(kind, tuple) else (kind,)
         dims = None if port.is_setting else self.rule.dims.get(port.name)
         each = [dims] * len(specs) if dims is None or isinstance(dims, str) else dims
+        require(len(each) == len(specs), f"names {len(each)} tensors for '{port.name}', which has {len(specs)}")
+        for spec, own in zip(specs, each):
+            if spec is not None and own is not None and len(own) != spec.ndim:
+                raise PirError(f"gives '{port.name}' {counted(len(own), 'factor')}, but it is {spec.plain}")
         return [Slot(port, spec and spec.plain, d if spec else None, written) for spec, d in zip(specs, each)]
 
     def _split(self, factor: str) -> Choice:
@@ -93,6 +113,40 @@ class Space:
 
         operands = tuple(placement(slot, REPLICATE) for slot in self.operands)
         return Choice(operands, tuple(placement(slot, left_over(slot)) for slot in self.results), factor)
+
+    def _regroupings(self) -> list[Choice]:
+        """An axis splits a dimension of each shape, and the two have elements in common but do not begin together."""
+        slots = (*self.operands, *self.results)
+        shapes = {slot.port.name in self.rule.regrouped: slot.spec for slot in slots if slot.spec and slot.dims}
+        if len(shapes) < 2 or self.aliases or not all(spec.is_static for spec in shapes.values()):
+            return []
+
+        def placements(side: Sequence[Slot], dims: Mapping[bool, int]) -> tuple[Placement, ...]:
+            return tuple(Shard(dims[s.port.name in self.rule.regrouped]) if s.dims else REPLICATE for s in side)
+
+        found: list[Choice] = []
+        for old, new in itertools.product(range(shapes[False].ndim), range(shapes[True].ndim)):
+            starts = math.prod(shapes[False].shape[:old]), math.prod(shapes[True].shape[:new])
+            ends = starts[0] * shapes[False].shape[old], starts[1] * shapes[True].shape[new]
+            if starts[0] != starts[1] and max(starts) < min(ends):
+                dims = {False: old, True: new}
+                found.append(Choice(placements(self.operands, dims), placements(self.results, dims), _REGROUPED))
+        return found
+
+    def regrouping(self, slot: Slot, placement: Placement) -> list[Choice]:
+        """The further choices under which a sharded tensor stays as it is. They need the right ones on other axes."""
+        if not self.regroupings or not isinstance(placement, Shard):
+            return []
+        index = next(index for index, own in enumerate((*self.operands, *self.results)) if own is slot)
+        return [choice for choice in self.regroupings if (*choice.operands, *choice.results)[index] is placement]
+
+    def _holds_same_elements(self, choices: Sequence[Choice], mesh: Mesh) -> bool:
+        slots = (*self.operands, *self.results)
+        rows = zip(*((*choice.operands, *choice.results) for choice in choices))
+        cuts = {
+            flat_cuts(slot.spec.shape, mesh.shape, row) for slot, row in zip(slots, rows) if slot.spec and slot.dims
+        }
+        return len(cuts) == 1 and None not in cuts
 
     def _keeps_buffers(self, choice: Choice) -> bool:
         return all(not self.results[r].spec or choice.results[r] is choice.operands[o] for r, o in self.aliases.items())
@@ -120,7 +174,12 @@ class Space:
 
     def allows(self, choices: Sequence[Choice], mesh: Mesh) -> bool:
         """Whether the axes' choices can be combined."""
-        for factor in {choice.factor for choice in choices}:
+        factors = {choice.factor for choice in choices}
+        if _REGROUPED in factors:
+            if not self._holds_same_elements(choices, mesh):
+                return False
+            factors.clear()
+        for factor in factors:
             if factor is not None and (len(self.sizes[factor]) > 1 or symbols_in([*self.sizes[factor]])):
                 ways = math.prod(n for n, choice in zip(mesh.shape, choices) if choice.factor == factor)
                 if not all(divides(ways, size) for size in self.sizes[factor]):
@@ -159,6 +218,8 @@ _SPACES = Memo[object, Space]()
 def space_of(op: Op) -> Space:
     # A setting may come as one tensor or as a list of them, and its call is the same.
     key: object = call_of(op)
+    if not op.definition.is_known:
+        key = (key, op.attr(RULE))
     kinds = kinds_of(op.operand_values) if op.definition.settings else ()
     if tuple in map(type, kinds):
         key = (key, *[len(kind) for kind in kinds if type(kind) is tuple])
@@ -183,6 +244,7 @@ def choices_behind(space: Space, annotation: OpDistAttr) -> tuple[Choice, ...] |
     for axis, ways in enumerate(mesh.shape):
         partials = {p: None for _, _, dist in given if isinstance(p := dist.placements[axis], Partial)}
         options = [space.replicate, *space.splits.values(), *(c for p in partials for c in space.passing(p))]
+        options += space.regroupings
         matching = (
             choice
             for choice in options

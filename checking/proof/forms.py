@@ -19,10 +19,12 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.definition import localizer_of
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.rule import WHOLE, Rule
+from ...dialects.opdef.rule_text import RULE
 from ...dialects.opdef.schema import Call, NotConstant
 from ...dialects.opdef.values import value_key
 from ...dialects.pd_op.elementwise import Copy
 from ...dialects.pir.module import is_random, specs_in
+from ...dialects.pir.spelling import MARKS
 
 
 class FormTensor(NamedTuple):
@@ -86,9 +88,6 @@ def _form(space: Space, name: str) -> Form:
     def side(index: int, slot: Slot) -> FormTensor:
         assert slot.spec is not None
         dims = slot.dims or WHOLE * slot.spec.ndim
-        # Ids outside its rows give zeros, so a table may be split further.
-        is_tile = definition.looks_up and definition.position and slot.port.name.startswith("weight")
-        dims = "v" + dims[1:] if is_tile else dims
         return FormTensor(index, slot.port.name, dims, slot.spec.shape, kind_of_number(slot.spec.dtype))
 
     def is_read(slot: Slot) -> bool:
@@ -111,8 +110,26 @@ def _form(space: Space, name: str) -> Form:
     return Form(name, settings, inputs, results, unruled, rule, frozenset(whole), positional, (name, exact, shapes))
 
 
+@bounded_cache
+def _with_settings(form: Form, settings: tuple[tuple[str, str], ...]) -> Form:
+    return replace(form, settings=dict(settings), key=(form.key, settings))
+
+
 def form_of(op: Op) -> Form:
-    return _form(space_of(op), name_for(op))
+    form = _form(space_of(op), name_for(op))
+    if op.definition.is_known:
+        return form
+    # Any attribute of an unknown op may be a setting.
+    given = op.attributes | op.properties
+    return _with_settings(form, tuple((name, str(given[name])) for name in sorted(given.keys() - MARKS)))
+
+
+def require_rule(op: Op) -> None:
+    """An unknown op with a `sharding_rule` is taken for a function of its operands."""
+    definition = op.definition
+    is_function = op.results and not op.regions and not definition.may_write
+    if not definition.is_known and not (is_function and RULE in op.attributes):
+        raise PirError(f"{op.name} is unknown, so the proof has no rule for it", op)
 
 
 def rounded(number: Any) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from ...core.caching import bounded_cache
-from ...core.sizes import as_integer, is_at_most
+from ...core.sizes import as_integer, is_at_most, symbols_in
 from ...dialects.dist.tensors import DTYPES, FLOATS
-from ...dialects.dist.tiles import Shape
+from ...dialects.dist.tiles import Shape, regrouped_start
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer
@@ -161,6 +161,22 @@ def _reshape(before: Shape, after: Shape) -> Form:
     return form_of(producer(b.reshape(b.data(name="x", shape=before), list(after))))
 
 
+def _same_elements(form: Form, before: Shape, after: Shape, tile: HeldTile) -> HeldTile:
+    """For a tile that the reshape's factors do not describe, as when two split dimensions become one."""
+    whole_before = form.inputs[0].shape
+    whole_after = form.results[0].shape
+    start = [0 if size == total else first for size, total, first in zip(before, whole_before, tile.start)]
+    ensure(len(start) == len(before) and None not in start)
+    ensure(not symbols_in([start, before, after, whole_before, whole_after]))
+    box = tuple((first, first + size) for first, size in zip(cast(Shape, start), before))
+    ensure(all(first >= 0 and stop <= total for (first, stop), total in zip(box, whole_before)))
+    new_start = regrouped_start(whole_before, box, whole_after, after)
+    ensure(new_start is not None)
+    # A share passes as it does where nothing is split.
+    (whole,) = applied(form, sizes_of(form), frozenset(), None, _NOWHERE, HeldTile((), tile.share))
+    return HeldTile(cast(Shape, new_start), whole.share)
+
+
 def regrouped(held: Held, shape: Shape, count: int) -> dict[SourceTensor, PerRank]:
     found: dict[SourceTensor, PerRank] = {}
     for symbol, tiles in held.tiles.items():
@@ -173,4 +189,6 @@ def regrouped(held: Held, shape: Shape, count: int) -> dict[SourceTensor, PerRan
             )
             if results := each(applied, (form, sizes, frozenset(), None), same_for(count, _NOWHERE), tiles):
                 found[other] = cast(PerRank, column(results, 0))
+            elif results := each(_same_elements, (form, held.shape, shape), tiles):
+                found[other] = results
     return found

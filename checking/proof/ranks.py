@@ -24,7 +24,7 @@ from ...dialects.pir.module import body_ops, inside, layout_of, ranks_of, specs_
 from .algebra import OWN_RULES, note_moves
 from .blocks import relate_by_blocks
 from .experts import run_at_experts
-from .forms import Form, copied_operand, fill_of, form_of, regrouped_operand, stream_of, verify_settings
+from .forms import Form, copied_operand, fill_of, form_of, regrouped_operand, require_rule, stream_of, verify_settings
 from .matching import Told, counts_from, identity_of, matched, regrouped
 from .packing import BoxMove
 from .relations import Held, HeldTile, Loss, PerRank, SourceTensor, describe_held, each, per_rank, same_for
@@ -167,7 +167,8 @@ class Relations:
         return Loss(op, self.ranks[0], lambda: self._explained(op, inputs))
 
     def _relate(self, op: Op, results: Mapping[int, Held]) -> list[Held]:
-        if not op.definition.is_known or (op.definition.has_effect and not op.results):
+        require_rule(op)
+        if op.definition.has_effect and not op.results:
             raise PirError(f"{op.name} is unknown, so the proof has no rule for it", op)
         if operand := regrouped_operand(op):
             held = self.of(operand)

@@ -33,7 +33,7 @@ from ...dialects.pir.module import (
     specs_in,
     startup_of,
 )
-from .forms import Form, copied_operand, draws, fill_of, form_of, regrouped_operand, rounded, stream_of
+from .forms import Form, copied_operand, draws, fill_of, form_of, regrouped_operand, require_rule, rounded, stream_of
 from .lemmas import LEMMAS, emit_lemma
 from .regions import Region, body_and_yield, overwritten_by
 from .relations import HeldTile, SourceTensor, ensure
@@ -185,7 +185,7 @@ class Source:
                 self.state.update((buffers[index], symbol) for index, symbol in results.items())
 
     def _results(self, op: Op) -> Mapping[int, SourceTensor]:
-        require(op.definition.is_known, f"{op.name} is unknown, so the proof has no rule for it")
+        require_rule(op)
         require(all(spec.is_known for spec in specs_in(op.results) if spec), f"{op.name} has a dynamic size")
         if op.definition.declares:
             return {0: self.input(name_of(op), spec_of(op.results[0]))}

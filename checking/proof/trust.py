@@ -11,6 +11,7 @@ from ...core.diagnostics import PirError, position_of
 from ...dialects.pd_op import UpdateLossScalingInplaceOp
 from ...dialects.pir.module import all_ops
 from ...kernels.dispatch import can_run, needs_kernel
+from .forms import require_rule
 
 _OURS = __name__.partition(".")[0] + "."
 
@@ -40,13 +41,10 @@ def round_constants(module: ModuleOp) -> None:
 
 def refuse_what_cannot_run(lowered: ModuleOp) -> None:
     for op in all_ops(lowered):
-        if needs_kernel(op) and not (op.definition.is_known and can_run(op.definition)):
-            raise PirError(
-                f"{op.name} is unknown, so the proof has no rule for it"
-                if not op.definition.is_known
-                else f"{op.name} has no kernel, so the program cannot run",
-                op,
-            )
+        if needs_kernel(op):
+            require_rule(op)
+            if op.definition.is_known and not can_run(op.definition):
+                raise PirError(f"{op.name} has no kernel, so the program cannot run", op)
 
 
 def trusted(source: ModuleOp, lowered: ModuleOp, is_rounded: bool) -> str:
@@ -54,7 +52,7 @@ def trusted(source: ModuleOp, lowered: ModuleOp, is_rounded: bool) -> str:
     foreign = sorted(
         d.name
         for d in definitions
-        if not type(d).rule.__module__.startswith(_OURS) or not type(d).__module__.startswith(_OURS)
+        if not d.is_known or not type(d).rule.__module__.startswith(_OURS) or not type(d).__module__.startswith(_OURS)
     )
     found = [f"the sharding rule of {name}" for name in foreign]
     scales = [any(isinstance(op, UpdateLossScalingInplaceOp) for op in all_ops(one)) for one in (source, lowered)]

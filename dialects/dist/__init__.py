@@ -9,6 +9,7 @@ from .attributes import DistTensorType as DistTensorType
 from .mesh import Group as Group
 from .mesh import Mesh as Mesh
 from .placement import OpDistAttr as OpDistAttr
+from .placement import Open as Open
 from .placement import Partial as Partial
 from .placement import Placement as Placement
 from .placement import Replicate as Replicate

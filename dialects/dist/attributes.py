@@ -16,6 +16,7 @@ from ...core.sizes import Size, Symbol, read_size, text_of
 from .mesh import Group, Mesh
 from .placement import (
     OpDistAttr,
+    Open,
     Partial,
     Replicate,
     Shard,
@@ -273,4 +274,12 @@ WRAPPERS: dict[type, type[Wrapper[Any]]] = {
 
 
 PlacementsAttr = TensorDistAttr
-ATTRIBUTES: list[type[Attribute]] = [DistTensorType, TensorDistAttr, Shard, Replicate, Partial, *WRAPPERS.values()]
+ATTRIBUTES: list[type[Attribute]] = [
+    DistTensorType,
+    TensorDistAttr,
+    Shard,
+    Replicate,
+    Partial,
+    Open,
+    *WRAPPERS.values(),
+]

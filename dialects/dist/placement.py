@@ -122,7 +122,18 @@ class Partial(Placement):
         return self is other or {self.reduce_type, other.reduce_type} == {"sum", "avg"}
 
 
+@dataclass(frozen=True, eq=False)
+class Open(Placement):
+    """`#dist.open`, or `?` in a type: propagation chooses what the axis does."""
+
+    name = "dist.open"
+
+    def __str__(self) -> str:
+        return "?"
+
+
 REPLICATE = Replicate()
+OPEN = Open()
 Placements = tuple[Placement, ...]
 
 _SPELLING = re.compile(
@@ -133,6 +144,8 @@ _SPELLING = re.compile(
 
 def parse_placement(text: str) -> Placement:
     """Reads `shard(0)`, `Shard(dim=0)`, `S0`, `replicate`, `Partial(reduce_type=SUM)` and the like."""
+    if text.strip() == "?":
+        return OPEN
     found = _SPELLING.fullmatch("".join(text.lower().split()))
     if not found:
         raise PirError(f"'{text}' is not a placement", hint="write replicate, shard(DIM) or partial(sum)")
@@ -145,6 +158,8 @@ def parse_placements(parser: AttrParser) -> Placements:
     """Reads `[shard(0), replicate, partial(sum)]`."""
 
     def placement() -> Placement:
+        if parser.parse_optional_punctuation("?"):
+            return OPEN
         kind = parser.parse_identifier().lower()
         if kind == "replicate":
             return REPLICATE
@@ -241,6 +256,26 @@ class TensorDistAttr(_InternedAttr):
     @cached_property
     def is_split(self) -> bool:
         return any(ways > 1 and isinstance(p, Shard) for ways, p in zip(self.mesh.shape, self.placements))
+
+    @cached_property
+    def is_open(self) -> bool:
+        return OPEN in self.placements
+
+    def closed_like(self, other: TensorDistAttr | None) -> TensorDistAttr:
+        """Each open axis is split as in `other`, or else replicated."""
+        if not self.is_open:
+            return self
+        if other is None or other.mesh.shape != self.mesh.shape:
+            other = TensorDistAttr.replicated(self.mesh)
+        placements: list[Placement] = []
+        for own, others in zip(self.placements, other.placements):
+            if own is not OPEN:
+                placements.append(own)
+            elif isinstance(others, Shard):
+                placements.append(others)
+            else:
+                placements.append(REPLICATE)
+        return TensorDistAttr(self.mesh, tuple(placements))
 
     @cached_property
     def reduced(self) -> TensorDistAttr:

@@ -40,6 +40,9 @@ class Rule:
     along: Mapping[str, str] = field(default_factory=dict)
     # The results that an `exchanged` factor leaves partial even so.
     unreduced: Sequence[str] = ()
+    # These tensors have the others' elements in another shape, in the same order. Any placements will then do under
+    # which each rank holds the same elements of all.
+    regrouped: Sequence[str] = ()
 
 
 def factors(count: int) -> str:

@@ -873,6 +873,30 @@ class CReducescatterOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class CSoftmaxWithCrossEntropyOp(DefinedOp):
+    """`cross_entropy_with_softmax` over the last dimension. Lowering sets `rank`, `nranks` and the ring."""
+
+    ignore_index: int
+    ring_id: int
+    rank: int
+    nranks: int
+    softmax: OpResult
+    loss: OpResult
+    input: SSAValue
+    label: SSAValue
+    def __init__(
+        self,
+        input: Operand,
+        label: Operand,
+        *,
+        ignore_index: int = ...,
+        ring_id: int = ...,
+        rank: int = ...,
+        nranks: int = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class CastOp(DefinedOp):
     """`x` as `dtype`. With `master_grad_cast`, a partial gradient is widened before it is reduced."""
 

@@ -93,7 +93,15 @@ class CEmbedding(_Lookup):
     position = "start_index"
 
     def rule(self, c: Call) -> Rule:
-        return _lookup_rule(c, WHOLE)
+        return _lookup_rule(c, WHOLE if c.weight.shape[0] == DYNAMIC else "v")
+
+    def localize(self, c: Call, local: Local) -> Emitted:
+        if local.is_split("weight", 0):
+            local.update(start_index=local.offset("weight", 0, c.start_index))
+
+    def grad_localize(self, g: Call, local: Local) -> Emitted:
+        if local.is_split("weight_grad", 0):
+            local.update(start_index=local.offset("weight_grad", 0, g.start_index))
 
     def index_limits(self, c: Call) -> dict[str, int]:
         return {"x": c.vocab_size} if c.vocab_size >= 0 else {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...core.diagnostics import require
 from ...core.sizes import Size, divides, example
@@ -82,7 +83,13 @@ class _Regrouping(Permutation):
     strides = grad_strides = "regrouped"
 
     def rule(self, c: Call) -> Rule:
-        return moved(*_regrouped(c.x.shape, c.out.shape))
+        return replace(moved(*_regrouped(c.x.shape, c.out.shape)), regrouped=["out"])
+
+    def grad_rule(self, g: Call, derived: Rule) -> Rule:
+        rule = super().grad_rule(g, derived)
+        if isinstance(self, Reshape | Flatten):
+            return replace(rule, regrouped=["out_grad"])
+        return rule
 
     def grad_infer(self, g: Call) -> Inferred:
         sizes = product(g.x.shape), product(g.out_grad.shape)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -13,24 +12,45 @@ from xdsl.ir import Block, Operation
 from ...core.diagnostics import PirError
 from ..opdef.catalog import definition_named
 from ..opdef.classes import class_for, op_class
-from ..opdef.emit import Emitter
-from ..opdef.operation import Op, kind_of, ops_of, replace_uses, walk
+from ..opdef.operation import Op, ops_of, set_ops, walk
 from ..opdef.values import from_attribute
-from .functions import CALL, FUNCTION, body_of, has_functions, inline_calls, name_of_function
-from .module import clone_module, programs_of, set_body, specs_in
+from .entries import MAIN, as_functions, entries_of, entry_names
+from .functions import has_functions, inline_calls
+from .module import clone_module, programs_of, specs_in
 
 
-def adopt(module: ModuleOp, keeps_calls: bool = False) -> None:
+def adopt(module: ModuleOp, keeps_calls: bool = False, keeps_function: bool = False) -> None:
     """Afterwards every op is an `Op`. One of another dialect is also still an instance of its own class.
 
-    Calls are inlined. Only per-rank programs can keep theirs.
+    Calls are inlined, and a function becomes the program. With `keeps_calls`, per-rank programs keep their calls, and
+    several functions that are programs stay. With `keeps_function`, so does a single one that is not `@main`.
     """
     _adopt_block(module.body.block)
-    if has_functions(module) and not (keeps_calls and programs_of(module)):
-        entry = _entry(ops_of(module.body.block))
-        inline_calls(module, entry)
-        if entry is not None:
-            _as_program(entry, module.body.block)
+    if not has_functions(module):
+        return
+    if names := entry_names(module):
+        if (keeps_calls and len(names) > 1) or (keeps_function and names != [MAIN]):
+            return
+        if len(names) > 1 and MAIN not in names:
+            message = f"this module holds {len(names)} programs, and only passes take more than one"
+            raise PirError(message, module.body.block.last_op, "name the one that is meant @main")
+        (entry,) = entries_of(module, names if len(names) == 1 else [MAIN])
+        set_ops(module.body.block, ops_of(entry.program.body.block))
+    if not (keeps_calls and programs_of(module)):
+        inline_calls(module)
+
+
+def each_program(module: ModuleOp) -> Iterator[ModuleOp]:
+    """The module itself, or else each of its functions as a program. What is done to those is done to the module."""
+    if not entry_names(module):
+        yield module
+        return
+    functions: list[Op] = []
+    for entry in entries_of(module):
+        adopt(entry.program, keeps_calls=True)
+        yield entry.program
+        functions += as_functions(entry)
+    set_ops(module.body.block, functions)
 
 
 def adopted(module: ModuleOp, keeps_calls: bool = False) -> ModuleOp:
@@ -78,45 +98,3 @@ def _adopt_block(block: Block) -> None:
         for region in op.regions:
             for inner in region.blocks:
                 _adopt_block(inner)
-
-
-def _given_names(function: Op, key: str, count: int) -> list[str | None]:
-    entries = function.get_attr_or_prop(key)
-    names = [entry.data.get("pir.name") for entry in from_attribute(entries)] if entries else []
-    return [name and from_attribute(name) for name in names] or [None] * count
-
-
-def _entry(ops: Sequence[Op]) -> Op | None:
-    """The function that is the program, where the module holds nothing but functions."""
-    functions = [op for op in ops if op.name == FUNCTION]
-    others = [op for op in ops if op.name != FUNCTION and not op.definition.is_isolated and op.name != "pir.schedule"]
-    called = {name_of_function(op) for op in walk(ops) if op.name == CALL}
-    roots = [op for op in functions if name_of_function(op) not in called]
-    entries = [op for op in roots if name_of_function(op) == "main"] or roots
-    is_unclear = bool(roots) and not called if others else len(entries) > 1
-    if is_unclear:
-        message = "a module with a function holds nothing else, but for the functions that it calls"
-        raise PirError(message, (others or entries[1:])[0], "call each function, or name the outermost @main")
-    if functions and not others and not entries:
-        raise PirError(f"@{name_of_function(functions[0])} calls itself, and nothing else calls it", functions[0])
-    return entries[0] if entries and not others else None
-
-
-def _as_program(function: Op, block: Block) -> None:
-    """The arguments become inputs, and the results outputs. `pir.name` on either gives its name."""
-    body, ops, end = body_of(function)
-    b, taken = Emitter().like(function), set[str]()
-    # xDSL's own parser gives `%w_0` and `%w_1` one hint.
-    hints = Counter(argument.name_hint for argument in body.args)
-    for argument, name in zip(body.args, _given_names(function, "arg_attrs", len(body.args))):
-        name = name or (hints[argument.name_hint] == 1 and argument.name_hint) or f"arg{argument.index}"
-        if name in taken:
-            raise PirError(f"two arguments are called '{name}'", function, 'name each: %x: T {pir.name = "x"}')
-        taken.add(name)
-        replace_uses(argument, b.raw("pd_op.data", [], [kind_of(argument)], {"name": name}).results[0])
-    b.ops += ops
-    names = _given_names(function, "res_attrs", len(end.operand_values))
-    for index, (value, name) in enumerate(zip(end.operand_values, names)):
-        b.like(end).raw("pir.shadow_output", [value], [], {"output_name": name or f"out{index or ''}"})
-    end.discard()
-    set_body(block, b.ops)

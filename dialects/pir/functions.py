@@ -45,6 +45,10 @@ def body_of(function: Op) -> tuple[Block, list[Op], Op]:
     return blocks[0], ops, end  # pyright: ignore[reportReturnType]
 
 
+def called_by(ops: Sequence[Op]) -> set[str]:
+    return {name_of_function(op) for op in walk(ops) if op.name == CALL}
+
+
 class _Inliner:
     def __init__(self, functions: Sequence[Op]) -> None:
         self.functions, self.count = dict[str, Op](), 0
@@ -87,10 +91,14 @@ class _Inliner:
         yield from self._inlined(copies, [*callers, name])
 
 
-def inline_calls(module: ModuleOp, entry: Op | None = None) -> None:
-    """In place, and the functions go. The calls of `entry` are inlined too."""
+def inline_calls(module: ModuleOp) -> None:
+    """In place, and the functions go."""
     for block in _holders(module):
-        inliner = _Inliner([op for op in ops_of(block) if op.name == FUNCTION])
-        if entry is not None and entry.parent is block:
-            inliner.inline_all(body_of(entry)[0], [name_of_function(entry)])
-        inliner.inline_all(block)
+        ops = ops_of(block)
+        functions = [op for op in ops if op.name == FUNCTION]
+        called = called_by(ops)
+        for function in functions:
+            if name_of_function(function) not in called:
+                message = "a module with a function holds nothing else, but for the functions that it calls"
+                raise PirError(message, function, "call it, or put the other ops into a function too")
+        _Inliner(functions).inline_all(block)

@@ -185,6 +185,8 @@ def clone_op(op: Op, values: dict[SSAValue, SSAValue]) -> Op:
         blocks = [Block(arg_types=[argument.type for argument in block.args]) for block in region.blocks]
         for block, new in zip(region.blocks, blocks):
             values.update(zip(block.args, new.args))
+            for argument in block.args:
+                values[argument]._name = argument.name_hint
             set_ops(new, [clone_op(inner, values) for inner in ops_of(block)])
         copy.add_region(Region(blocks))
     return copy

@@ -19,10 +19,10 @@ from ..opdef.buffers import buffer_uses
 from ..opdef.calls import verify_op
 from ..opdef.operation import ROLES, Op, kinds_of, ops_of, producer, spec_of, users_of
 from . import ProgramOp, ScheduleOp, StartupOp, WaitOp
-from .adoption import adopted
+from .adoption import adopted, each_program
 from .cuts import cut_of
 from .functions import has_functions
-from .module import body_ops, main_blocks, name_of, programs_of, ranks_of, specs_in
+from .module import body_ops, clone_module, main_blocks, name_of, programs_of, ranks_of, specs_in
 from .spelling import verify_spelling
 
 MAX_NESTING = 32
@@ -67,7 +67,10 @@ _STRUCTURE: dict[type[Op], dict[str, Callable[[object], object]]] = {
 
 
 def verify_module(module: ModuleOp) -> None:
-    module = adopted(module) if has_functions(module) else module
+    if has_functions(module):
+        for program in each_program(clone_module(adopted(module, keeps_calls=True))):
+            verify_module(adopted(program))
+        return
     _verify_block(module.body.block, set(), set(), 0)
     for block in main_blocks(module):
         _verify_outputs(block)
@@ -163,7 +166,10 @@ def _verify_attributes(op: Op) -> None:
         raise PirError("the attribute 'group' should be a #dist.group")
     if definition.is_reshard and spec_of(op.results[0]).dist is None:
         raise PirError(f"{op.name} must yield a !dist.tensor")
-    if definition.is_step and spec_of(op.operand_values[0]).dist:
+    if definition.is_step or definition.cuts_mesh or definition.is_tile_cast:
+        dists = (spec.dist for spec in specs_in(op.results) if spec and spec.dist)
+        require(not any(dist.is_open for dist in dists), f"{op.name} cannot leave an axis open")
+    if definition.is_step and (source := spec_of(op.operand_values[0]).dist) and not source.is_open:
         verify_step(definition.short_name, spec_of(op.operand_values[0]), spec_of(op.results[0]))
     if definition.is_known:
         verify_spelling(op)
@@ -184,6 +190,7 @@ def _verify_annotation(op: Op, annotation: OpDistAttr) -> None:
         for entry, spec in zip(entries, specs):
             if entry is not None and spec is not None:
                 entry.for_rank(spec.ndim)
+                require(not entry.is_open, "only a type can leave an axis open, and op_dist_attr cannot")
 
 
 def _verify_structure(op: Op, previous: Op | None) -> None:

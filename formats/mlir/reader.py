@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import FusedLoc, LocationAttr, ModuleOp, NoneAttr, StringAttr, UnknownLoc
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
@@ -19,7 +19,7 @@ from ...dialects.opdef.catalog import definition_named, known_definitions
 from ...dialects.opdef.classes import class_for, op_class
 from ...dialects.opdef.operation import ROLES, Op, location
 from ...dialects.opdef.values import from_attribute, to_attribute
-from ...dialects.pir.adoption import adopt
+from ...dialects.pir.adoption import adopt, each_program
 from ...dialects.pir.module import new_module
 from ...dialects.pir.types import kind_from
 from ...dialects.registry import new_context
@@ -32,6 +32,7 @@ _SHORT_FORM = re.compile(
 )
 _ENTRY = re.compile(rf'\w+ = (?:{_STRING}|[^",\[\]<>{{}}()]|\[[^\[\]"]*+\]|<[^<>"]*+>)++')
 _PLAIN_STRING = re.compile(r'(\w+) = "([^"\\]*)"')
+_LOCATION_ALIAS = re.compile(r"^[ \t]*(#[\w.$-]+)[ \t]*=[ \t]*(?=loc\()", re.MULTILINE)
 _ONLY_COMMENTS = re.compile(r"(?:\s|//[^\n]*+|[#!][\w.]+\s*=[^\n]*+)*+")
 
 
@@ -48,6 +49,30 @@ class _Reader(Parser):
         self.line, self.counted_to = 1, 0
         self.entries: dict[str, tuple[str, Attribute]] = {}
         self.type_lists: dict[str, list[Kind]] = {}
+        # MLIR writes these last. For each, where its location begins.
+        self.later_aliases: dict[str, int] = {}
+        if "loc(" in text:
+            self.later_aliases = {found[1]: found.end() for found in _LOCATION_ALIAS.finditer(text)}
+
+    def _parse_location(self) -> LocationAttr:
+        token = self._current_token
+        if token.text in self.later_aliases and token.text not in self.attribute_aliases:
+            # While it is read, it is not there for itself.
+            start = self.later_aliases.pop(token.text)
+            self._resume_from(start)
+            found = self.parse_optional_location()
+            self.later_aliases[token.text] = start
+            self._resume_from(token.span.end)
+            assert found is not None
+            return found
+        if self.parse_optional_keyword("fused"):
+            metadata: Attribute = NoneAttr()
+            if self.parse_optional_punctuation("<"):
+                metadata = self.parse_attribute()
+                self.parse_punctuation(">")
+            locations = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
+            return FusedLoc(tuple(locations), metadata)
+        return super()._parse_location()
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if "." in name and definition_named(name).is_known:
@@ -152,7 +177,8 @@ def _canonical(name: str, attribute: Attribute) -> tuple[str, Attribute]:
     return name, to_attribute(attribute.data) if isinstance(attribute, StringAttr) else attribute
 
 
-def read_mlir(text: str, file: str) -> ModuleOp:
+def read_mlir(text: str, file: str, keeps_function: bool = False) -> ModuleOp:
+    """With `keeps_function`, a program that is one function stays so, unless that is `@main`."""
     reader: _Reader | None = None
     try:
         reader = _Reader(text, file)
@@ -178,7 +204,8 @@ def read_mlir(text: str, file: str) -> ModuleOp:
         raise PirError(message.partition("\n")[0], position_in(file, text, reader.pos if reader else 0)) from None
     if len(module.body.blocks) != 1:
         raise PirError("a module holds one block", Position(file, 1, 1))
-    adopt(module, keeps_calls=True)
+    adopt(module, keeps_calls=True, keeps_function=keeps_function)
     if RESULT_SIZES in text:
-        restore_sizes(module)
+        for program in each_program(module):
+            restore_sizes(program)
     return module

@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Block, Region, SSAValue, TypeAttribute
 
-from ...core.diagnostics import position_of
 from ...dialects.dist.attributes import LayoutAttr, OpAttr
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import Partial, Placement, Shard
+from ...dialects.dist.placement import OPEN, Partial, Placement, Shard
 from ...dialects.dist.syntax import MeshAttr, Wrapper, bare_or_quoted, inline_mesh, quote
 from ...dialects.dist.tensors import DTYPES, Kind, Spec
 from ...dialects.opdef.operation import Op, kind_of, ops_of
-from ...dialects.opdef.values import to_attribute
+from ...dialects.opdef.values import from_attribute, to_attribute
 from ...dialects.pir.functions import CALL, FUNCTION, RETURN, body_of, name_of_function
 from ...dialects.pir.module import name_of
 from ...dialects.pir.types import render_type
@@ -30,7 +29,25 @@ _NOT_IN_NAMES = re.compile(r"[^\w.]|^(?=[\d.]|$)", re.ASCII)
 def _letter(placement: Placement) -> str:
     if isinstance(placement, Partial):
         return "P" + placement.reduce_type.removeprefix("sum")
+    if placement is OPEN:
+        return "O"
     return f"S{placement.dim}" if isinstance(placement, Shard) else "R"
+
+
+def _location_text(location: Any) -> str:
+    if isinstance(location, builtin.FileLineColLoc):
+        return f"{quote(location.filename.data)}:{location.line.data}:{location.column.data}"
+    if isinstance(location, builtin.CallSiteLoc):
+        return f"callsite({_location_text(location.callee)} at {_location_text(location.caller)})"
+    if isinstance(location, builtin.NameLoc):
+        if isinstance(location.location, builtin.NoneAttr):
+            return quote(location.desc.data)
+        return f"{quote(location.desc.data)}({_location_text(location.location)})"
+    if isinstance(location, builtin.FusedLoc):
+        parts: Any = location.locations
+        metadata = "" if isinstance(location.metadata, builtin.NoneAttr) else f"<{location.metadata}>"
+        return f"fused{metadata}[{', '.join(map(_location_text, parts))}]"
+    return "unknown"
 
 
 class _Writer:
@@ -160,17 +177,40 @@ class _Writer:
             self.regions(op, indent)
             types = types if len(op.results) == 1 else f"({types})"
             self.lines[-1] += f"{attributes} : ({self.type_list(op.operand_values)}) -> {types}"
-        if self.debug_info and (at := position_of(op)):
-            self.lines[-1] += f" loc({quote(at.file)}:{at.line}:{at.column})"
+        self.location(op)
+
+    def location(self, op: Op) -> None:
+        if self.debug_info and not isinstance(op.location, builtin.UnknownLoc):
+            self.lines[-1] += f" loc({_location_text(op.location)})"
+
+    def declared(self, values: Sequence[SSAValue], entries: Any) -> list[str]:
+        """The types of a function's arguments or results, each with its attributes."""
+        types = [self.type(kind_of(value)) for value in values]
+        if entries is None:
+            return types
+        return [text + self.attributes(dict(entry.data)) for text, entry in zip(types, entries)]
 
     def function(self, op: Op, indent: str) -> None:
         (block, _, end), outer = body_of(op), (self.count, self.taken)
-        self.count, self.taken = 0, set()
-        arguments = ", ".join(f"{self.define([a], f'arg{a.index}')}: {self.type(kind_of(a))}" for a in block.args)
-        name, results = bare_or_quoted(name_of_function(op)), self.type_list(end.operand_values)
-        self.lines.append(f"{indent}{FUNCTION} private @{name}({arguments}){results and f' -> ({results})'} {{")
+        self.count, self.taken = 0, set(self.taken)
+        names = [self.define([argument], argument.name_hint or f"arg{argument.index}") for argument in block.args]
+        types = self.declared(block.args, op.properties.get("arg_attrs"))
+        head = [indent + FUNCTION]
+        if visibility := op.properties.get("sym_visibility"):
+            head.append(from_attribute(visibility))
+        arguments = ", ".join(map("{}: {}".format, names, types))
+        head.append(f"@{bare_or_quoted(name_of_function(op))}({arguments})")
+        results = ", ".join(self.declared(end.operand_values, op.properties.get("res_attrs")))
+        if len(end.operand_values) == 1 and "{" not in results and not visibility:
+            head.append(f"-> {results}")
+        elif results:
+            head.append(f"-> ({results})")
+        if op.attributes:
+            head.append("attributes" + self.attributes(op.attributes))
+        self.lines.append(" ".join([*head, "{"]))
         self.block(block, indent + "  ")
         self.lines.append(indent + "}")
+        self.location(op)
         self.count, self.taken = outer
 
     def regions(self, op: Op, indent: str) -> None:

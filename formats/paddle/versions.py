@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...dialects.opdef.schema import Attr, OpSchema
 
@@ -28,11 +28,28 @@ def added_since(version: int, name: str) -> dict[str, Any]:
 
 
 @cache
-def _table() -> dict[str, dict[str, list[Any]]]:
-    return json.loads(Path(__file__).with_name("attributes.json").read_text("utf-8"))
+def _table(file: str) -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name(file).read_text("utf-8"))
+
+
+class Ports(NamedTuple):
+    """Paddle's names for an op's operands and results, and for the operands that it overwrites."""
+
+    operands: list[str]
+    results: list[str]
+    written: list[str]
+
+
+def paddle_ports(name: str) -> Ports | None:
+    """Only for an op that has a gradient op or an in-place form, and for those."""
+    dialect, _, short_name = name.partition(".")
+    entry = _table("ports.json").get(short_name)
+    if dialect != "pd_op" or entry is None:
+        return None
+    return Ports(*map(str.split, entry))
 
 
 def paddle_attrs(definition: OpSchema) -> dict[str, Attr]:
     """As Paddle itself declares them. This is all that is known of an op without a definition here."""
-    entries = _table().get(definition.short_name, {}) if definition.dialect == "pd_op" else {}
+    entries = _table("attributes.json").get(definition.short_name, {}) if definition.dialect == "pd_op" else {}
     return {name: Attr(*entry) for name, entry in entries.items()}

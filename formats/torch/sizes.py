@@ -93,9 +93,10 @@ class TracedSizes:
     def _ceilings(self, symbols: Sequence[Any]) -> Iterator[int]:
         """A slice of a table of positions gives the guard `min(512, length) == length`, which is a bound."""
         for guard in self.shape_env.guards:
+            sides: Any = guard.expr.args
             if not isinstance(guard.expr, sympy.Eq):
                 continue
-            for least, size in itertools.permutations(guard.expr.args):
+            for least, size in itertools.permutations(sides):
                 is_own = self.shape_env.replace(size) in symbols
                 if is_own and type(least).__name__ == "Min" and size in least.args:
                     yield from (int(number) for number in least.args if number.is_Integer)

@@ -192,7 +192,7 @@ def exported(
             if frozen:
                 message = f"each forward pass changes {' and '.join(frozen[:3])}, which a trace would freeze"
                 raise PirError(message, hint="draw with torch.rand, and count in a buffer")
-            # With them, PyTorch would trace its own checks of the sizes too, and Python's `min` there narrows the bounds.
+            # With them, PyTorch also traces its own checks of the sizes, whose `min` narrows the bounds.
             trace.program.example_inputs = None
             return trace._replace(program=trace.program.run_decompositions(decomposition_table(torch)))
     except PirError:

@@ -264,6 +264,7 @@ def test_attribute_types_are_paddles():
     import generate_paddle_attributes as generator
 
     assert generator.TARGET.read_text() == generator.generate()
+    assert generator.PORTS.read_text() == generator.generate_ports()
     for definition in known_definitions():
         for name, theirs in paddle_attrs(definition).items():
             ours = definition.attrs.get(name)

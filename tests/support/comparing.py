@@ -12,7 +12,7 @@ def inputs_for(module, micro_batches, seed=0):
     limits, params, feeds = index_uses(api.ops(module)), {}, {}
     for name, op in declarations(module).items():
         if is_weight(op) or not is_variable(op):
-            (params if is_weight(op) else feeds)[name] = sample(op, micro_batches, limits.get(name), seed, False)
+            (params if is_weight(op) else feeds)[name] = sample(op, micro_batches, limits.get(name), seed)
     return params, feeds
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ...core.diagnostics import require
 from ...dialects.opdef.terms import Term
 from .indexing import repeat_interleave
@@ -102,3 +104,14 @@ def unpadded(
     attrs = {"dropout": dropout, "is_test": is_test, "softmax_scale": scale}
     out = q.call("flash_attn", *operands, seed, is_seen.view(1, 1, *is_seen.shape), **attrs)[0]
     return out.view(*out.shape[1:])
+
+
+@decomposition("fused_softmax_mask", widens=True)
+def masked_softmax(x: Term, mask: Term) -> Term:
+    return (x + mask.detached()).softmax(axis=-1)
+
+
+@decomposition("fused_softmax_mask_upper_triangle", widens=True)
+def causal_softmax(x: Term) -> Term:
+    is_later = _positions(x, x.shape[-2]).view(-1, 1) < _positions(x, x.shape[-1])
+    return is_later.choose(-math.inf, x).softmax(axis=-1)

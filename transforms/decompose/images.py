@@ -234,3 +234,20 @@ def conv_transpose(
     mirrored = flip(swapped.view(groups * outputs, inputs // groups, *window), axis=range(2, x.ndim))
     convolve = partial(conv3d, x) if x.ndim == 5 else x.conv2d
     return convolve(mirrored, dilations=list(dilations), groups=groups, data_format=data_format)
+
+
+def _with_bias(out: Term, bias: Term | None, data_format: str) -> Term:
+    if bias is None:
+        return out
+    return out + bias.along(1 if data_format.startswith("NC") else -1, out.ndim)
+
+
+@decomposition("depthwise_conv2d_bias")
+def depthwise_conv2d_bias(x: Term, filter: Term, bias: Term | None, **attrs: Any) -> Term:
+    return _with_bias(depthwise_conv2d(x, filter, **attrs), bias, attrs["data_format"])
+
+
+@decomposition("depthwise_conv3d_bias")
+def depthwise_conv3d_bias(x: Term, filter: Term, bias: Term | None, **attrs: Any) -> Term:
+    out = conv3d(x, filter, **{name: attrs[name] for name in Conv2d.attrs})
+    return _with_bias(out, bias, attrs["data_format"])

@@ -81,3 +81,77 @@ def cross(x: Term, y: Term, *, axis: int) -> Term:
 decomposition("multi_dot")(lambda xs: reduce(lambda x, y: x.matmul(y), xs))
 decomposition("bmm", "mv")(lambda x, y: x.matmul(y))
 decomposition("dot", widens=True)(lambda x, y: (x * y).sum([-1]))
+
+
+@decomposition("linear_v2")
+def linear(x: Term, weight: Term, bias: Term | None, *, transpose_weight: bool) -> Term:
+    out = x.matmul(weight, transpose_y=transpose_weight)
+    if bias is None:
+        return out
+    return out + bias
+
+
+@decomposition("fused_gemm_epilogue")
+def gemm_epilogue(
+    x: Term, y: Term, bias: Term, *, trans_x: bool = False, trans_y: bool = False, activation: str = "none"
+) -> list[Term]:
+    """The second result is what the activation's gradient needs. cuBLASLt's GELU is the one with a tanh."""
+    require(activation in ("none", "relu", "gelu"), f"the activation '{activation}' is unknown")
+    out = x.matmul(y, transpose_x=trans_x, transpose_y=trans_y) + bias
+    if activation == "relu":
+        return [out.relu(), out > 0]
+    if activation == "gelu":
+        return [out.gelu(approximate=True), out]
+    return [out]
+
+
+def _sum_over_rows(x: Term) -> Term:
+    if x.ndim == 1:
+        return x
+    return x.sum(list(range(x.ndim - 1)))
+
+
+@decomposition("fused_gemm_epilogue_grad")
+def gemm_epilogue_grad(
+    x: Term,
+    y: Term,
+    reserved: Term | None,
+    out_grad: Term,
+    *,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    activation_grad: str = "none",
+) -> list[Term]:
+    """This is not the backward of one op: its activation is the one that has given `x`."""
+    x_grad, y_grad = x.matmul_grad(y, out_grad, transpose_x=trans_x, transpose_y=trans_y)
+    if activation_grad != "none":
+        require(activation_grad in ("relu_grad", "gelu_grad"), f"the activation '{activation_grad}' is unknown")
+        require(reserved and reserved.shape == x.shape, "it lacks what its activation has kept")
+        assert reserved is not None
+        if activation_grad == "relu_grad":
+            x_grad = reserved.choose(x_grad, 0)
+        else:
+            x_grad = reserved.gelu_grad(x_grad, approximate=True)
+    return [x_grad, y_grad, _sum_over_rows(out_grad)]
+
+
+@decomposition("fused_linear_param_grad_add")
+def linear_gradients_added(
+    x: Term,
+    out_grad: Term,
+    weight_grad: Term | None,
+    bias_grad: Term | None,
+    *,
+    has_bias: bool,
+    multi_precision: bool,
+    results: Sequence[Spec],
+) -> list[Term]:
+    """With `multi_precision` the results are float32, which their types say too."""
+    weight = Term(x.b, x.b.constant(0, x.dtype, results[0].shape))
+    found = [x.matmul_grad(weight, out_grad, results=[None, weight.spec])[1].to(results[0].dtype)]
+    if has_bias:
+        found.append(_sum_over_rows(out_grad.to(results[0].dtype)))
+    for index, earlier in enumerate([weight_grad, bias_grad][: len(found)]):
+        if earlier is not None:
+            found[index] = earlier + found[index].to(earlier.dtype)
+    return found

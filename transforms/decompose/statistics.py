@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.diagnostics import require
-from ...dialects.dist.tensors import Spec
+from ...dialects.dist.tensors import Spec, wide
 from ...dialects.opdef.operation import producer
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.normalization import batch_normalized
@@ -206,3 +206,24 @@ def median(x: Term, *, axis: Sequence[int], mode: str, results: Sequence[Spec]) 
         is_single = low.equal(high) if mode == "avg" else low.equal(low)
         low = is_single.choose(_shared_by_ties(rows, low), low / 2 + high / 2)
     return [low.view(*results[0].shape), places[0].view(*results[0].shape) if mode == "min" else None]
+
+
+@decomposition("var", widens=True)
+def variance(x: Term, *, axis: Sequence[int], unbiased: bool, correction: float, results: Sequence[Spec]) -> Term:
+    """`correction` already says what `unbiased` does."""
+    axes = _axes(x, axis)
+    squares = (x - x.mean(axes, keepdim=True)).square().sum(axes)
+    count = x.like(math.prod(x.shape[dim] for dim in axes))
+    return (squares / (count - correction).maximum(x.like(0))).view(*results[0].shape)
+
+
+@decomposition("std", widens=True)
+def deviation(x: Term, *, axis: Sequence[int], unbiased: bool, correction: float, results: Sequence[Spec]) -> Term:
+    return _root(variance(x, axis=axis, unbiased=unbiased, correction=correction, results=results), 2)
+
+
+@decomposition("nansum", widens=True)
+def nansum(x: Term, *, axis: Sequence[int], results: Sequence[Spec]) -> Term:
+    if x.spec.is_float:
+        x = x.isnan().choose(0, x)
+    return x.to(wide(results[0].dtype)).sum(_axes(x, axis)).view(*results[0].shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +25,8 @@ def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Fun
     """Defines ops by others. Their sharding rules, gradients, FLOPs and kernels follow from those.
 
     The function takes the op's operands in order, as `Term`s. Its keyword-only parameters name the attributes that it
-    needs, or `results` for the results' types. It returns a term for each result, or None for one that is of no use.
+    needs, `results` for the results' types, or `op` for the op itself. It returns a term for each result, or None for
+    one that is of no use.
     """
 
     def register(function: Function) -> Function:
@@ -35,6 +37,7 @@ def decomposition(*names: str, widens: bool = False) -> Callable[[Function], Fun
     return register
 
 
+@cache
 def load_decompositions() -> None:
     """Only a program with an unknown op pays for these."""
     for family in pkgutil.iter_modules([str(Path(__file__).parent)]):

@@ -24,6 +24,7 @@ from ...dialects.pir.module import (
 from ..framework.base import Pass
 from ..framework.driver import transform
 from ..framework.patterns import LoweringRewriter, rewrite_block
+from ..framework.stages import stage
 from ..lower_reshard import expand_reshards
 from ..prune_ranks import prune_ranks
 from ..remove_useless_comm import remove_useless_comm
@@ -115,13 +116,15 @@ def dist_to_dense(module: ModuleOp) -> None:
             rewrite_block(block, [PlaceNewOp()])
         expand_reshards(module)
     prune_ranks(module)
-    split_by_tile_shape(module)
-    for block in all_blocks(module):
-        rewrite_block(block, PATTERNS, LoweringRewriter)
-        rewrite_block(block, [EraseDistributedTypes()], LoweringRewriter)
-        set_body(block, without_dead_ops(body_ops(block)))
-        send_rows_once(block)
-    remove_useless_comm(module)
+    with stage("localize", module):
+        split_by_tile_shape(module)
+        for block in all_blocks(module):
+            rewrite_block(block, PATTERNS, LoweringRewriter)
+            rewrite_block(block, [EraseDistributedTypes()], LoweringRewriter)
+            set_body(block, without_dead_ops(body_ops(block)))
+            send_rows_once(block)
+    with stage("remove-useless-comm", module):
+        remove_useless_comm(module)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,18 @@ def _refuse_two_layouts(block: Block, rank: int) -> None:
             raise PirError(message, op, "Paddle has one variable for a name, so declare it on one mesh")
 
 
+def _has_ring(op: Op) -> bool:
+    """Whether it talks to other ranks, which it still names by mesh axes or by layouts."""
+    talks = op.definition.communicates or "ring_id" in op.definition.attrs
+    return bool(talks) and ("group" in op.attributes or "src" in op.attributes)
+
+
+def _rings(op: Op, rank: int) -> list[tuple[int, ...]]:
+    if op.definition.communicates:
+        return [event.members for event in events_of(op, rank, {})]
+    return [op.attr("group").members(rank)]
+
+
 class Binder:
     """Binds the ranks of one dense module. A ring has the same id on all its members."""
 
@@ -69,12 +81,12 @@ class Binder:
         seen: set[object] = set()
         for program in programs_of(module):
             ops = [*body_ops(startup_of(inside(program))), *body_ops(inside(program))]
-            for op in (op for op in walk(ops) if op.definition.communicates):
+            for op in filter(_has_ring, walk(ops)):
                 key = (program, op.attr("group"), op.attr("src"), op.attr("dst"))
-                if key not in seen and any(key[1:]):
+                if key not in seen:
                     seen.add(key)
-                    for event in (event for rank in ranks_of(program) for event in events_of(op, rank, {})):
-                        self.ids.setdefault(event.members, _FIRST_RING + len(self.ids))
+                    for members in (members for rank in ranks_of(program) for members in _rings(op, rank)):
+                        self.ids.setdefault(members, _FIRST_RING + len(self.ids))
 
     def bind(self, rank: int) -> Op:
         if rank not in self.programs:
@@ -100,11 +112,11 @@ class Binder:
             if isinstance(op, pir.ExchangeOp):
                 self._expand(b.like(op), op, rank, rings)
                 continue
-            if op.definition.communicates and ("group" in op.attributes or "src" in op.attributes):
-                (event,) = events_of(op, rank, {})
-                rings[self.ids[event.members]] = event.members
-                op.set_attr("ring_id", self.ids[event.members])
-                op.set_attr("peer", {"send": 1, "recv": 0}.get(event.kind))
+            if _has_ring(op):
+                (members,) = _rings(op, rank)
+                rings[self.ids[members]] = members
+                op.set_attr("ring_id", self.ids[members])
+                op.set_attr("peer", {"send": 1, "recv": 0}.get(op.definition.communicates or ""))
                 for name in ("group", "src", "dst"):
                     op.set_attr(name, None)
             b.ops.append(op)

@@ -196,7 +196,8 @@ class LocalizeOp(DefinitionPattern):
         return definition.may_be_random or localizer_of(definition)
 
     def rewrite(self, op: Op, rewriter: PatternRewriter) -> None:
-        rank = rank_for(op) if _is_split(op) else None
+        # An op that names a ring must get its own even where nothing is split.
+        rank = rank_for(op) if _is_split(op) or "ring_id" in op.definition.attrs else None
         if rank is None:
             return
         _record_layout(op)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import cast
 
@@ -114,14 +114,23 @@ def split_axis(block: Block, name: str, inner: int, outer_name: str) -> None:
         at = dist.mesh.names.index(name)
         return TensorDistAttr(of_mesh(dist.mesh), (*dist.placements[: at + 1], *dist.placements[at:]))
 
+    for op in walk([*body_ops(startup_of(block)), *body_ops(block)]):
+        if op.definition.cuts_mesh or op.definition.is_step:
+            raise PirError(f"the axis '{name}' cannot be split under {op.name}, which is made for this mesh", op)
+    replace_meshes(block, of_mesh, of_dist)
+
+
+def replace_meshes(
+    block: Block, of_mesh: Callable[[Mesh], Mesh], of_dist: Callable[[TensorDistAttr | None], TensorDistAttr | None]
+) -> None:
+    """In all types and annotations."""
+
     def of_kind(kind: Kind) -> Kind:
         if isinstance(kind, tuple):
             return tuple(spec.with_dist(of_dist(spec.dist)) for spec in kind)
         return kind and kind.with_dist(of_dist(kind.dist))
 
     for op in walk([*body_ops(startup_of(block)), *body_ops(block)]):
-        if op.definition.cuts_mesh or op.definition.is_step:
-            raise PirError(f"the axis '{name}' cannot be split under {op.name}, which is made for this mesh", op)
         for value in (*op.results, *(argument for body in bodies_of(op) for argument in body.args)):
             retype(value, of_kind(kind_of(value)))
         if given := dist_attr_of(op):

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...core.diagnostics import PirError, UsageError, nearest
-from ...dialects.pir.adoption import adopt
+from ...dialects.pir.adoption import adopt, each_program
 from ...dialects.pir.functions import has_functions
 from ...dialects.pir.module import body_ops, programs_of, random_ids, schedule_of
 from ...dialects.pir.verify import verify_module
@@ -72,9 +72,10 @@ class Pass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         """The entry for xDSL's own driver."""
-        adopt(op)
+        adopt(op, keeps_calls=True)
         verify_module(op)
-        self(op, follows_pass=True)
+        for program in each_program(op):
+            self(program, follows_pass=True)
 
     def check(self, condition: object, message: str) -> None:
         """For `__post_init__`: refuses a wrong option."""

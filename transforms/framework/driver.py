@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -13,14 +13,17 @@ from xdsl.utils.exceptions import ArgSpecParseError
 
 from ...core.caching import without_collection
 from ...core.diagnostics import PirError, Position, UsageError, nearest
-from ...dialects.pir.adoption import adopt, adopted
+from ...dialects.pir.adoption import adopt, adopted, each_program
 from ...dialects.pir.functions import has_functions
 from ...dialects.pir.module import clone_module
 from ...dialects.pir.verify import verify_module
 from ...dialects.registry import new_context
 from .. import pass_named, pass_names
 from .base import PASSES, Pass, number_random_ops
+from .stages import stage
 
+# MLIR's form nests passes under the kind of op that they run on. Ours run on each program either way.
+_NESTED = re.compile(r'(\{(?:[^{}"]|"[^"]*")*+\})|(?:builtin\.module|func\.func|any)\s*\(|\)')
 _ENTRY = re.compile(r'\s*([\w-]+)\s*(?:\{((?:[^{}"]|"[^"]*")*+)\})?\s*(?:,|\Z)')
 
 
@@ -48,7 +51,8 @@ def make_pass(name: str, options: str = "") -> ModulePass:
 
 
 def parse_pipeline(text: str) -> list[ModulePass]:
-    """Reads xDSL's form: `propagate{reset=true},dist-to-dense`."""
+    """Reads xDSL's form: `propagate{reset=true},dist-to-dense`. It may be inside MLIR's `builtin.module(...)`."""
+    text = _NESTED.sub(r"\1", text).strip()
     passes, position = [], 0
     while position < len(text):
         found = _ENTRY.match(text, position)
@@ -78,23 +82,21 @@ def run_passes(
     module: ModuleOp,
     passes: Sequence[ModulePass],
     verify_each: bool = False,
-    after: Callable[[ModulePass], None] | None = None,
 ) -> None:
     for index, one in enumerate(passes, 1):
-        if isinstance(one, Pass):
-            one(module, follows_pass=True)
-        else:
-            _run_plain_pass(one, module)
-        is_built_in = type(one).__module__.startswith(__name__.rsplit(".", 2)[0])
-        if not is_built_in:
-            adopt(module)
-        if verify_each or index == len(passes) or not is_built_in:
-            try:
-                verify_module(module)
-            except PirError as error:
-                raise PirError(f"after --{one.name}: {error.message}", error.position, error.hint) from None
-        if after:
-            after(one)
+        with stage(one.name, module):
+            if isinstance(one, Pass):
+                one(module, follows_pass=True)
+            else:
+                _run_plain_pass(one, module)
+            is_built_in = type(one).__module__.startswith(__name__.rsplit(".", 2)[0])
+            if not is_built_in:
+                adopt(module)
+            if verify_each or index == len(passes) or not is_built_in:
+                try:
+                    verify_module(module)
+                except PirError as error:
+                    raise PirError(f"after --{one.name}: {error.message}", error.position, error.hint) from None
 
 
 @without_collection()
@@ -103,8 +105,10 @@ def transform(module: ModuleOp, *passes: ModulePass | str) -> ModuleOp:
     for given in passes:
         if not isinstance(given, ModulePass | str):
             raise UsageError(f"{given!r} is not a pass", hint="give an instance, as in api.Zero(), or its name")
-    copy = clone_module(adopted(module))
-    run_passes(
-        copy, [one for given in passes for one in (parse_pipeline(given) if isinstance(given, str) else [given])]
-    )
+    copy = clone_module(adopted(module, keeps_calls=True))
+    pipeline = [one for given in passes for one in (parse_pipeline(given) if isinstance(given, str) else [given])]
+    for program in each_program(copy):
+        if has_functions(program):
+            adopt(program)
+        run_passes(program, pipeline)
     return copy

@@ -10,6 +10,7 @@ from ...dialects.dist import AllReduceOp, ReduceScatterOp
 from ...dialects.opdef.operation import producer
 from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, schedule_of, set_body
 from ..dist_to_dense import dist_to_dense
+from ..editing.parallel_loss import take_collectives_out
 from ..framework.base import Pass, option
 from ..lower_reshard import lower_reshards
 from .buckets import UpdateBuckets
@@ -76,6 +77,7 @@ class Overlap(Pass):
             buckets = UpdateBuckets(ops, limit)
             set_body(block, with_weights_gathered_together(with_early_reductions(ops, buckets), buckets))
         dist_to_dense(module)
+        take_collectives_out(module)
         for main in main_blocks(module):
             if self.chunks > 1:
                 cut_routes(main, parse_bytes(self.chunk_size))

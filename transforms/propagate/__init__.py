@@ -13,10 +13,11 @@ from ...dialects.dist.placement import REPLICATE, OpDistAttr, describe
 from ...dialects.opdef.operation import Op, kinds_of, producer, replace_uses, retype, spec_of
 from ...dialects.opdef.operation import plain_of as plain_of
 from ...dialects.opdef.operation import walk as walk
+from ...dialects.opdef.rule_text import RULE
 from ...dialects.pir.module import dist_attr_of, is_variable
 from ..editing.meshes import forget, settle_meshes
 from ..framework.base import Pass, option
-from .regions import in_flow_order
+from .regions import in_flow_order, refuse_foreign_regions
 from .startup import place_startup
 from .sweep import Node, complete_placements
 
@@ -43,6 +44,7 @@ def forget_placements(ops: Sequence[Op], meshes: dict[Op, Mesh]) -> None:
             not op.definition.is_plumbing
             and op in meshes
             and not op.definition.is_known
+            and RULE not in op.attributes
             and (dist_attr_of(op) or OpDistAttr(meshes[op])).is_complete
         ):
             # Nothing else tells how an unknown op can be split.
@@ -72,7 +74,7 @@ def _refuse_implicit_reshards(nodes: Sequence[Node]) -> None:
 def _raise_open_steps(ops: list[Op], meshes: dict[Op, Mesh]) -> None:
     """A step is right for one type of operand. Where that is still to be chosen, only its target counts."""
     for index, op in enumerate(ops):
-        if op.definition.is_step and spec_of(op.operand_values[0]).dist is None:
+        if op.definition.is_step and ((source := spec_of(op.operand_values[0]).dist) is None or source.is_open):
             reshard = ReshardOp.make(op.operand_values, kinds_of(op.results), op.attributes, op.location)
             reshard.set_attr("bucket", None)
             op.put_before([reshard])
@@ -86,6 +88,7 @@ def propagate(block: Block, reset: bool = False) -> tuple[list[Node], list[Node]
     ops, meshes = settle_meshes(block)
     if not meshes:
         return [], []
+    refuse_foreign_regions(ops)
     ops = in_flow_order(ops)
     if reset:
         forget_placements(ops, meshes)

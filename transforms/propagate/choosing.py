@@ -85,6 +85,9 @@ def _axis_options(
             options += [c for c in space.splits.values() if wanted in c.results]
         elif choice := space.following(slot, wanted):
             options.append(choice)
+    options += [choice for _, slot, _, p in leaders for choice in space.regrouping(slot, p)]
+    for slot, need in zip(space.results, result_needs):
+        options += space.regrouping(slot, _placement_on(need.pinned, mesh, axis))
     options = list(dict.fromkeys(options + passing))
     agreed = data and None not in data and len({choice for _, _, choice in sharded}) == 1
     # A layer that is split by its weight alone is tensor parallel.
@@ -207,6 +210,8 @@ def choose_backward(
 
     options: list[list[Choice]] = []
     for axis, choice in enumerate(current.choices):
-        wishes = (space.following(s, _placement_on(d, mesh, axis)) for s, ds in zip(space.results, demands) for d in ds)
+        wanted = [(slot, _placement_on(d, mesh, axis)) for slot, ds in zip(space.results, demands) for d in ds]
+        wishes = [space.following(*one) for one in wanted]
+        wishes += [regrouping for one in wanted for regrouping in space.regrouping(*one)]
         options.append(list(dict.fromkeys([choice, *filter(None, wishes)])))
     return min(_candidates(space, mesh, options), key=price)

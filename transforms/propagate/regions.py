@@ -11,10 +11,18 @@ from typing import cast
 
 from xdsl.ir import SSAValue
 
+from ...core.diagnostics import PirError
 from ...dialects.dist.placement import REPLICATE, Shard, TensorDistAttr
-from ...dialects.opdef.operation import Op, ops_of
+from ...dialects.opdef.operation import Op, ops_of, walk
 from ...dialects.pd_op import WhileOp
 from ...dialects.pir.module import bodies_of
+
+
+def refuse_foreign_regions(ops: Sequence[Op]) -> None:
+    for op in walk([op for op in ops if op.regions]):
+        if op.regions and not op.definition.is_known:
+            message = f"{op.name} is unknown, so nothing says how placements enter and leave its regions"
+            raise PirError(message, op, "write it with scf.if, scf.for, pd_op.if or pd_op.while")
 
 
 def in_flow_order(ops: Sequence[Op]) -> list[Op]:

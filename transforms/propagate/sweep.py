@@ -33,6 +33,8 @@ from .regions import carried_by, is_edge, most_split, targets_of
 
 Edges = Mapping[SSAValue, TensorDistAttr]
 _FREE = OperandState((), False)
+# An op with one of these talks to certain ranks, which its placements do not say.
+_COMMUNICATION = ("ring_id", "rank", "nranks", "peer", "root", "root_id")
 
 
 def _dist(value: SSAValue) -> TensorDistAttr | None:
@@ -40,10 +42,18 @@ def _dist(value: SSAValue) -> TensorDistAttr | None:
     return spec and spec.dist
 
 
+def _closed(value: SSAValue, like: TensorDistAttr) -> TensorDistAttr:
+    """The placements that the value's type fixes, and `like`'s where it fixes none."""
+    own = _dist(value)
+    if own is None:
+        return like
+    return own.closed_like(like)
+
+
 @bounded_cache
 def _completed(space: Space, annotation: OpDistAttr) -> OpDistAttr | None:
     """The annotation with its shape-only operands filled in, or None if the op's rule does not allow it."""
-    if not space.call.definition.is_known:
+    if not space.has_rule:
         sides = zip((*space.operands, *space.results), (*annotation.operands, *annotation.results))
         return annotation if all(dist or not slot.spec for slot, dist in sides) else None
     choices = choices_behind(space, annotation)
@@ -79,7 +89,7 @@ class Node:
         complete = annotation if annotation is not None and annotation.is_complete else None
         if definition.declares or definition.is_reshard:
             dist = _dist(self.results[0]) or (complete.results[0] if complete and complete.results else None)
-            if dist is None:
+            if dist is None or dist.is_open:
                 return None
             operands = (dist,) if definition.is_reshard else ()
             return OpDistAttr(dist.mesh, operands, (dist,), annotation.chunk_id if annotation else -1)
@@ -90,8 +100,12 @@ class Node:
             return complete
         if definition.dialect == "dist" and not definition.is_known:
             raise PirError(f"{op.name} is unknown, so what each rank holds after it is too", op)
+        named = [name for name in _COMMUNICATION if name in op.attributes or name in op.properties]
+        if named and not definition.is_known and op.attr("ring_id") != -1:
+            message = f"{op.name} is unknown, and its '{named[0]}' would be right for one rank at most"
+            raise PirError(message, op, "define the op, or write its communication as a dist.reshard")
         if complete is None or definition.spans_meshes:
-            if not definition.is_known and op.operand_values:
+            if not self.space.has_rule and op.operand_values:
                 warn(f"{op.name} is unknown and has no op_dist_attr, so its operands are replicated", op)
             return None
         fixed = _completed(self.space, complete)
@@ -167,17 +181,18 @@ class _Sweep:
         definition = node.op.definition
         if definition.declares and node.fixed is None:
             self.free[node.results[0]] = node
-            self.operand_states[node.results[0]] = OperandState((), is_variable(node.op))
+            partly_given = tuple(filter(None, [_dist(node.results[0])]))
+            self.operand_states[node.results[0]] = OperandState(partly_given, is_variable(node.op))
             return
         annotation = self.annotations[node] = node.fixed or self._choose(node)
-        needs = (self._short_of_partial(node),) if definition.is_reshard else annotation.operands
+        needs = (self._short_of_partial(node, annotation),) if definition.is_reshard else annotation.operands
         for index, (slot, value, needed) in enumerate(zip(node.space.operands, node.operands, needs)):
             if needed is not None and not slot.port.shape_only:
                 self._demand(node, index, value, needed)
         for result, need, yielded in zip(node.results, node.result_needs, annotation.results):
             if yielded is not None:
                 self.held[result] = yielded
-                copies = (need.pinned, yielded) if need.pinned else (yielded,)
+                copies = (need.pinned.closed_like(yielded), yielded) if need.pinned else (yielded,)
                 self.operand_states[result] = OperandState(self._with_reduced(result, copies), is_variable(node.op))
         for argument, result in carried_by(node.op) if node.op.regions else ():
             self.held[argument], self.operand_states[argument] = self.held[result], self.operand_states[result]
@@ -191,9 +206,11 @@ class _Sweep:
         """A partial that some user needs reduced will be, so the others get that copy for nothing."""
         return (*copies, copies[0].reduced) if copies[0].partial_status and value in self.needed_whole else copies
 
-    def _short_of_partial(self, node: Node) -> TensorDistAttr:
+    def _short_of_partial(self, node: Node, annotation: OpDistAttr) -> TensorDistAttr:
         """A reshard's target, without making anything partial: its users would only have to reduce that again."""
-        target, copies = spec_of(node.results[0]).placed, self.operand_states[node.operands[0]].copies
+        target = annotation.results[0]
+        assert target is not None
+        copies = self.operand_states[node.operands[0]].copies
         for axis in target.partial_status:
             if (
                 not copies
@@ -206,6 +223,9 @@ class _Sweep:
     def _demand(self, node: Node, index: int, value: SSAValue, needed: TensorDistAttr) -> None:
         self.demands.setdefault(value, {})[node, index] = needed
         state, written = self.operand_states[value], node.space.operands[index].written
+        if state.copies and state.copies[0].is_open:
+            self.held[value] = state.copies[0].closed_like(needed)
+            state = OperandState((self.held[value],), state.is_variable)
         if not state.copies:
             # Only an accumulator is worth storing as a partial.
             first = needed if written and state.is_variable else needed.reduced
@@ -227,10 +247,13 @@ class _Sweep:
             return self._across_edge(node, operand_states)
         if definition.spans_meshes:
             return _spanning(node, operand_states)
+        if definition.is_reshard:
+            target = spec_of(node.results[0]).placed.closed_like(next(iter(operand_states[0].copies), None))
+            return OpDistAttr(target.mesh, (target,), (target,))
         if definition.publishes and not node.results and operand_states[0].copies:
             # A scalar such as the loss may stay partial: whoever reads it can add up a few numbers.
-            own = operand_states[0].copies[0]
-            needed = _dist(node.operands[0]) or (own if spec_of(node.operands[0]).size == 1 else own.reduced)
+            own = operand_states[0].copies[0].closed_like(None)
+            needed = _closed(node.operands[0], own if spec_of(node.operands[0]).size == 1 else own.reduced)
             return OpDistAttr(needed.mesh, (needed,))
         strategy = choose_forward(node.space, node.mesh, operand_states, node.result_needs, self.cautious)
         if not self.caution_matters:
@@ -248,14 +271,14 @@ class _Sweep:
             if target is None:
                 needs.append(whole)
                 continue
-            own = state.copies[0].reduced if state.copies else whole
+            own = state.copies[0].reduced.closed_like(None) if state.copies else whole
             own = own if set(own.mesh.ranks) <= set(node.mesh.ranks) else whole
             self.sources.setdefault(target, []).append(own)
-            needs.append(self.edges.setdefault(target, _dist(target) or own))
+            needs.append(self.edges.setdefault(target, _closed(target, own)))
         return OpDistAttr(node.mesh, tuple(needs), tuple(self.edges[result] for result in node.results))
 
     def better_edges(self) -> Edges:
-        return {value: _dist(value) or most_split([self.edges[value], *own]) for value, own in self.sources.items()}
+        return {value: _closed(value, most_split([self.edges[value], *own])) for value, own in self.sources.items()}
 
     def _wanted(self, value: SSAValue, skip: Node | None = None) -> Dists:
         return tuple(dict.fromkeys(d for (user, _), d in self.demands.get(value, {}).items() if user is not skip))
@@ -263,6 +286,9 @@ class _Sweep:
     def _backward(self, node: Node) -> None:
         if node.op.definition.declares and node.fixed is None:
             self._place_declaration(node)
+            return
+        if node.op.definition.is_reshard and node.fixed is None:
+            self._close_reshard(node)
             return
         current = self.strategies.get(node)
         if (
@@ -276,19 +302,36 @@ class _Sweep:
         ):
             # ZeRO shards a gradient once it is made. It does not ask for the batch to be gathered instead.
             return
-        demands = tuple((o.pinned,) if o.pinned else self._wanted(r) for r, o in zip(node.results, node.result_needs))
+        demands = tuple(map(self._demands_on, node.results, node.result_needs))
         if all(not wanted or wanted == (yielded,) for wanted, yielded in zip(demands, current.annotation.results)):
             return
-        sources = tuple(
-            (self.held[v], *self._wanted(v, node)) if v in self.held and v not in self.free else ()
-            for v in node.operands
-        )
+        sources = tuple(self._sources(value, node) for value in node.operands)
         better = choose_backward(node.space, current, sources, demands)
         self.strategies[node], self.annotations[node] = better, better.annotation
         self.held.update((r, yielded) for r, yielded in zip(node.results, better.annotation.results) if yielded)
         for index, (value, needed) in enumerate(zip(node.operands, better.annotation.operands)):
             if needed is not None and (node, index) in self.demands.get(value, ()):
                 self.demands[value][node, index] = needed
+
+    def _demands_on(self, result: SSAValue, need: ResultNeeds) -> Dists:
+        if need.pinned is None:
+            return self._wanted(result)
+        return (need.pinned.closed_like(next(iter(self._wanted(result)), self.held.get(result))),)
+
+    def _sources(self, value: SSAValue, user: Node) -> Dists:
+        if value in self.free:
+            return tuple(filter(None, [_dist(value)]))
+        if value in self.held:
+            return self.held[value], *self._wanted(value, user)
+        return ()
+
+    def _close_reshard(self, node: Node) -> None:
+        """An open axis passes on what the users want."""
+        result = node.results[0]
+        (target,) = self._demands_on(result, node.result_needs[0])
+        self.held[result] = target
+        self.annotations[node] = OpDistAttr(target.mesh, (target,), (target,))
+        self.demands[node.operands[0]][node, 0] = self._short_of_partial(node, self.annotations[node])
 
     def _place_declaration(self, node: Node) -> None:
         """An input or variable that the user did not place takes what suits its users."""
@@ -300,6 +343,7 @@ class _Sweep:
         options = [dist for dist in written if dist.mesh is node.mesh] + [dist.reduced for dist in here]
         shared = zip(*(dist.reduced.placements for dist in here)) if here else [(REPLICATE,)] * node.mesh.ndim
         options.append(TensorDistAttr(node.mesh, tuple(ps[0] if len(set(ps)) == 1 else REPLICATE for ps in shared)))
+        options = [_closed(value, option) for option in options]
         self.held[value] = best = min(
             options, key=lambda d: serving_bytes(spec, d, wanted) + sum(reshard_bytes(spec, w, d) for w in written)
         )
@@ -314,7 +358,7 @@ def _spanning(node: Node, operand_states: Sequence[OperandState]) -> OpDistAttr:
     """Each list member stays where it is. What the op concludes from them is partial over all their ranks."""
     whole, space = TensorDistAttr.replicated(node.mesh), node.space
     operands = [
-        slot.spec and (state.copies[0].reduced if slot.port.is_list and state.copies else whole)
+        slot.spec and (state.copies[0].reduced.closed_like(None) if slot.port.is_list and state.copies else whole)
         for slot, state in zip(space.operands, operand_states)
     ]
     members = [dist for dist in operands if dist]
@@ -344,6 +388,7 @@ def annotate(node: Node, annotation: OpDistAttr) -> None:
     """Writes a decision into the IR. A result that has placements keeps them, and is then owed a reshard."""
     op, given = node.op, dist_attr_of(node.op)
     if op.definition.is_reshard:
+        retype(op.results[0], spec_of(op.results[0]).with_dist(annotation.results[0]))
         return
     if given is not annotation:
         if given is not None and given.chunk_id != annotation.chunk_id:
@@ -353,6 +398,8 @@ def annotate(node: Node, annotation: OpDistAttr) -> None:
         spec = spec_of(result)
         if spec is not None and (spec.dist is None or index in node.space.aliases):
             retype(result, spec.with_dist(dist))
+        elif spec is not None and spec.placed.is_open:
+            retype(result, spec.with_dist(spec.placed.closed_like(dist)))
     for argument, result in carried_by(op) if op.regions else ():
         retype(argument, spec_of(result))
     if op.definition.has_lists or len(node.operands) != len(op.operand_values):

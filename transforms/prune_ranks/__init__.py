@@ -34,6 +34,7 @@ from ...dialects.pir.module import (
 )
 from ...dialects.pir.types import as_member
 from ..framework.base import Pass
+from ..framework.stages import stage
 from ..lower_reshard import lower_reshards
 from ..propagate.startup import ops_that_set
 from .transfers import TransferPlace, place_transfers
@@ -224,6 +225,11 @@ def prune_ranks(module: ModuleOp) -> None:
     if programs_of(module):
         return
     lower_reshards(module)
+    with stage("prune-ranks", module):
+        _split_into_programs(module)
+
+
+def _split_into_programs(module: ModuleOp) -> None:
     block = module.body.block
     schedule, startup, ops = schedule_of(block), startup_of(block), body_ops(block)
     jobs = schedule and merged_jobs(schedule.attr("micro_batches"))

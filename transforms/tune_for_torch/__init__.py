@@ -8,6 +8,7 @@ from ...analysis.execution.matching import Meetings
 from ...dialects.pir.module import all_blocks, inside, programs_of
 from ..dist_to_dense import dist_to_dense, is_lowered
 from ..editing.formulas import ExpandFormula, expand_formulas, runs_in_torch
+from ..editing.parallel_loss import take_collectives_out
 from ..framework.base import Pass, option
 from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
@@ -34,6 +35,7 @@ class TuneForTorch(Pass):
     def run(self, module: ModuleOp) -> None:
         if not is_lowered(module):
             dist_to_dense(module)
+        take_collectives_out(module)
         for block in all_blocks(module):
             expand_formulas(block, runs_in_torch)
         meetings = Meetings(programs_of(module))

@@ -54,8 +54,8 @@
 func.func @a() {
   func.return
 }
-// expected-error @below {{holds nothing else}}
-func.func @b() {
+// expected-error @below {{two functions are called @a}}
+func.func @a() {
   func.return
 }
 

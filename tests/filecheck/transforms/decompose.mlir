@@ -25,16 +25,6 @@ pir.shadow_output(%1) {output_name = "y"}
 
 // -----
 
-// Its gradient op is there already.
-%x = pd_op.data() {name = "trained"} : tensor<4xf32>
-%0 = "pd_op.softsign"(%x) : (tensor<4xf32>) -> tensor<4xf32>
-%1 = "pd_op.softsign_grad"(%x, %0) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
-
-// CHECK-LABEL: name = "trained"
-// CHECK-NEXT: "pd_op.softsign"
-
-// -----
-
 %x = pd_op.data() {name = "square"} : tensor<4x4xi32>
 // expected-warning @below {{pd_op.diagonal stays an unknown op, because its diagonal is empty}}
 %0 = "pd_op.diagonal"(%x) {offset = 4} : (tensor<4x4xi32>) -> tensor<0xi32>

@@ -15,3 +15,7 @@
 %soft, %soft_loss = pd_op.cross_entropy_with_softmax(%logits, %target) {axis = 0, soft_label = true} : tensor<2x8xf32>, tensor<1x8xf32>
 
 // CHECK:      pd_op.cross_entropy_with_softmax(%logits, %target) {axis = 0, soft_label = true} : tensor<2x8xf32>, tensor<1x8xf32>
+
+%parallel, %parallel_loss = pd_op.c_softmax_with_cross_entropy(%logits, %label) {nranks = 2} : tensor<2x8xf32>, tensor<2x1xf32>
+
+// CHECK: pd_op.c_softmax_with_cross_entropy(%logits, %label) {nranks = 2} : tensor<2x8xf32>, tensor<2x1xf32>
