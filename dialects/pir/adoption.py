@@ -8,6 +8,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
 from xdsl.ir import Block, Operation
+from xdsl.printer import Printer
 
 from ...core.diagnostics import PirError
 from ..opdef.catalog import definition_named
@@ -73,8 +74,16 @@ def _adopted_class(native: type[Operation]) -> type[Op]:
         if not any(spec and spec.dist for spec in specs_in([*op.operand_values, *op.results])):
             native.verify_(op)
 
+    def print_(op: Op, printer: Printer) -> None:
+        # xDSL's formats slice the operands, and need its own kind of tuple for that.
+        op.operands = tuple(op.operand_values)
+        native.print(op, printer)
+
     bases: Any = native, Op
-    return type(native.__name__, bases, {"definition": definition_named(native.name), "verify_": verify_})
+    fields: dict[str, object] = {"definition": definition_named(native.name), "verify_": verify_}
+    if native.print is not Operation.print:
+        fields["print"] = print_
+    return type(native.__name__, bases, fields)
 
 
 def _adopt_op(op: Operation) -> Op:
