@@ -37,7 +37,9 @@ from ..runtime.running import run
 from ..transforms.auto_shard import AutoShard
 from ..transforms.backward import Backward
 from ..transforms.canonicalize import Canonicalize
+from ..transforms.check_finite import CheckFinite
 from ..transforms.cse import CSE
+from ..transforms.cut_at_outputs import CutAtOutputs
 from ..transforms.dce import DCE
 from ..transforms.decompose import Decompose
 from ..transforms.dist_to_dense import DistToDense, lower
@@ -59,6 +61,7 @@ from ..transforms.optimize_collectives import OptimizeCollectives
 from ..transforms.optimizer import Optimizer
 from ..transforms.outline_layers import OutlineLayers
 from ..transforms.overlap import Overlap
+from ..transforms.own_rows import OwnRows
 from ..transforms.partition import Partition
 from ..transforms.pipeline import Pipeline
 from ..transforms.pipeline.schedules import B, F, W, schedule
@@ -83,7 +86,7 @@ from .files import export_paddle, export_torch, load, load_arrays, parse, save, 
 from .importing import from_torch, import_torch_op
 from .passes import ops, rewrite
 from .tensor import Tensor
-from .training import parallelize
+from .training import distribute, distribute_trainer, parallelize
 
 __all__ = [
     "CSE",
@@ -95,9 +98,11 @@ __all__ = [
     "Builder",
     "Call",
     "Canonicalize",
+    "CheckFinite",
     "CheckResult",
     "Cluster",
     "Communicates",
+    "CutAtOutputs",
     "Decompose",
     "DistToDense",
     "DrawsRandomNumbers",
@@ -127,6 +132,7 @@ __all__ = [
     "Optimizer",
     "OutlineLayers",
     "Overlap",
+    "OwnRows",
     "Partial",
     "Partition",
     "Pass",
@@ -165,6 +171,8 @@ __all__ = [
     "Zero",
     "apply_patterns",
     "check",
+    "distribute",
+    "distribute_trainer",
     "export_paddle",
     "export_torch",
     "factors",

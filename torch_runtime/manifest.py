@@ -109,6 +109,7 @@ class Variable(NamedTuple):
     """A variable, a feed or an output.
 
     A variable's `kind` is weight, buffer, constant, state, rate, or accumulator for one that is zero between updates.
+    A gradient is what the step leaves for an optimizer outside it, and has memory only while it runs.
     An output's says whether each `micro-batch` or the `update` yields it.
     """
 

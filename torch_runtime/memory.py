@@ -25,7 +25,7 @@ class Memory:
         # A label is what another program knows the same tensor by.
         labels: dict[str, Any] = {key: (variable.name, variable.layout) for key, variable in variables.items()}
         for key, variable in variables.items():
-            if variable.kind == "constant":
+            if variable.kind in ("constant", "gradient"):
                 # Another trace may give the same name to other values.
                 labels[key] = object()
         for key, shape, dtype in stage.gradients:

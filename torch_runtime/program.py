@@ -8,7 +8,8 @@ import os
 import sys
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,9 @@ class BaseProgram(ProgramState):
         if cuda_graph:
             self.graphs = {}
         super().__init__(Rank(self.plan, device, seed, compile, pool))
+        for key, shard in self.rank.state.items():
+            if self.plan.variables[key].kind == "gradient":
+                self.rank.state[key] = shard.new_empty(0)
 
     def note_state(self) -> None:
         counted_steps = self.rank.counts_steps
@@ -119,10 +123,6 @@ class BaseProgram(ProgramState):
         if variables and any(key in variables for entry in rank.stage.powers for key in entry[:2]):
             rank.counts_steps = False
 
-        def shard_of(first: int, index: int, variable: Variable) -> Tensor:
-            shard = variable.layout.at(rank).shard(variable.name, feeds[variable.name][first + index], rank.number)
-            return rank.on_device(shard, variable.layout.dtype)
-
         outputs: Outputs = {}
         # The first step may have begun in an earlier call, and the last may end in a later one.
         for first in range(-self.accumulated, count, per_step):
@@ -136,7 +136,7 @@ class BaseProgram(ProgramState):
             )
             if self.graphs is not None and len(present) == per_step:
                 step = self.graphs.setdefault(variables, CapturedStep(step))
-            for name, shards in step(partial(shard_of, first)).items():
+            for name, shards in step(partial(self._shard_of, feeds, first)).items():
                 outputs.setdefault(name, []).extend(shards)
             if report:
                 report(min(first + per_step, count))
@@ -146,6 +146,42 @@ class BaseProgram(ProgramState):
         self.rows += count * self.rows_in_micro_batch
         self.done += count
         return {name: torch.stack(shards) for name, shards in outputs.items()}
+
+    def _shard_of(self, feeds: Mapping[str, Any], first: int, index: int, variable: Variable) -> Tensor:
+        rank = self.rank
+        shard = variable.layout.at(rank).shard(variable.name, feeds[variable.name][first + index], rank.number)
+        return rank.on_device(shard, variable.layout.dtype)
+
+    @torch.no_grad()
+    def run_job(self, number: int, feeds: Mapping[str, Any], saved: dict[Any, Any], draw: int) -> dict[str, Tensor]:
+        """One job of a step that has one micro-batch, for a caller that keeps what the jobs hand on in `saved`."""
+        rank = self.rank
+        job, _ = rank.stage.schedule[number]
+        rank.sizes = self._sizes_in(feeds, 0)
+        rank.is_last = True
+        rank.draw = draw
+        rank.shard_of_feed = partial(self._shard_of, feeds, 0, 0)
+        rank.outputs = {}
+        with scope(job.__name__.removeprefix("run_")):
+            job(rank, saved)
+        rank.finish_sends()
+        outputs = {name: shards[0] for name, shards in rank.outputs.items()}
+        rank.outputs = {}
+        return outputs
+
+    @contextmanager
+    def handing_over(self) -> Iterator[dict[str, Tensor]]:
+        """Gives the gradients new memory, which is the caller's afterwards. It yields this rank's, by their keys."""
+        state = self.rank.state
+        shards: dict[str, Tensor] = {}
+        for key, variable in self.plan.variables.items():
+            if variable.kind == "gradient" and key in state:
+                shards[key] = state[key].new_empty(variable.layout.shard_shape(self.rank.number))
+        state.update(shards)
+        try:
+            yield shards
+        finally:
+            state.update((key, shard.new_empty(0)) for key, shard in shards.items())
 
     def _sizes_in(self, feeds: Mapping[str, Any], index: int) -> dict[str, int]:
         return {name: source.value(shape_of(feeds[source.feed][index])) for name, source in self.plan.symbols.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,12 @@ def _are_powers(first: float, second: float, beta1: float, beta2: float) -> bool
     steps = round(math.log(power, beta))
     pairs = ((first, beta1), (second, beta2))
     return steps > 0 and all(math.isclose(1 - found, 1 - base**steps, rel_tol=1e-4) for found, base in pairs)
+
+
+class Anomaly(NamedTuple):
+    # Whether an operand was not finite either.
+    is_inherited: bool
+    what: str
 
 
 class Rank:
@@ -84,6 +90,8 @@ class Rank:
         self.carrier = carrier
         self.shard_of_feed: Callable[[Variable], Tensor]
         self.outputs: dict[str, dict[int, Tensor]] = {}
+        # The first op whose result was not finite, in a program that checks for that.
+        self.anomaly: Anomaly | None = None
 
     def _communicators(self) -> dict[str, Communicator]:
         """Every process must make every group, in one order."""
@@ -141,6 +149,13 @@ class Rank:
 
     def output(self, name: str, shard: Tensor) -> None:
         self.outputs.setdefault(name, {})[self.micro_batch] = shard
+
+    def check_finite(self, x: Tensor, sources: Sequence[Tensor] | None, what: str) -> None:
+        """An infinity that only passes through, as a mask's does, is no fault. It waits for the device."""
+        if self.anomaly is None and not x.isfinite().all():
+            is_inherited = not all(source.isfinite().all() for source in sources or ())
+            if not is_inherited or x.isnan().any():
+                self.anomaly = Anomaly(is_inherited, what)
 
     def set(self, key: str, shard: Tensor) -> None:
         if key in self.settable:

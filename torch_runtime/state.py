@@ -195,7 +195,9 @@ class ProgramState:
             raise RuntimeError("a checkpoint can be made only after an update")
         state = {"@seed": torch.tensor(self.rank.seed), "@micro_batches": torch.tensor(self.done)}
         for key, variable in self.plan.variables.items():
-            if variable.kind == "accumulator" or (variable.kind == "constant" and variable.is_set_by_startup):
+            if variable.kind in ("accumulator", "gradient") or (
+                variable.kind == "constant" and variable.is_set_by_startup
+            ):
                 continue
             sharding = variable.layout
             shard = self.rank.state.get(key)
@@ -220,7 +222,7 @@ class ProgramState:
             name, sharding, kind, *_ = self.plan.variables[key]
             if kind == "accumulator":
                 own.zero_()
-            elif name in state or kind not in ("constant", "rate"):
+            elif name in state or kind not in ("constant", "rate", "gradient"):
                 shard = local_part(state[name])
                 if shard.shape != own.shape:
                     raise ValueError(f"'{name}' has another layout, so load the checkpoint into this state_dict()")

@@ -35,6 +35,8 @@ class Request(NamedTuple):
     fixed: tuple[Dim, ...] = ()
     # Likewise for the rows, which may then need another count of micro-batches.
     has_own_cut: bool = False
+    # Whether it notes the first op whose result is not finite.
+    finds_anomalies: bool = False
 
 
 def rows_in(shapes: Shapes) -> int:
@@ -95,8 +97,10 @@ def in_modes(modes: Mapping[Any, bool]) -> Iterator[None]:
 class BatchForm:
     """What all batches have in common with the example: its structure, and its values that are no tensors."""
 
-    def __init__(self, example: Mapping[str, Any]) -> None:
-        self.example = flattened(example)
+    def __init__(self, example: Mapping[str, Any], has_own_scalars: bool = False) -> None:
+        self.has_own_scalars = has_own_scalars
+        # The first tensor has the rows.
+        self.example = dict(sorted(flattened(example).items(), key=lambda item: getattr(item[1], "ndim", 1) == 0))
         self.tensors: dict[str, Tensor] = {key: x for key, x in self.example.items() if torch.is_tensor(x)}
         self.shapes: Shapes = {key: tuple(x.shape) for key, x in self.tensors.items()}
         require(any(self.shapes.values()), "the example has no tensor with rows")
@@ -115,9 +119,10 @@ class BatchForm:
                 raise PirError(f"'{key}' should be a tensor of {like.ndim} dimensions, as in the example")
         return {key: flat[key] for key in self.tensors}
 
-    @staticmethod
-    def sizes_of(tensors: Mapping[str, Tensor]) -> list[int]:
-        """Those of all tensors in a row, with a scalar's fingerprint."""
+    def sizes_of(self, tensors: Mapping[str, Tensor]) -> list[int]:
+        """Those of all tensors in a row, with the fingerprint of a scalar that all ranks must have alike."""
+        if self.has_own_scalars:
+            return [size for x in tensors.values() for size in x.shape or [0]]
         return [size for x in tensors.values() for size in x.shape or [fingerprint(x)]]
 
     def shapes_from(self, everyones: Sequence[Sequence[float]]) -> list[Shapes]:

@@ -169,7 +169,7 @@ class Binding:
         is_alike = set(names) == set(self.program.plan.names("weight", "buffer", "state"))
         return is_alike and self._memory(program, names) == self._memory(self.program, names)
 
-    def _attach(self, link: TensorLink, program: BaseProgram) -> None:
+    def _attach(self, link: TensorLink, program: BaseProgram, may_be_plain: bool) -> None:
         """The tensor gets its own storage over the variable's memory, so it does not bring a whole bucket along."""
         rank = program.rank
         parts: list[Part] = []
@@ -181,7 +181,7 @@ class Binding:
             if key in rank.state:
                 box = sharding.box(rank.number)
                 local = torch.from_dlpack(rank.state[key])
-            if sharding.is_whole_on(self.world.size) and len(link.origins) == 1:
+            if may_be_plain and sharding.is_whole_on(self.world.size) and len(link.origins) == 1:
                 link.locals = (local.view(origin.shape),)
                 return
             parts.append(Part(origin, sharding, box, local, rank.as_dtensor(sharding, local)))
@@ -237,6 +237,9 @@ class Binding:
         self._make_meshes(program)
 
         empty: set[str] = set()
+        # PyTorch's optimizers and its clipping take a list of `DTensor`s or one of plain tensors, and no mixture.
+        layouts = (program.plan.variables[name].layout for name in program.plan.names("weight"))
+        may_mix = not self.optimizers.hands_over or all(layout.is_whole_on(self.world.size) for layout in layouts)
         for key, link in links.items():
             if key not in adopted:
                 link.locals = self.links[key].locals
@@ -248,7 +251,7 @@ class Binding:
                     program.write(name, origin.part_of(value, program.plan.variables[name].layout.shape))
             elif isinstance(key, str):
                 empty.add(key)
-            self._attach(link, program)
+            self._attach(link, program, may_be_plain=may_mix or not isinstance(link.tensor, nn.Parameter))
             if not adopted[key]:
                 for local in link.locals:
                     local.zero_()

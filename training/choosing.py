@@ -87,7 +87,7 @@ def _searched_shapes(compiler: Compiler) -> Shapes:
     }
 
 
-def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups) -> Start:
+def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, trains: bool = True) -> Start:
     """`everyones` are the shapes of the ranks' examples."""
     settings = compiler.settings
     say(f"tracing {type(compiler.model).__name__}")
@@ -100,8 +100,10 @@ def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups) -> St
     errors: list[PirError] = []
     for choice, plan in _choices(compiler, estimator, key):
         compiler.choice = choice
-        shapes = with_rows(longest_of(everyones), settings.global_batch // choice.layout.dp)
-        request = Request(shapes, True, compiler.form.varying(everyones, ()))
+        shapes = longest_of(everyones)
+        if not settings.is_cut:
+            shapes = with_rows(shapes, settings.global_batch // choice.layout.dp)
+        request = Request(shapes, trains, compiler.form.varying(everyones, ()))
         try:
             executable = compiler.compile(request, groups, estimator)
         except PirError as error:

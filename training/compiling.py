@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..analysis.training import active_values
 from ..core.diagnostics import PirError, without_warnings
-from ..dialects.pir.module import body_ops, is_variable, name_of
+from ..dialects.pir.module import body_ops, is_variable, name_of, random_ids
 from ..dialects.pir.sizes import at_example
 from ..formats.mlir.writer import write_mlir
+from ..formats.torch.calling import Calling, Skeleton
 from ..formats.torch.changing import Changing
 from ..formats.torch.guards import Guards
 from ..formats.torch.models import Imported, as_array, read_model
@@ -22,6 +24,8 @@ from ..planning.search.estimator import Estimator
 from ..planning.search.plans import TrainingPlan, warn_if_cut
 from ..planning.search.row_sums import Merging
 from ..planning.search.traced import TracedModel
+from ..transforms.editing.normal_form import normalize
+from ..transforms.framework.driver import transform
 from ..transforms.layout.keys import ParallelLayout
 from ..transforms.layout.passes import Recipe
 from ..transforms.optimizer.update import ParamGroup
@@ -62,6 +66,10 @@ class Executable(NamedTuple):
     is_per_rank: bool
     is_row_wise: bool
     unpadding: Unpadding | None
+    # For a program that is cut at its outputs: how those make the model's result, and what else a forward pass does.
+    result: Skeleton | None
+    draws: bool
+    writes_buffers: bool
 
 
 def _constants(imported: Imported) -> dict[str, torch.Tensor]:
@@ -75,7 +83,16 @@ def _digest_with(constants: Mapping[str, torch.Tensor], text: str) -> str:
 
 
 class Compiler:
-    def __init__(self, model: torch.nn.Module, form: BatchForm, settings: Settings, changing: Changing) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        form: BatchForm,
+        settings: Settings,
+        changing: Changing,
+        calling: Calling | None = None,
+    ) -> None:
+        """With `calling`, the program is for the user's own loop."""
+        self.calling = calling
         self.model = model
         self.form = form
         self.settings = settings
@@ -83,24 +100,46 @@ class Compiler:
         self.choice: LayoutChoice
 
     def _in_mode(self, trains: bool) -> Any:
-        if trains:
+        if trains or self.calling:
             return in_modes({})
         return in_modes(dict.fromkeys(self.model.modules(), False))
+
+    def _outputs(self, trains: bool) -> Outputs:
+        if self.calling:
+            return self.calling
+        if trains:
+            return "scalars"
+        return "all"
 
     def traced(self, request: Request, groups: Groups) -> TracedModel:
         # Muon orthogonalizes a packed weight as one matrix.
         packed = [name for name, group in groups.items() if group.kind == "muon"]
         batch = self.form.blank(request.shapes)
+        settings = self.settings
+        outputs = self._outputs(request.trains)
         return TracedModel(
-            self.model, batch, self.settings.dtype, packed, groups, _outputs(request.trains), self.changing
+            self.model, batch, settings.dtype, packed, groups, outputs, self.changing, not settings.hands_over
         )
+
+    def _optimizer(self, groups: Groups, finds_anomalies: bool = False) -> GroupedOptimizer:
+        settings = self.settings
+        if settings.is_cut:
+            return GroupedOptimizer(given=groups)
+        # A step that is going to raise an error leaves the weights alone.
+        skips = settings.skip_nonfinite or finds_anomalies
+        return GroupedOptimizer(given=groups, clip=settings.clip, skip_nonfinite=skips, grad_norm=True)
 
     def estimator(self, traced: TracedModel, groups: Groups) -> Estimator:
         settings = self.settings
-        optimizer = GroupedOptimizer(
-            given=groups, clip=settings.clip, skip_nonfinite=settings.skip_nonfinite, grad_norm=True
-        )
-        recipe = Recipe(optimizer=optimizer)
+        if settings.hands_over:
+            # The state of the user's optimizer is taken to be as large as Adam's.
+            groups = dict.fromkeys(groups, ParamGroup("adam", 0.0))
+        recipe = Recipe(optimizer=self._optimizer(groups), hands_over=settings.hands_over, is_cut=settings.is_cut)
+        if settings.is_cut:
+            ops = normalize(transform(traced.shallow).body.block)
+            active = active_values(ops)
+            trains = any(op.definition.publishes and op.operand_values[0] in active for op in ops)
+            recipe = recipe._replace(is_evaluation=not (groups and trains))
         if settings.dtype == torch.float16:
             recipe = recipe._replace(low_dtype="float16")
         if settings.plan_file is not None:
@@ -111,7 +150,7 @@ class Compiler:
         """Of this rank's own trace, constants and all."""
         with self._in_mode(request.trains), without_warnings():
             batch = self.form.blank(request.shapes)
-            outputs = _outputs(request.trains)
+            outputs = self._outputs(request.trains)
             imported = read_model(self.model, batch, outputs, torch.float32, groups, False, self.changing)
         return _digest_with(_constants(imported), write_mlir(imported.module))
 
@@ -119,10 +158,12 @@ class Compiler:
         """An `estimator` has traced the model for batches like this one already."""
         with self._in_mode(request.trains):
             estimator = estimator or self.estimator(self.traced(request, groups), groups)
-            return self._compile(request, estimator)
+            return self._compile(request, groups, estimator)
 
     def _cutting(self, traced: TracedModel) -> Cutting:
         layout = self.choice.layout
+        if self.calling:
+            return Cutting(layout.micro_batch, stays_whole=True)
         is_asked_for = "micro_batch" in self.settings.fixed and layout.rows < self.settings.global_batch
         return Cutting(layout.micro_batch, traced.is_ragged or (bool(traced.why_uncut) and not is_asked_for))
 
@@ -165,7 +206,7 @@ class Compiler:
             if not traced.revise(evidence, max(rows, 2)):
                 return imported, cutting
 
-    def _compile(self, request: Request, estimator: Estimator) -> Executable:
+    def _compile(self, request: Request, groups: Groups, estimator: Estimator) -> Executable:
         began = time.monotonic()
         traced = estimator.model
         assert isinstance(traced, TracedModel)
@@ -174,19 +215,26 @@ class Compiler:
         warn_if_cut(traced.why_uncut, count)
         layout = self.choice.layout._replace(micro_batch=size)
         recipe = estimator.base_recipe._replace(
-            chunk_layers=self.choice.chunk_layers, is_per_rank=traced.is_per_rank, is_evaluation=not request.trains
+            optimizer=self._optimizer(groups, request.finds_anomalies),
+            chunk_layers=self.choice.chunk_layers,
+            is_per_rank=traced.is_per_rank,
+            is_evaluation=not request.trains,
         )
-        merging: dict[str, Merging] = dict(traced.row_use.merging)
-        if traced.is_per_rank:
-            merging = dict.fromkeys(merging, "mean")
+        merging: dict[str, Merging] = {}
+        if self.calling:
+            recipe = recipe._replace(shared_feeds=list(imported.dependence.feeds))
+            if _asks_for_recompute(self.model) and estimator.structure.has_layers:
+                layout = layout._replace(recompute=self.settings.fixed.get("recompute", "full"))
+        else:
+            merging = _merging(traced, request.trains)
         if request.trains:
             recipe = recipe._replace(micro_batches=count)
             traced.for_micro_batches(imported.module, count)
-            if merging.get("loss") == "sum":
-                # That has put the sum into the loss.
-                merging["loss"] = "mean"
 
         key = digest(write_mlir(imported.module), layout, recipe, request.fixed, self.settings.key)
+        if request.finds_anomalies:
+            # Its messages name the model's lines.
+            key = digest(key, write_mlir(imported.module, debug_info=True))
         entry = read_entry(key)
         if entry is None:
             entry = Lowering(imported.module, request, layout, recipe, estimator, self.settings).entry()
@@ -216,10 +264,23 @@ class Compiler:
             is_per_rank=traced.is_per_rank,
             is_row_wise=not traced.why_uncut,
             unpadding=entry["unpadding"] and Unpadding(*entry["unpadding"]),
+            result=self.calling and self.calling.result,
+            draws=bool(random_ids(imported.module)),
+            writes_buffers=any(op.definition.inplace for op in body_ops(imported.module.body.block)),
         )
 
 
-def _outputs(trains: bool) -> Outputs:
-    if trains:
-        return "scalars"
-    return "all"
+def _merging(traced: TracedModel, trains: bool) -> dict[str, Merging]:
+    merging: dict[str, Merging] = dict(traced.row_use.merging)
+    if traced.is_per_rank:
+        return dict.fromkeys(merging, "mean")
+    if trains and merging.get("loss") == "sum":
+        # The program's loss is multiplied by the count of micro-batches.
+        merging["loss"] = "mean"
+    return merging
+
+
+def _asks_for_recompute(model: torch.nn.Module) -> bool:
+    """`transformers` has had both names for the flag."""
+    flags = ("gradient_checkpointing", "activation_checkpointing")
+    return any(vars(module).get(flag) is True for module in model.modules() for flag in flags)

@@ -35,6 +35,8 @@ class Noticed(NamedTuple):
     # A tensor is no longer the program's memory.
     is_unbound: bool
     masters_are_exposed: bool
+    # PyTorch's `detect_anomaly` is on.
+    finds_anomalies: bool
 
 
 class LiveModel:
@@ -50,6 +52,7 @@ class LiveModel:
         self.adam_steps: AdamSteps
         # What has changed since the last program was compiled.
         self.changes: list[str] = []
+        self.finds_anomalies = False
         self._fits_program = True
         self._gathered = 0
         # The programs that are known to have the module's memory.
@@ -105,9 +108,11 @@ class LiveModel:
         """It involves no other rank and no device."""
         is_changed = not (self.optimizers.is_current() and self.watch.is_current())
         is_unbound = not (self.binding.is_current() and self.adam_steps.is_current())
-        return Noticed(is_changed, is_unbound, self.masters.are_exposed)
+        finds_anomalies = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        return Noticed(is_changed, is_unbound, self.masters.are_exposed, finds_anomalies)
 
     def catch_up(self, findings: Noticed) -> None:
+        self.finds_anomalies = findings.finds_anomalies
         if findings.is_changed:
             self.world.together(self.optimizers.look)
             self.changes += self.watch.look()

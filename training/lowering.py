@@ -20,6 +20,7 @@ from ..dialects.pir.sizes import at_example, feeds_in, symbols_of, with_values
 from ..planning.search.estimate import estimate_of
 from ..planning.search.estimator import Estimator
 from ..planning.search.plans import TrainingPlan
+from ..transforms.check_finite import CheckFinite
 from ..transforms.editing.sizes import as_multiple
 from ..transforms.framework.driver import transform
 from ..transforms.layout.keys import ParallelLayout
@@ -66,7 +67,7 @@ class Lowering:
         self.sizes: dict[Symbol, VaryingSize] = {}
         if symbols := symbols_of(forward):
             fused = fused_program(forward)
-            self.sizes = {symbol: varying_size(fused, symbol) for symbol in symbols}
+            self.sizes = {symbol: varying_size(fused, symbol, recipe.is_cut) for symbol in symbols}
 
     def _ranks_along(self, symbol: Symbol) -> int:
         """Over so many ranks the trace has that size."""
@@ -101,7 +102,8 @@ class Lowering:
     def _may_unpad(self) -> bool:
         # A split sequence has its own order of the positions, and a scale for 8 bits depends on all of them.
         is_suited = self.layout.cp == 1 and not self.layout.fp8 and self.settings.plan_file is None
-        return bool(self.layout.unpad) and is_suited and self.request.trains and not self.settings.has_fixed_sizes
+        has_few_outputs = self.request.trains or self.recipe.is_cut
+        return bool(self.layout.unpad) and is_suited and has_few_outputs and not self.settings.has_fixed_sizes
 
     def _attempts(self) -> Iterator[tuple[Collection[Symbol], bool]]:
         """The symbols that are fixed, and whether to unpad. The most general comes first."""
@@ -160,7 +162,10 @@ class Lowering:
             recipe = recipe._replace(unpad=unpad)
         step, ranks = compile_layout(forward, self.layout, recipe)
         proof = self._proof(step, ranks)
-        text = program_text(ranks)
+        if self.request.finds_anomalies:
+            text = program_text(transform(ranks, CheckFinite()))
+        else:
+            text = program_text(ranks)
         if reason and fixed:
             say(f"{' and '.join(symbol.name for symbol in fixed)} stay fixed: {reason}")
         elif reason:
@@ -174,6 +179,9 @@ class Lowering:
             if not unpadding.may_differ:
                 # A short batch may not have the slots that a long one needs.
                 own.clear()
+        if self.recipe.is_cut and self.layout.dp < self.layout.devices:
+            # The ranks of a group each bring their own rows, which must then fit together.
+            own.clear()
         estimates = None
         if self.settings.plan_file is not None and self.request.trains:
             estimate = estimate_of(at_example(ranks), self.settings.cluster)
@@ -192,7 +200,9 @@ class Lowering:
         size = self.sizes[symbol]
         key, dim = size.dims[0]
         value = next(layout_of(feed) for feed in feeds_in(step) if name_of(feed) == key).shape[dim]
-        if dim == 0:
+        if dim == 0 and self.recipe.is_cut:
+            value //= self.layout.devices
+        elif dim == 0:
             value //= self.layout.dp
         least, most = bounds(value)
         _, multiple, _ = as_linear(value) or (None, 1, 0)

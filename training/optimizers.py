@@ -14,7 +14,8 @@ from ..core.diagnostics import PirError, require
 from ..dialects.opdef.operation import Op
 from ..dialects.pir.module import is_weight, name_of
 from ..transforms.optimizer import Optimizer
-from ..transforms.optimizer.update import ParamGroup
+from ..transforms.optimizer.update import HAND_OVER, ParamGroup
+from .split_tensors import place_state
 
 # PyTorch's keys for the state that has a weight's shape, by ours.
 STATE_KEYS = {
@@ -47,7 +48,7 @@ def _group(optimizer: Any, options: Mapping[str, Any], number: int) -> ParamGrou
     kind = type(optimizer)
     for name in _UNSUPPORTED:
         if options.get(name):
-            raise PirError(f"{kind.__name__}'s option {name}={options[name]} is not supported")
+            raise PirError(f"{kind.__name__}'s option {name}={options[name]} was off when the step was compiled")
     decay = float(options.get("weight_decay", 0))
     group = ParamGroup("sgd", 0.0, weight_decay=decay, rate_variable=f"learning_rate_{number}")
     if kind is torch.optim.SGD:
@@ -62,10 +63,14 @@ def _group(optimizer: Any, options: Mapping[str, Any], number: int) -> ParamGrou
         if options["decoupled_weight_decay"]:
             return group._replace(kind="adamw")
         return group
-    if kind is torch.optim.Muon:
-        return _muon_group(group, options)
-    hint = "use torch.optim's SGD, Adam, AdamW or Muon"
-    raise PirError(f"the optimizer {kind.__module__}.{kind.__name__} is not supported", hint=hint)
+    return _muon_group(group, options)
+
+
+def _can_be_fused(optimizer: Any) -> bool:
+    """A subclass may have another `step`."""
+    known = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Muon)
+    has_rare_option = any(options.get(name) for options in optimizer.param_groups for name in _UNSUPPORTED)
+    return type(optimizer) in known and not has_rare_option
 
 
 def _momentum(group: ParamGroup) -> float:
@@ -79,24 +84,38 @@ def _refuse_hooks(optimizer: Any) -> None:
     own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
     for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks):
         for hook in hooks.values():
+            if hook is place_state:
+                continue
             name = getattr(hook, "__name__", type(hook).__name__)
             hint = "the weights are always current, so change them before or after trainer.step"
             raise PirError(f"the optimizer's step hook '{name}' cannot run inside a compiled step", hint=hint)
 
 
+def _listed(given: Any) -> list[Any]:
+    optimizers = [given]
+    if isinstance(given, list | tuple):
+        optimizers = list(given)
+    for optimizer in optimizers:
+        require(
+            isinstance(optimizer, torch.optim.Optimizer), f"{type(optimizer).__name__} is no optimizer of torch.optim"
+        )
+    return optimizers
+
+
+def can_be_fused(given: Any) -> bool:
+    """For an optimizer or a list of them."""
+    return all(map(_can_be_fused, _listed(given)))
+
+
 class Optimizers:
     """The user's optimizers. A rate is an input of the step, and so is a momentum or a decay once it has changed."""
 
+    # Whether the step only leaves the gradients, for the optimizers' own `step`.
+    hands_over = False
+
     def __init__(self, model: torch.nn.Module, given: Any) -> None:
         self.model = model
-        self.optimizers: Sequence[Any] = [given]
-        if isinstance(given, list | tuple):
-            self.optimizers = list(given)
-        for optimizer in self.optimizers:
-            require(
-                isinstance(optimizer, torch.optim.Optimizer),
-                f"{type(optimizer).__name__} is no optimizer of torch.optim",
-            )
+        self.optimizers: Sequence[Any] = _listed(given)
         # The numbers of the groups whose momentum, and whose decay, follows a schedule.
         self._momenta = {number for number, options in enumerate(self._options()) if "max_momentum" in options}
         self._decays: set[int] = set()
@@ -128,7 +147,7 @@ class Optimizers:
 
     def is_current(self) -> bool:
         """Reads this step's settings, and says whether the last `look` still holds. It does not see a frozen weight."""
-        for optimizer in self.optimizers:
+        for optimizer in () if self.hands_over else self.optimizers:
             _refuse_hooks(optimizer)
         before, self.settings = self.settings, self._read_settings()
         for number, (old, new) in enumerate(zip(before, self.settings)):
@@ -218,6 +237,44 @@ class Optimizers:
         require(len(scheduled) == len(self._options()), "the checkpoint is of an optimizer with other groups")
         for options, saved in zip(self._options(), scheduled):
             options.update(saved)
+
+
+class ForeignOptimizers(Optimizers):
+    """Optimizers that the compiler cannot fuse. Their state is their own, and no variable of the step."""
+
+    hands_over = True
+
+    def _read_settings(self) -> list[ParamGroup]:
+        return [ParamGroup(HAND_OVER, 0.0) for _ in self._options()]
+
+    def state_values(self) -> list[Any]:
+        return []
+
+    def inputs(self) -> dict[str, float]:
+        return {}
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            place_state(optimizer)
+            optimizer.step()
+
+    def scheduled(self) -> list[dict[str, Any]]:
+        """Such an optimizer may count in its groups too."""
+        return [{key: value for key, value in options.items() if key != "params"} for options in self._options()]
+
+
+class NoOptimizers(ForeignOptimizers):
+    """For the user's own loop, in which each weight that requires a gradient gets one, as the mean over the ranks."""
+
+    def __init__(self, model: torch.nn.Module, ranks: int) -> None:
+        self._group = ParamGroup(HAND_OVER, 0.0, scale=1 / ranks)
+        super().__init__(model, [])
+
+    def look(self) -> None:
+        self.groups = {name: self._group for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.key = repr(list(self.groups))
+        self._owners = {}
+        self._seen = self._structure()
 
 
 @dataclass(frozen=True)

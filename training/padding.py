@@ -131,8 +131,8 @@ def _feeds_behind(values: Sequence[SSAValue]) -> set[str]:
     return {name_of(op) for op in seen if op.definition.declares}
 
 
-def varying_size(fused: ModuleOp, symbol: Symbol) -> VaryingSize:
-    """For a program as `fused_program` gives it."""
+def varying_size(fused: ModuleOp, symbol: Symbol, is_cut: bool = False) -> VaryingSize:
+    """For a program as `fused_program` gives it. If it `is_cut`, padding is just cut off the end of its outputs."""
     ops = body_ops(fused.body.block)
     feeds = {name_of(op): op for op in ops if op.definition.declares and not is_variable(op)}
     sizes = {(key, dim): size for key, op in feeds.items() for dim, size in enumerate(layout_of(op).shape)}
@@ -154,6 +154,10 @@ def varying_size(fused: ModuleOp, symbol: Symbol) -> VaryingSize:
         return unpadded
     published = {name_of(op): op.operand_values[0] for op in ops if op.definition.publishes}
     outputs = {name: [one.dim for one in flow.padded.get(value, ())] for name, value in published.items()}
+    for name, value in published.items() if is_cut else ():
+        grown = {dim: size for dim, size in enumerate(spec_of(value).shape) if symbol in symbols_in(size)}
+        if grown.keys() != set(outputs[name]) or any(symbols_in(size - size_of(symbol)) for size in grown.values()):
+            return unpadded._replace(why_not=f"the output '{name}'")
     behind = _feeds_behind(flow.finite_masks)
     masks = [key for key, dim in dims if key in behind and dim == 1 and layout_of(feeds[key]).ndim == 2]
     return VaryingSize(dims, fills, "", limit, outputs, masks, flow.reach)

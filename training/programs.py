@@ -25,39 +25,40 @@ _MOST_STATES = 8
 
 
 class Programs:
-    def __init__(self, compiler: Compiler, live: LiveModel, options: Mapping[str, Any]) -> None:
-        self.compiler = compiler
+    def __init__(self, live: LiveModel, options: Mapping[str, Any]) -> None:
         self.live = live
         self.world = live.world
         self.options = options
         # By the keys of the model's and the optimizers' state, the one that was last used coming last.
-        self._states: dict[tuple[str, str], list[Executable]] = {}
+        self._states: dict[tuple[str, str], dict[Compiler, list[Executable]]] = {}
         self._started: dict[str, BaseProgram] = {}
         self._live_positions: dict[str, LivePositions] = {}
         self._classes: dict[str, type[BaseProgram]] = {}
         # A program's functions need their file for as long as they may be compiled.
         self._folder = tempfile.TemporaryDirectory(prefix="pir-opt-")
 
-    def _executables(self) -> list[Executable]:
-        """Those for the present state."""
+    def _executables(self, compiler: Compiler) -> list[Executable]:
+        """Those for the present state. Each form of a batch has its own compiler."""
         key = (self.live.watch.key, self.live.optimizers.key)
-        executables = self._states[key] = self._states.pop(key, [])
-        return executables
+        by_compiler = self._states[key] = self._states.pop(key, {})
+        return by_compiler.setdefault(compiler, [])
+
+    def forget(self, compiler: Compiler) -> None:
+        for by_compiler in self._states.values():
+            by_compiler.pop(compiler, None)
 
     @property
     def all(self) -> list[Executable]:
-        return [one for executables in self._states.values() for one in executables]
+        return [one for by_compiler in self._states.values() for own in by_compiler.values() for one in own]
 
-    def add(self, executable: Executable) -> None:
+    def add(self, compiler: Compiler, executable: Executable) -> None:
         watch = self.live.watch
         if watch.differs_between_ranks:
-            own = self.world.together(
-                lambda: self.compiler.fingerprint(executable.request, self.live.optimizers.groups)
-            )
+            own = self.world.together(lambda: compiler.fingerprint(executable.request, self.live.optimizers.groups))
             if len(set(self.world.all_gather(own))) > 1:
                 hint = "put what differs into the batch, with a value for each row"
                 raise PirError("the model reads a Python value that differs between the ranks", hint=hint)
-        self._executables().append(executable)
+        self._executables(compiler).append(executable)
         watch.keep()
         for key in list(self._states)[:-_MOST_STATES]:
             del self._states[key]
@@ -67,10 +68,15 @@ class Programs:
             for key in made.keys() - kept:
                 del made[key]
 
-    def _candidates(self, trains: bool) -> list[Executable]:
+    def _candidates(self, compiler: Compiler, trains: bool) -> list[Executable]:
         """The latest first."""
         numbers = self.live.watch.changing.values()
-        found = [one for one in reversed(self._executables()) if one.request.trains == trains]
+        kind = (trains, self.live.finds_anomalies)
+        found = [
+            one
+            for one in reversed(self._executables(compiler))
+            if (one.request.trains, one.request.finds_anomalies) == kind
+        ]
         holding = [one.dependence.holds(numbers) for one in found]
         if numbers and found:
             least, most = self.world.ranges(holding)
@@ -88,38 +94,38 @@ class Programs:
         return shaped
 
     def _find(
-        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
+        self, compiler: Compiler, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
     ) -> tuple[ShapedBatch, Executable] | Request:
         """A program for the batches, or else what to compile."""
         request = None
-        for executable in self._candidates(trains):
+        for executable in self._candidates(compiler, trains):
             try:
                 if shaped := self._shaped(executable, tensors, everyones):
                     return shaped, executable
             except Misfit as misfit:
                 request = request or misfit.request
-        varying = self.compiler.form.varying(everyones, [one.request.varying for one in self.all])
-        return request or Request(longest_of(everyones), trains, varying)
+        varying = compiler.form.varying(everyones, [one.request.varying for one in self.all])
+        return request or Request(longest_of(everyones), trains, varying, finds_anomalies=self.live.finds_anomalies)
 
-    def _compile(self, request: Request) -> None:
+    def _compile(self, compiler: Compiler, request: Request) -> None:
         live = self.live
         if live.changes and self.world.leads:
             say(f"tracing again, since this has changed: {listed(live.changes[:3])}")
         live.changes = []
-        self.add(self.world.from_rank_0(lambda: self.compiler.compile(request, live.optimizers.groups)))
+        self.add(compiler, self.world.from_rank_0(lambda: compiler.compile(request, live.optimizers.groups)))
 
     def executable_for(
-        self, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
+        self, compiler: Compiler, tensors: Mapping[str, Tensor], everyones: Sequence[Shapes], trains: bool
     ) -> tuple[ShapedBatch, Executable]:
         """All ranks call this, and rank 0 compiles if it must."""
         compiled: list[Request] = []
-        while isinstance(found := self._find(tensors, everyones, trains), Request):
+        while isinstance(found := self._find(compiler, tensors, everyones, trains), Request):
             if found in compiled:
                 # The usual count of micro-batches gives sizes that the model's code treats differently.
                 found = found._replace(has_own_cut=True)
                 require(found not in compiled, "no program takes the ranks' batches as they are")
             try:
-                self._compile(found)
+                self._compile(compiler, found)
                 compiled.append(found)
             except PirError:
                 if not self.live.watch.put_back():

@@ -15,7 +15,7 @@ from ..transforms.layout.keys import ParallelLayout
 
 
 class Settings(NamedTuple):
-    """The arguments of `parallelize` that decide the program."""
+    """The arguments of `parallelize` and `distribute` that decide the program."""
 
     devices: int
     global_batch: int
@@ -23,7 +23,8 @@ class Settings(NamedTuple):
     plan_file: str | PathLike[str] | None
     cluster: Cluster
     clip: float | None
-    dtype: torch.dtype
+    # None stands for the types that the model has.
+    dtype: torch.dtype | None
     skip_nonfinite: bool
     prove: bool
     # The largest length that memory is planned for.
@@ -32,6 +33,9 @@ class Settings(NamedTuple):
     packs_attention: bool
     # A CUDA graph needs that.
     has_fixed_sizes: bool
+    # As in a `Recipe`.
+    hands_over: bool = False
+    is_cut: bool = False
 
     @property
     def key(self) -> object:

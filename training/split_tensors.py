@@ -266,3 +266,21 @@ def become(tensor: Any, new: Any) -> None:
     torch._C._swap_tensor_impl(tensor, new)
     _set_class(new, type(tensor))
     _set_class(tensor, kind)
+
+
+def _placed_like(shards: Shards, whole: Tensor) -> Tensor:
+    whole = whole.to(shards.parts[0].local.device)
+    if shards.dtensor is None or whole.shape != shards.shape:
+        return shards.replicated(whole)
+    own = next((part.clone(memory_format=torch.contiguous_format) for _, part in shards.own_parts(whole)), whole[:0])
+    like = shards.dtensor
+    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def place_state(optimizer: Any, *_: Any) -> None:
+    """Splits the state that an optimizer has loaded whole, or has made before its weights were split."""
+    for weight, state in optimizer.state.items():
+        if type(weight) is SplitTensor:
+            for key, value in state.items():
+                if type(value) is Tensor and value.ndim and key != "step":
+                    state[key] = _placed_like(weight._shards, value)

@@ -3,11 +3,11 @@
 # pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,49 +15,24 @@ from torch import Tensor
 from ..analysis.training import GRADIENT_NORM
 from ..core.diagnostics import PirError, require
 from ..core.units import parse_bytes
-from ..formats.torch.changing import Changing
-from ..planning.search.explaining import plan_table
 from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.world import World
-from .batches import BatchForm, OwnRows, Shapes, fingerprint, longest_of
-from .choosing import start
-from .compiling import Compiler, Executable
-from .live import LiveModel, Noticed
-from .loading import Loader, local_folder, take_generation_config
-from .optimizers import Optimizers
+from .batches import BatchForm, fingerprint
+from .compiling import Compiler
+from .gradients import gradients_of
+from .optimizers import ForeignOptimizers, Optimizers
 from .outputs import of_a_step, of_an_evaluation
 from .pretrained import save_pretrained
-from .programs import Programs
-from .resting import RestingState
-from .settings import Settings, say
-from .shaping import ShapedBatch
+from .resting import state_outside
+from .runner import Run, Runner, unwrapped
+from .settings import Settings
 
 FilePath = str | PathLike[str]
 # An evaluation counts its random draws from here, where no step will come.
 _EVALUATION_DRAWS = 1 << 48
 
 
-def _unwrapped(model: Any) -> Any:
-    """The step takes the place of `torch.compile` and of DDP, whose forward would wait for the other ranks."""
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):
-        return _unwrapped(model._orig_mod)
-    return model
-
-
-class _Run(NamedTuple):
-    """A batch that is ready to go through a program."""
-
-    program: BaseProgram
-    executable: Executable
-    shaped: ShapedBatch
-    # This rank's tensors as they were given, and the largest shape that any rank has given for each.
-    tensors: dict[str, Tensor]
-    longest: Shapes
-
-
-class Trainer:
+class Trainer(Runner):
     """One rank's part of a training run. All ranks call each method, each with its own rows of a batch."""
 
     def __init__(
@@ -71,22 +46,18 @@ class Trainer:
         world: World,
     ) -> None:
         """`options` are those of the emitted `Program`."""
-        model = _unwrapped(model)
-        self._world = world
+        model = unwrapped(model)
+        super().__init__(model, world)
         self._may_skip = settings.skip_nonfinite or settings.dtype == torch.float16
-        self._optimizers = world.together(lambda: Optimizers(model, optimizer))
-        loader = world.together(lambda: self._loader(model, weights))
-        self._form = world.together(lambda: BatchForm(example))
-        examples = world.all_gather(self._form.shapes)
-        forms = {tuple((key, len(shape)) for key, shape in shapes.items()) for shapes in examples}
-        require(len(forms) == 1, "the ranks' examples have different tensors")
-
-        changing = Changing()
-        compiler = Compiler(model, self._form, settings, changing)
-        compiler.choice, self.plan, executable = world.from_rank_0(
-            lambda: start(compiler, examples, self._optimizers.groups)
-        )
-        layout = compiler.choice.layout
+        self._scales_loss = settings.dtype == torch.float16
+        kind = Optimizers
+        if settings.hands_over:
+            kind = ForeignOptimizers
+        self._optimizers = world.together(lambda: kind(model, optimizer))
+        form = world.together(lambda: BatchForm(example))
+        self._compiler = Compiler(model, form, settings, self._changing)
+        self.plan, executable = self._start(self._compiler, self._optimizers, weights, options, trains=True)
+        layout = self._compiler.choice.layout
         self.data_rank: int = executable.data_ranks[world.rank]
         self.data_ranks: int = layout.dp
         self.rows: int = settings.global_batch // layout.dp
@@ -94,45 +65,6 @@ class Trainer:
         self.steps = 0
         self._evaluations = 0
         self._has_run: set[str] = set()
-        if world.leads:
-            say(f"on {settings.cluster.name}:\n{plan_table([self.plan])}")
-
-        self._live = LiveModel(model, self._optimizers, world, options["device"])
-        self._programs = Programs(compiler, self._live, options)
-        self._live.start(self._programs.started(executable, None), loader, options["seed"], changing)
-        self._programs.add(executable)
-
-    def _loader(self, model: Any, weights: FilePath | None) -> Loader:
-        folder = None
-        if weights is not None and not self._world.is_dry_run:
-            folder = local_folder(weights)
-            take_generation_config(model, folder)
-        loader = Loader(model, folder)
-        loader.restore_constants()
-        return loader
-
-    def _agreed(self, batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[Shapes]]:
-        """The ranks' one exchange before a step: the sizes of their batches, and whether anything has changed."""
-        error = None
-        tensors: dict[str, Tensor] = {}
-        try:
-            tensors = self._form.tensors_of(batch)
-            own = [False, *self._live.check(), *self._form.sizes_of(tensors)]
-        except PirError as caught:
-            error = caught
-            own = [True, *[0] * (len(Noticed._fields) + self._form.count)]
-        everyones = self._world.numbers(own)
-        count = 1 + len(Noticed._fields)
-        has_failed, *findings = map(any, zip(*(numbers[:count] for numbers in everyones)))
-        if has_failed:
-
-            def fail() -> None:
-                if error is not None:
-                    raise error
-
-            self._world.together(fail)
-        self._live.catch_up(Noticed(*findings))
-        return tensors, self._form.shapes_from([numbers[count:] for numbers in everyones])
 
     def _refuse_other_rows(self, tensors: Mapping[str, Tensor]) -> None:
         """A wrong sampler or seed shows at once, so this waits for the device only once for each program."""
@@ -144,47 +76,48 @@ class Trainer:
                 hint = "sample by data_ranks and data_rank, and seed a random collator by data_rank"
                 raise PirError(f"ranks {first} and {rank} have one data_rank, but pass different rows", hint=hint)
 
-    def _prepared(self, batch: Mapping[str, Any], trains: bool) -> _Run:
-        tensors, everyones = self._agreed(batch)
-        shaped, executable = self._programs.executable_for(tensors, everyones, trains)
-        if executable.key not in self._has_run:
-            self._refuse_other_rows(tensors)
-            self._has_run.add(executable.key)
-        program = self._programs.started(executable, self._live.program)
-        return _Run(program, executable, shaped, tensors, longest_of(everyones))
+    def _prepared(self, batch: Mapping[str, Any], trains: bool) -> Run:
+        run = self._run_for(self._compiler, batch, trains)
+        if run.executable.key not in self._has_run:
+            self._refuse_other_rows(run.tensors)
+            self._has_run.add(run.executable.key)
+        return run
 
-    def _run(self, run: _Run) -> dict[str, Tensor]:
+    def _run(self, run: Run) -> dict[str, Tensor]:
         """Returns this rank's shards of the outputs."""
         program, executable, shaped, *_ = run
-        size, count = cut = shaped.cut
-        tensors = shaped.pad(run.tensors)
-        parts: dict[str, Sequence[Tensor]] = {}
-        if executable.unpadding is not None:
-            positions = self._programs.live_positions(executable)
-            may_deal = executable.is_row_wise and shaped.is_uniform and count * self.data_ranks > 1
-            tensors, parts = positions.prepared(tensors, cut, run.longest, may_deal)
-        for key, x in tensors.items():
-            parts[key] = [x] * count
-            if x.ndim and count > 1:
-                parts[key] = x.split(size)
-        for name, number in self._live.numbers(executable.dependence).items():
-            parts[name] = [number] * count
-        feeds: dict[str, Any] = {}
-        for feed in program.plan.feeds.values():
-            feeds[feed.name] = parts[feed.name]
-            if feed.layout.shape:
-                feeds[feed.name] = [OwnRows(x, self.data_rank, self.data_ranks) for x in parts[feed.name]]
-        return program.run(feeds, count)
+        _, count = shaped.cut
+        may_deal = executable.is_row_wise and shaped.is_uniform and count * self.data_ranks > 1
+        program.rank.anomaly = None
+        return program.run(self._feeds(run, shaped.pad(run.tensors), shaped.cut, may_deal), count)
+
+    def _update_outside(self, program: BaseProgram, shards: Mapping[str, Tensor], norm: Tensor) -> None:
+        """The optimizers find the gradients in `.grad`, for as long as their `step` takes."""
+        assert isinstance(self._optimizers, ForeignOptimizers)
+        if self._may_skip and not norm.isfinite():
+            return
+        gradients = gradients_of(self._live.binding, program, shards)
+        try:
+            for weight, gradient in gradients:
+                weight.grad = gradient
+            self._optimizers.step()
+        finally:
+            for weight, _ in gradients:
+                weight.grad = None
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """One update. Returns the whole batch's `loss`, `grad_norm` before clipping, and the model's other scalars."""
         with self._live.in_use():
             run = self._prepared(batch, trains=True)
-            if self._live.train_with(run.program):
-                self._programs.stop_all_but(run.program)
-            with self._world.sharing_errors():
+            self._train_with(run.program)
+            with self._world.sharing_errors(), run.program.handing_over() as gradients:
                 run.program.raise_if_saving_failed()
                 outputs = of_a_step(run.program, run.executable, self._run(run))
+            if self._live.finds_anomalies and not self._scales_loss:
+                # Such a program skips the update only for gradients that are not finite.
+                self._raise_anomaly(run.program.rank.anomaly, [outputs[GRADIENT_NORM]])
+            if self._optimizers.hands_over:
+                self._update_outside(run.program, gradients, outputs[GRADIENT_NORM])
             was_made: Any = 1
             if self._may_skip:
                 was_made = outputs[GRADIENT_NORM].isfinite()
@@ -219,7 +152,7 @@ class Trainer:
         Without `wait`, it returns before the files are written. The checkpoint is whole or absent either way.
         """
         with self._live.synchronized():
-            resting = RestingState(self._live.binding)
+            resting = state_outside(self._live.binding)
             saved = {
                 "groups": self._optimizers.scheduled(),
                 "extra": extra,
@@ -247,7 +180,7 @@ class Trainer:
             if not (isinstance(saved, dict) and "groups" in saved):
                 # An exported program's checkpoint has only the variables.
                 saved = {}
-            resting = RestingState(self._live.binding)
+            resting = state_outside(self._live.binding)
             about = saved.get("state", {})
             program.restore(checkpoint, self._live.unbound_state(), resting.unmatched(about))
             if saved:
@@ -268,7 +201,7 @@ class Trainer:
 
         The trained module itself becomes whole, as in `gathered`, until the trainer is next used.
         """
-        model = _unwrapped(model)
+        model = unwrapped(model)
         is_own = model is self._live.model
         if any(self._world.all_gather(is_own)):
             require(is_own or model is None, "some ranks copy to the trained module, and some to another")

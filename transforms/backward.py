@@ -59,8 +59,16 @@ class _Differentiator:
     def emitter(self, like: Op) -> Emitter:
         return self.editor.at_end(like, op_role="backward", fwd_recompute_id=None)
 
-    def run(self, loss: Op, count: SSAValue | None) -> None:
-        value, ops = loss.operand_values[0], self.editor.ops
+    def seed_outputs(self) -> None:
+        """Each output that takes a gradient gets it from an input."""
+        for output in self.editor.ops:
+            if output.definition.publishes and (value := output.operand_values[0]) in self.active:
+                attrs = {"name": name_of(output) + GRADIENT_SUFFIX}
+                seed = self.emitter(output).raw("pd_op.data", [], [spec_of(value).plain], attrs)
+                self.add(value, seed.results[0], maker_of(value))
+
+    def seed_loss(self, loss: Op, count: SSAValue | None) -> None:
+        value = loss.operand_values[0]
         if value not in self.active:
             raise PirError(f"the loss '{name_of(loss)}' depends on nothing that is trainable", loss)
         b, dtype = self.emitter(maker_of(value)), spec_of(value).dtype
@@ -71,9 +79,12 @@ class _Differentiator:
             b.raw("pir.shadow_output", [total], [], {"output_name": LABEL_COUNT + GRADIENT_SUFFIX})
             seed = b.reshape(b.as_dtype(total, dtype), spec_of(value).shape)
         self.add(value, seed, maker_of(value))
+
+    def run(self, last: Op) -> None:
+        """Goes back from that op."""
+        ops = self.editor.ops
         first_users = {v: op for op in reversed(ops) if not op.definition.is_plumbing for v in tensor_inputs(op)}
-        loss_position = ops.index(loss)
-        for position in reversed(range(loss_position + 1)):
+        for position in reversed(range(ops.index(last) + 1)):
             op = ops[position]
             if op.definition.is_plumbing or op.definition.declares:
                 continue
@@ -224,17 +235,25 @@ def _ask_for_slopes(ops: Sequence[Op]) -> None:
                 retype(slope, spec if operand in active else None)
 
 
-def differentiate(block: Block, loss: str | None, weighted: bool = False) -> None:
+def differentiate(block: Block, loss: str | None, weighted: bool = False, seeded: bool = False) -> None:
     ops = _with_learnt_masks_written_out(block)
     trained = next((op for op in ops if op.role != "forward" or op.definition.is_optimizer), None)
     if trained is not None:
         raise PirError("the program has a backward pass already", trained, "give the forward program alone")
     set_body(block, out_of_place(ops, lambda op: not any(is_variable(producer(v)) for v in written_values(op))))
     _ask_for_slopes(body_ops(block))
-    output = find_loss(body_ops(block), loss)
-    count = yield_label_count(block, output) if weighted else None
-    editor = Editor(block)
-    _Differentiator(editor).run(output, count)
+    if seeded:
+        editor = Editor(block)
+        differentiator = _Differentiator(editor)
+        differentiator.seed_outputs()
+        differentiator.run(editor.ops[-1])
+    else:
+        output = find_loss(body_ops(block), loss)
+        count = yield_label_count(block, output) if weighted else None
+        editor = Editor(block)
+        differentiator = _Differentiator(editor)
+        differentiator.seed_loss(output, count)
+        differentiator.run(output)
     editor.finish()
 
 
@@ -258,6 +277,10 @@ class Backward(Pass):
     weighted: bool = option(
         False, "make each micro-batch count as much as it has valid labels, where the loss is a mean over those"
     )
+    seeded: bool = option(False, "take no loss, but the gradient of each output, as the input `<output>@GRAD`")
+
+    def __post_init__(self) -> None:
+        self.check(not (self.seeded and (self.loss or self.weighted)), "with seeded there is no loss")
 
     def run(self, module: ModuleOp) -> None:
-        differentiate(module.body.block, self.loss, self.weighted)
+        differentiate(module.body.block, self.loss, self.weighted, self.seeded)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from ..analysis.sharding.strategies import space_of
 from ..analysis.slots import members_of, operand_slots, result_slots
 from ..core.diagnostics import PirError
-from ..core.sizes import sliced_range
+from ..core.sizes import example, sliced_range
 from ..dialects import pd_op
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.calls import call_of
@@ -21,15 +21,21 @@ from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, spec_of
 from ..dialects.opdef.rule import WHOLE
 from ..dialects.opdef.terms import Term
+from ..dialects.pd_op.elementwise import Elementwise
 from ..dialects.pd_op.reduction import reduced_axes
-from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, set_body, without_dead_ops
+from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, name_of, set_body, without_dead_ops
 from .editing.copying import copy_op
 from .editing.normal_form import normalize
 from .framework.base import Pass, option
 
+_REDUCTIONS = pd_op.SumOp | pd_op.MeanOp | pd_op.MaxOp | pd_op.MinOp | pd_op.AnyOp | pd_op.AllOp
+
 
 class _Joined(NamedTuple):
-    """The ranks' values, one after the other along a dimension. A mesh axis can then split them again."""
+    """The ranks' values, one after the other along a dimension. A mesh axis can then split them again.
+
+    Scalars make a vector.
+    """
 
     value: SSAValue
     dim: int
@@ -40,8 +46,10 @@ def _resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
 
 
 class _Stacker:
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, has_own_scalars: bool, shared: Collection[str]) -> None:
         self.ranks = ranks
+        self.has_own_scalars = has_own_scalars
+        self.shared = shared
         self.b = Emitter()
         # The forms in which the new program has each value that differs between the ranks.
         self.joined: dict[SSAValue, _Joined] = {}
@@ -54,21 +62,39 @@ class _Stacker:
         if not self.differs(value):
             return [value] * self.ranks
         if value not in self.apart:
-            self.apart[value] = self.b.split_with_num(*self.joined[value], num=self.ranks)
+            parts = self.b.split_with_num(*self.joined[value], num=self.ranks)
+            self.apart[value] = [Term(self.b, part).view(*spec_of(value).shape).value for part in parts]
         return self.apart[value]
 
-    def join(self, value: SSAValue, dim: int) -> Term:
+    def by_rank(self, value: SSAValue) -> Term:
+        """With a new first dimension for the ranks."""
         shape = spec_of(value).shape
+        if not self.differs(value):
+            return Term(self.b, value).view(1, *shape).broadcast((self.ranks, *shape))
+        if value not in self.joined:
+            return Term(self.b, self.b.stack(self.each(value), axis=0))
+        joined, dim = self.joined[value]
+        opened = Term(self.b, joined).view(*shape[:dim], self.ranks, *shape[dim:])
+        return opened.permuted(dim, *range(dim), *range(dim + 1, opened.ndim))
+
+    def merged(self, by_rank: Term, dim: int) -> Term:
+        """The reverse, joined along a dimension."""
+        shape = by_rank.shape[1:]
+        if not shape:
+            return by_rank
+        opened = by_rank.permuted(*range(1, dim + 1), 0, *range(dim + 1, by_rank.ndim))
+        return opened.view(*_resized(shape, dim, self.ranks * shape[dim]))
+
+    def join(self, value: SSAValue, dim: int) -> Term:
         if value in self.joined and self.joined[value].dim == dim:
             return Term(self.b, self.joined[value].value)
-        if self.differs(value):
+        if value in self.apart and value not in self.joined and spec_of(value).ndim:
             return Term(self.b, self.b.concat(self.each(value), dim))
-        copies = Term(self.b, value).view(*_resized(shape, dim, 1, shape[dim]))
-        copies = copies.broadcast(_resized(shape, dim, self.ranks, shape[dim]))
-        return copies.view(*self.stacked(spec_of(value), dim).shape)
+        return self.merged(self.by_rank(value), dim)
 
     def stacked(self, spec: Spec, dim: int) -> Spec:
-        return spec.with_shape(_resized(spec.shape, dim, self.ranks * spec.shape[dim]))
+        shape = spec.shape or (1,)
+        return spec.with_shape(_resized(shape, dim, self.ranks * shape[dim]))
 
     def run_for_each(self, op: Op) -> None:
         specs = list(map(spec_of, result_slots(op)))
@@ -99,12 +125,35 @@ class _Stacker:
                 self.joined[value] = _Joined(result, dim)
         return True
 
+    def run_elementwise(self, op: Op, lead: SSAValue, dim: int) -> bool:
+        """Once for all ranks, where an operand that differs is broadcast, or is a scalar."""
+        out = spec_of(op.results[0])
+        ports = zip(op.definition.operands, op.operand_values)
+        tensors = [value for port, value in ports if spec_of(value) and not port.is_setting]
+        if any(self.differs(value) and value not in tensors for value in op.operand_values):
+            return False
+        dim = min(dim + out.ndim - spec_of(lead).ndim, max(out.ndim - 1, 0)) if spec_of(lead).ndim else 0
+        slots: list[SSAValue] = []
+        for value in op.operand_values:
+            if value in tensors:
+                shape = (1,) * (out.ndim - spec_of(value).ndim) + spec_of(value).shape
+                if self.differs(value) or shape[dim : dim + 1] not in ((), (1,)):
+                    by_rank = self.by_rank(value).view(self.ranks, *shape)
+                    spread = by_rank.broadcast((self.ranks, *_resized(shape, dim, *out.shape[dim : dim + 1])))
+                    value = self.merged(spread, dim).value
+            slots.append(value)
+        (result,) = copy_op(self.b, op, slots, [self.stacked(out, dim)])
+        self.joined[op.results[0]] = _Joined(result, dim)
+        return True
+
     def reshape(self, x: SSAValue, out: SSAValue, dim: int) -> bool:
         old = spec_of(x).shape
         new = spec_of(out).shape
         dims = [index for index in range(len(new)) if math.prod(new[:index]) == math.prod(old[:dim])]
-        if not dims:
-            return False
+        if not dims or not old:
+            by_rank = self.by_rank(x).view(self.ranks, *new)
+            self.joined[out] = _Joined(self.merged(by_rank, 0).value, 0)
+            return True
         # Of several, the one that is no mere 1 for broadcasting.
         target = next((index for index in dims if new[index] == old[dim]), dims[-1])
         stacked = self.join(x, dim).view(*self.stacked(spec_of(out), target).shape)
@@ -142,43 +191,51 @@ class _Stacker:
             self.joined[value] = _Joined(result.view(*self.stacked(spec_of(value), dim).shape).value, dim)
         return True
 
-    def reduce(self, op: Op, dim: int) -> bool:
+    def reduce(self, op: Op) -> bool:
         """Each rank reduces its own part, so that only the results travel."""
-        if not isinstance(op, pd_op.SumOp | pd_op.MeanOp) or spec_of(op.x).dtype != spec_of(op.out).dtype:
+        if not isinstance(op, _REDUCTIONS) or spec_of(op.x).dtype != spec_of(op.out).dtype:
             return False
         c = call_of(op)
-        opened = self.join(op.x, dim).view(*_resized(c.x.shape, dim, self.ranks, c.x.shape[dim]))
-        ranks_first = opened.permuted(dim, *range(dim), *range(dim + 1, opened.ndim))
-        reduced = ranks_first.call(op.name, ranks_first, [axis + 1 for axis in reduced_axes(c.x.ndim, c.axis)])
-        self.apart[op.out] = [own.view(*c.out.shape).value for own in reduced.split_with_num(0, num=self.ranks)]
+        axes = [axis + 1 for axis in reduced_axes(c.x.ndim, c.axis)]
+        reduced = self.by_rank(op.x)
+        if axes:
+            reduced = reduced.call(op.name, reduced, axis=axes)
+        self.joined[op.out] = _Joined(self.merged(reduced.view(self.ranks, *c.out.shape), 0).value, 0)
         return True
 
     def run_once(self, op: Op) -> bool:
-        operands = [value for value in operand_slots(op) if self.differs(value) and spec_of(value).ndim]
+        operands = [value for value in operand_slots(op) if self.differs(value)]
         if not operands:
             return False
-        lead = next((value for value in operands if value in self.joined), operands[0])
+        # The largest says along which dimension the ranks follow each other.
+        lead = max(operands, key=lambda value: (value in self.joined, example(spec_of(value).size)))
         dim = 0
         if lead in self.joined:
             dim = self.joined[lead].dim
         if op.definition.strides == "regrouped":
             return not op.stops_gradient(0) and self.reshape(op.operand_values[0], op.results[0], dim)
-        if self.run_by_rule(op, lead, dim):
+        has_scalars = any(not spec_of(value).ndim for value in operands)
+        if not has_scalars and self.run_by_rule(op, lead, dim):
             return True
-        return not op.stops_gradient(0) and (self.reduce(op, dim) or self.rearrange(op, dim))
+        if isinstance(op.definition, Elementwise) or isinstance(op, pd_op.FullLikeOp):
+            return len(op.results) == 1 and self.run_elementwise(op, lead, dim)
+        return not op.stops_gradient(0) and (self.reduce(op) or (not has_scalars and self.rearrange(op, dim)))
 
     def output(self, value: SSAValue) -> SSAValue:
         spec = spec_of(value)
-        if spec.ndim:
-            return self.join(value, 0).value
-        numbers = Term(self.b, self.b.stack(self.each(value), axis=0))
+        numbers = self.join(value, 0)
+        if spec.ndim or self.has_own_scalars:
+            return numbers.value
         if not spec.is_float:
             numbers = numbers.to("float32")
         return numbers.mean([0]).value
 
+    def is_own(self, feed: Op) -> bool:
+        return bool(spec_of(feed.results[0]).ndim) or (self.has_own_scalars and name_of(feed) not in self.shared)
+
     def visit(self, op: Op) -> None:
         self.b.like(op)
-        if op.definition.declares and not is_variable(op) and spec_of(op.results[0]).ndim:
+        if op.definition.declares and not is_variable(op) and self.is_own(op):
             feed = self.b.raw(op.name, [], [self.stacked(spec_of(op.results[0]), 0)], op.attributes)
             feed.set_attr("shape", None)
             feed.set_attr("is_stacked", True)
@@ -212,6 +269,8 @@ class StackRanks(Pass):
     accepts_scheduled = False
 
     ranks: int = option(2, "the data-parallel degree")
+    own_scalars: bool = option(False, "give each rank its own scalar inputs and outputs, as the entries of vectors")
+    shared: str = option("", "the scalar inputs that all ranks share even so, with commas between them")
 
     def __post_init__(self) -> None:
         self.check(self.ranks > 0, "ranks starts at 1")
@@ -223,7 +282,7 @@ class StackRanks(Pass):
             raise PirError("--stack-ranks needs a forward program", found, "run it before --backward")
         if self.ranks == 1:
             return
-        stacker = _Stacker(self.ranks)
+        stacker = _Stacker(self.ranks, self.own_scalars, self.shared.split(","))
         for op in ops:
             stacker.visit(op)
         set_body(block, without_dead_ops(stacker.b.ops))

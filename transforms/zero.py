@@ -10,7 +10,7 @@ from ..core.diagnostics import PirError
 from ..dialects.dist.placement import REPLICATE, Partial, Shard, TensorDistAttr
 from ..dialects.dist.tensors import Spec, wide
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
-from ..dialects.pd_op import AddInplaceOp, AddNOp
+from ..dialects.pd_op import AddInplaceOp, AddNOp, CastOp
 from ..dialects.pir import Float8ScaleOp, QuantizeOp
 from ..dialects.pir.module import body_ops, is_variable, is_weight, set_body
 from .editing.editor import Editor, redirect
@@ -147,13 +147,22 @@ def scatter_gradient(
     )
 
 
-def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: TensorDistAttr) -> None:
-    """One gather serves one layer in one direction. A weight is quantized in its shards, and travels in 8 bits."""
+def _narrows(op: Op) -> bool:
+    """Whether it gives its operand a smaller type."""
+    if isinstance(op, CastOp):
+        return op.role != "optimize" and spec_of(op.out).itemsize < spec_of(op.x).itemsize
+    return isinstance(op, QuantizeOp)
+
+
+def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: TensorDistAttr, keeps: bool) -> None:
+    """One gather serves one layer in one direction. A weight gets a smaller type in its shards, and travels in that."""
     gathered: dict[object, SSAValue] = {}
     for user in sorted(set(readers_of(weight)), key=editor.position.__getitem__):
-        if isinstance(user, QuantizeOp):
-            _gather_at_use(editor, user.out, whole.with_dtype(spec_of(user.out).dtype), shards)
-            retype(user.out, spec_of(user.out).with_dist(shards))
+        if _narrows(user):
+            narrow = user.results[0]
+            _gather_at_use(editor, narrow, whole.with_dtype(spec_of(narrow).dtype), shards, keeps)
+            forget(user, editor.meshes.get(user))
+            retype(narrow, spec_of(narrow).with_dist(shards))
         elif (
             not isinstance(user, Float8ScaleOp)
             and user.role != "optimize"
@@ -161,6 +170,8 @@ def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: Tensor
             and not user.regions
         ):
             key = user.role, user.attr("struct_name"), editor.meshes.get(user)
+            if keeps:
+                key = editor.meshes.get(user)
             if key not in gathered:
                 b = editor.before(user, bwd_recompute_id=None)
                 gathered[key] = b.raw("dist.reshard", [weight], [whole], {"anchored": True}).results[0]
@@ -198,15 +209,16 @@ def _with_placed_inputs(block: Block) -> Editor:
 def _weights_first(block: Block) -> None:
     """Their gathers can then run ahead, and their scales for 8 bits are reduced in one bucket."""
     ops = body_ops(block)
-    copies = [op for op in ops if isinstance(op, QuantizeOp) and op.role == "forward" and is_weight(producer(op.x))]
-    early = dict.fromkeys([*(producer(op.scale) for op in copies), *copies])
+    copies = [op for op in ops if _narrows(op) and op.role == "forward" and is_weight(producer(op.operand_values[0]))]
+    early = dict.fromkeys([*(producer(op.scale) for op in copies if isinstance(op, QuantizeOp)), *copies])
     for op in early:
         op.set_attr("fwd_recompute_id", None)
     set_body(block, list(dict.fromkeys([*filter(is_variable, ops), *early, *ops])))
 
 
-def shard_training_state(block: Block, stage: int, axis_name: str | None, group: int | None = None) -> None:
-    optimizer_ops(body_ops(block), "zero")
+def shard_training_state(block: Block, stage: int, axis_name: str | None, group: int | None, keeps: bool) -> None:
+    if stage < 3:
+        optimizer_ops(body_ops(block), "zero")
     editor = _with_placed_inputs(block)
     axes = [_data_axis(editor.ops, name) for name in (axis_name.split(",") if axis_name else [None])]
     across: list[str] = []
@@ -218,7 +230,7 @@ def shard_training_state(block: Block, stage: int, axis_name: str | None, group:
             forget(op, editor.meshes[op])
     shards: dict[SSAValue, TensorDistAttr] = {}
     scattered: set[SSAValue] = set()
-    for update in optimizer_ops(editor.ops, "zero"):
+    for update in (op for op in editor.ops if op.definition.is_optimizer):
         dist = shards[update.operand_values[0]] = _shard_state(update, axes)
         # The copies of a tied weight share one gradient.
         if (raw := gradient_chain(update)[-1]) not in scattered:
@@ -230,7 +242,7 @@ def shard_training_state(block: Block, stage: int, axis_name: str | None, group:
         if dist is not spec.dist and not any(
             user.definition.inplace and user.role != "optimize" for user in readers_of(weight)
         ):
-            _gather_at_use(editor, weight, spec, dist)
+            _gather_at_use(editor, weight, spec, dist, keeps)
             retype(weight, spec.with_dist(dist))
     editor.finish()
     if stage == 3:
@@ -242,7 +254,7 @@ class Zero(Pass):
     """Shards the optimizer's state over the data-parallel axis; at stage 2 the gradients too, and at 3 the weights.
 
     Stage 3 gathers a weight where it is used, and again in backward. A tensor that the axis splits already
-    stays as it is.
+    stays as it is. Only that stage also takes a program without an optimizer.
     """
 
     name = "zero"
@@ -253,10 +265,11 @@ class Zero(Pass):
     )
 
     group: int | None = option(None, "shard within groups of so many neighbouring ranks, and replicate across them")
+    keep: bool = option(False, "at stage 3, keep each gathered weight for backward")
 
     def __post_init__(self) -> None:
         self.check(self.group is None or self.group > 1, "a group has at least 2 ranks")
         self.check(self.stage in (1, 2, 3), "stage is 1, 2 or 3")
 
     def run(self, module: ModuleOp) -> None:
-        shard_training_state(module.body.block, self.stage, self.axis, self.group)
+        shard_training_state(module.body.block, self.stage, self.axis, self.group, self.keep)

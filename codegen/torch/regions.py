@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...analysis.execution.views import is_elementwise, is_view
-from ...core.sizes import Size, is_at_most
+from ...core.sizes import Size, bounds, is_at_most
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import AddNOp, CastOp, ConcatOp, FillInplaceOp, SquaredL2NormOp
@@ -97,6 +97,8 @@ class Regions:
         """A compiled region takes a size as an empty tensor of that length, since it would take a number for fixed."""
         if is_at_most(size, -1):
             return code("(-{size})", size=self._carried(-size))
+        if (least := bounds(size)[0]) < 0:
+            return code("({size} - {shift})", size=self._carried(size - least), shift=-least)
         if size not in self._carriers:
             self._carriers[size] = Outer("size", None, call("rank.carrier", size))
         return call("len", self._carriers[size])

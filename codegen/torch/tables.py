@@ -17,6 +17,7 @@ from ...dialects.dist.placement import Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import FillInplaceOp
+from ...dialects.pir import HandOverInplaceOp
 from ...dialects.pir.module import (
     LEARNING_RATE,
     MASTER_SUFFIX,
@@ -72,6 +73,8 @@ def _kind_of_variable(op: Op) -> str:
         return "rate"
     if is_weight(op):
         return "weight"
+    if any(isinstance(user, HandOverInplaceOp) for user in users):
+        return "gradient"
     if any(isinstance(user, FillInplaceOp) and user.role == "optimize" for user in users):
         return "accumulator"
     if any(user.role == "forward" for user in users):

@@ -34,6 +34,7 @@ def load_definitions() -> None:
         "pir.experts",
         "pir.float8",
         "pir.gated",
+        "pir.handing_over",
         "pir.head_loss",
         "pir.muon",
         "pir.rotate",

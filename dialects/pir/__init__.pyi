@@ -31,6 +31,22 @@ class AllToAllVOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class CheckFiniteOp(DefinedOp):
+    """Has the PyTorch runtime note `what` if `x`, which is computed from `sources`, is the first that is not finite."""
+
+    what: str
+    x: SSAValue
+    sources: SSAValue | None
+    def __init__(
+        self,
+        x: Operand,
+        sources: Operand | Sequence[Operand] | None = ...,
+        *,
+        what: str,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class CombineOp(DefinedOp):
     """Makes a list of its operands. A write to the list reaches them."""
     def __init__(
@@ -155,6 +171,25 @@ class GegluGradOp(DefinedOp):
         out_grad: Operand,
         *,
         approximate: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class HandOverInplaceOp(DefinedOp):
+    """Writes `grad * scale` to `kept`, which is placed like the weight. It stands where an update would."""
+
+    scale: float
+    kept_out: OpResult
+    param: SSAValue
+    grad: SSAValue
+    kept: SSAValue
+    def __init__(
+        self,
+        param: Operand,
+        grad: Operand,
+        kept: Operand,
+        *,
+        scale: float = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

@@ -168,8 +168,9 @@ def _has_hooks(weight: Any) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def refuse_hooks(model: torch.nn.Module) -> None:
-    hooked = [name for name, weight in model.named_parameters() if _has_hooks(weight)]
+def refuse_hooks(model: torch.nn.Module, has_autograd: bool) -> None:
+    """Where the weights' gradients go through autograd, that runs their hooks."""
+    hooked = [name for name, weight in model.named_parameters() if _has_hooks(weight) and not has_autograd]
     hooked += [name or "the model" for name, m in model.named_modules() if m._backward_hooks or m._backward_pre_hooks]
     require(not hooked, f"backward hooks cannot be imported, so remove those on {', '.join(hooked)}")
 

@@ -24,6 +24,7 @@ from ...dialects.pir.module import extend_startup, is_variable, is_weight, name_
 from ...dialects.pir.verify import verify_module
 from ..stored_forms import as_attribute, whole_piece
 from .autograd import INCOMING_GRADIENT, refuse_hooks
+from .calling import Calling
 from .changing import Changing
 from .complex import from_pairs
 from .graph import Graph, position
@@ -188,7 +189,9 @@ class _Reader:
         return _with_buffers_in_their_layers(ops, self.copies, writes)
 
 
-def _note_weights(ops: list[Op], model: Any, dtype: torch.dtype | None, trained: Collection[str] | None) -> list[Op]:
+def _note_weights(
+    ops: list[Op], model: Any, dtype: torch.dtype | None, trained: Collection[str] | None, has_masters: bool
+) -> list[Op]:
     """Says of each weight whether it is trained, in which type it is stored, and how the model would have it split."""
     weights = dict(model.named_parameters())
     styles = own_styles(model)
@@ -199,10 +202,14 @@ def _note_weights(ops: list[Op], model: Any, dtype: torch.dtype | None, trained:
             op.set_attr("trainable", (name_of(op) in trained,))
     if dtype is None or dtype.itemsize != 2:
         return ops
-    ops = with_wide_weights(ops, lambda op: op.flag("trainable") or weights[name_of(op)].dtype != dtype)
+
+    def has_master(op: Op) -> bool:
+        return has_masters and op.flag("trainable")
+
+    ops = with_wide_weights(ops, lambda op: has_master(op) or weights[name_of(op)].dtype != dtype)
     for op in declarations:
         is_narrowed = spec_of(op.results[0]).dtype in LOW and weights[name_of(op)].dtype != dtype
-        if is_narrowed and not op.flag("trainable"):
+        if is_narrowed and not has_master(op):
             op.set_attr("in_float32", True)
     return without_dead_ops(ops)
 
@@ -228,17 +235,18 @@ def read_model(
     loads: bool = True,
     changing: Changing | None = None,
     varying: Varying | None = None,
+    has_masters: bool = True,
 ) -> Imported:
     """Traces the model on a batch of these shapes.
 
     `dtype` is that of the arithmetic, and `trained` names the weights that get gradients. By default both are as the
     model has them. A program that never `loads` a checkpoint need not know how those hold its weights. The
-    `varying` dimensions become symbols.
+    `varying` dimensions become symbols. Without `has_masters`, a trained weight is stored in the model's own type.
     """
     changing = changing or Changing()
     varying = varying or {}
     dims = [dim for own in varying.values() for dim in own]
-    refuse_hooks(model)
+    refuse_hooks(model, has_autograd=isinstance(outputs, Calling))
     refuse_shared_memory(model)
     held = held_by(model)
     traced = stand_ins(model, held, dtype)
@@ -247,7 +255,11 @@ def read_model(
     sizes = TracedSizes(input_tensors(trace.program, trace.inputs), varying)
     reader = _Reader(trace.program, held, traced, changing.tensors, sizes)
     ops = reader.ops(trace.inputs, trace.outputs)
-    ops = _note_weights(ops, model, dtype, trained)
+    ops = _note_weights(ops, model, dtype, trained, has_masters)
+    if isinstance(outputs, Calling):
+        for op in ops:
+            if op.definition.declares and not is_variable(op) and name_of(op) in outputs.differentiable:
+                op.set_attr("stop_gradient", (False,))
     ops = _without_unread_inputs(ops)
     declared = {name_of(op) for op in ops if is_variable(op)}
     tensors = {name: tensor for name, tensor in reader.tensors.items() if name in declared}

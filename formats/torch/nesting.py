@@ -15,6 +15,10 @@ from ...core.diagnostics import PirError
 _STRUCTURE = ".<structure>"
 
 
+def is_structure(key: str) -> bool:
+    return key.endswith(_STRUCTURE)
+
+
 def _step(entry: Any) -> Any:
     return next(getattr(entry, name) for name in ("idx", "key", "name") if hasattr(entry, name))
 
@@ -23,7 +27,7 @@ def flattened(batch: Mapping[str, Any]) -> dict[str, Any]:
     """A flat batch stays as it is."""
     flat: dict[str, Any] = {}
     for key, value in batch.items():
-        if torch.is_tensor(value) or key.endswith(_STRUCTURE):
+        if torch.is_tensor(value) or is_structure(key):
             flat[key] = value
             continue
         if isinstance(value, Mapping):
@@ -45,7 +49,7 @@ def flattened(batch: Mapping[str, Any]) -> dict[str, Any]:
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     batch = dict(flat)
     for key in flat:
-        if key.endswith(_STRUCTURE):
+        if is_structure(key):
             names, structure = batch.pop(key)
             batch[key.removesuffix(_STRUCTURE)] = tree_unflatten([batch.pop(name) for name in names], structure)
     return batch

@@ -19,17 +19,19 @@ from torch.utils._pytree import tree_leaves
 from ...core.diagnostics import PirError, nearest
 from ..frames import last_frame
 from .autograd import autograd_kept
+from .calling import Calling
 from .changing import Changing
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
+from .log_probabilities import head_written_out
 from .nesting import nested
 from .numbers import Dependence, Numbers
 from .precision import computing_in
 from .python_state import Change, is_plain, left_as_it_is
 from .sizes import Dim
 
-# The outputs beside a loss: those with these names, those that are one number, or all.
-Outputs = Collection[str] | Literal["scalars", "all"]
+# The outputs beside a loss: those with these names, those that are one number, or all. Or else how to call the model.
+Outputs = Collection[str] | Literal["scalars", "all"] | Calling
 
 
 @contextmanager
@@ -60,7 +62,10 @@ def _tensors_in(name: str, value: Any) -> dict[str, Any]:
     return {inner: x for key, item in items for inner, x in _tensors_in(f"{name}.{key}", item).items()}
 
 
-def named_outputs(result: Any, others: Outputs) -> dict[str, Any]:
+def named_outputs(model: Any, arguments: Mapping[str, Any], others: Outputs) -> dict[str, Any]:
+    if isinstance(others, Calling):
+        return others.outputs(arguments)
+    result = model(**arguments)
     if hasattr(result, "loss") and not isinstance(result, Mapping):
         fields = getattr(result, "_fields", None) or vars(result)
         result = {name: getattr(result, name) for name in (*fields, "loss")}
@@ -136,7 +141,7 @@ def _trace(
                 state = stack.enter_context(left_as_it_is(model))
             spare_feeds = {name: tensors[name] for name in number_feeds}
             with _assignments_kept(model), autograd_kept(), computing_in(dtype), numbers.tracing(spare_feeds):
-                found = named_outputs(model(**arguments), others)
+                found = named_outputs(model, arguments, others)
             inputs = [*feeds, *number_feeds]
             traces.append(Trace(None, inputs, list(found), numbers.dependence, state.changes(), state.drawn_from()))
         return tuple(found.values())
@@ -182,6 +187,7 @@ def exported(
         with (
             warnings.catch_warnings(action="ignore", category=FutureWarning),
             experts_kept_whole(torch, model),
+            head_written_out(),
             # Otherwise PyTorch takes each symbol to be at least 2, and a rank could not have just one image.
             fx_config.patch(backed_size_oblivious=True),  # pyright: ignore[reportAttributeAccessIssue]
         ):

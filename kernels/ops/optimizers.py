@@ -159,3 +159,14 @@ def update_loss_scaling(
         larger = scaling * incr_ratio
         scaling, good = np.where(np.isfinite(larger), larger, scaling), good * 0
     return out, scaling, good, bad
+
+
+@kernel("pir.hand_over_")
+def hand_over(grad: Array, kept: Array, scale: float) -> Array:
+    return (grad * scale).astype(kept.dtype)
+
+
+@kernel("pir.check_finite")
+def check_finite() -> tuple[()]:
+    """Only the PyTorch runtime keeps a record."""
+    return ()

@@ -92,6 +92,8 @@ def candidates(estimator: Estimator, devices: int, fixed: Fixed) -> list[Paralle
         if degrees.devices != devices:
             continue
         reason = estimator.objection(degrees)
+        if estimator.base_recipe.is_cut and degrees.rows != estimator.global_batch:
+            continue
         if not reason and degrees.micro_batches(estimator.global_batch) > 1:
             reason = why_no_micro_batches(estimator, fixed)
         if reason:

@@ -64,6 +64,8 @@ class Estimator:
 
     def rows(self, layout: ParallelLayout) -> int:
         """Those of the forward program that the layout's passes take."""
+        if self.base_recipe.is_cut:
+            return self.model.fewest_rows
         if self.model.is_per_rank:
             return layout.micro_batch
         return layout.rows

@@ -16,6 +16,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.terms import Term
 from ...dialects.pir.module import body_ops, is_weight, name_of, set_body
+from ...formats.torch.calling import Calling
 from ...formats.torch.changing import Changing
 from ...formats.torch.models import Imported, read_model
 from ...formats.torch.nesting import flattened
@@ -101,13 +102,14 @@ class TracedModel(Model):
         self,
         module: torch.nn.Module,
         example: Mapping[str, Any],
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
         packed: Sequence[str] = (),
         trained: Collection[str] | None = None,
         outputs: Outputs = (),
         changing: Changing | None = None,
+        has_masters: bool = True,
     ) -> None:
-        """The last three are as for `read_model`."""
+        """The last four are as for `read_model`."""
         example = flattened(example)
         sizes = [len(x) for x in example.values() if torch.is_tensor(x) and x.ndim]
         require(sizes, "the example has no tensor with rows")
@@ -117,6 +119,7 @@ class TracedModel(Model):
         self.trained = trained
         self.outputs: Outputs = outputs
         self.changing = changing
+        self.has_masters = has_masters
         self.dtype = dtype
         self._skips_layers = True
         self._proxies: dict[int, ModuleOp] = {}
@@ -124,18 +127,27 @@ class TracedModel(Model):
         self.prime = _prime_for(module, example)
         choices_of_rows = [self.prime, max(sizes[0], 2)]
         self.is_ragged = _is_ragged(example)
-        if self.is_ragged:
+        is_cut = isinstance(outputs, Calling)
+        if self.is_ragged or is_cut:
             choices_of_rows = sizes[:1]
         self.traced_rows, self.shallow, skipped = self._first_trace(choices_of_rows)
         self.is_low = self.dtype != torch.float32
         layers = layers_of(body_ops(self.shallow.body.block))
-        fused = transform(unplaced_forward(self.shallow), Fuse())
+        fused = transform(self.shallow if is_cut else unplaced_forward(self.shallow), Fuse())
         if layers == layers_of(body_ops(fused.body.block)):
             self.stand_ins = _stand_ins(layers, skipped)
         elif skipped:
             # The fused loss has taken in a head that counts as a layer, so the model is estimated whole.
             self._skips_layers = False
             self.shallow, _ = self._shallow_trace(self.traced_rows)
+        if is_cut:
+            # The user's loop gives each rank its rows, and cuts the batch itself.
+            self.is_per_rank = True
+            self.why_uncut = "the loop has its own micro-batches"
+            self.fewest_rows = self.traced_rows
+            self._proxies[self.traced_rows] = self.shallow
+            return
+
         use = row_use(self.shallow, self.traced_rows, self.traced_rows == self.prime)
         if self.traced_rows != self.prime:
             # It groups its rows, or has something for each of them.
@@ -193,7 +205,9 @@ class TracedModel(Model):
             return self.read(batch, loads=False).module, {}
 
     def read(self, batch: Mapping[str, Any], loads: bool = True, varying: Varying | None = None) -> Imported:
-        imported = read_model(self.module, batch, self.outputs, self.dtype, self.trained, loads, self.changing, varying)
+        imported = read_model(
+            self.module, batch, self.outputs, self.dtype, self.trained, loads, self.changing, varying, self.has_masters
+        )
         fuse_attention(imported.module.body.block, finds_written_out=False)
         return imported
 

@@ -77,9 +77,9 @@ def test_paddle_runs_the_export_to_the_same_numbers(case, tmp_path):
     for index, value in enumerate(values):
         b.raw("pir.shadow_output", [value], [], {"output_name": f"y{index}"})
     module = api.lower(new_module(b.ops))
-    if re.search("expert_ffn|float8|quantize|scaled_matmul|momentum_direction", case.op) or case.arguments.get(
-        "dropout"
-    ):
+    if re.search(
+        "expert_ffn|float8|quantize|scaled_matmul|momentum_direction|hand_over", case.op
+    ) or case.arguments.get("dropout"):
         with pytest.raises(api.PirError, match="Paddle has no"):
             api.export_paddle(module, tmp_path)
         return

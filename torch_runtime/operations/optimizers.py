@@ -240,3 +240,7 @@ def update_loss_scaling_(
         scale.copy_(torch.where(shrinks, (scale * decr_ratio).clamp(min=1), larger))
         good.mul_(~grows)
         bad.mul_(~shrinks)
+
+
+def hand_over_(grad: Tensor, kept: Tensor, scale: float) -> None:
+    torch.mul(grad, scale, out=kept)

@@ -33,14 +33,15 @@ __all__ = [
 ]
 
 
-def fuse(block: Block, loss: bool = True) -> None:
+def fuse(block: Block, loss: bool = True, summed: bool = True) -> None:
     """All but attention."""
     normalize(block)
     patterns = [FuseRmsNorm(), NarrowRmsNorm(), ScaleRmsNorm(), FuseRotary(), FuseSilu(), FuseGelu(), FuseGate()]
     rewrite_block(block, [*patterns, FuseHeadLoss()] if loss else patterns)
     # Each of these needs the ops that the last one left unused to be gone.
     remove_unused_ops(block)
-    while rewrite_block(block, [SumHeadLoss(), FoldTransposes(), FoldReshapes(), RemoveIdentityOp()]):
+    folding = [FoldTransposes(), FoldReshapes(), RemoveIdentityOp()]
+    while rewrite_block(block, [SumHeadLoss(), *folding] if summed else folding):
         remove_unused_ops(block)
 
 
@@ -57,6 +58,7 @@ class Fuse(Pass):
 
     attention: bool = option(True, "fuse attention")
     loss: bool = option(True, "fuse the head's product with its cross-entropy")
+    summed: bool = option(True, "take the sum over the tokens into that op, which then needs no second product")
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -67,4 +69,4 @@ class Fuse(Pass):
             )
         if self.attention:
             fuse_attention(block)
-        fuse(block, self.loss)
+        fuse(block, self.loss, self.summed)

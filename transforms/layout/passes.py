@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
 from ..backward import Backward
+from ..cut_at_outputs import CutAtOutputs
 from ..float8 import Float8
 from ..forward_only import ForwardOnly
 from ..framework.base import Pass
@@ -23,6 +25,7 @@ from ..master_weights import MasterWeights
 from ..optimize_collectives import OptimizeCollectives
 from ..optimizer import Optimizer
 from ..overlap import Overlap
+from ..own_rows import OwnRows
 from ..pipeline import Pipeline
 from ..recompute import Recompute
 from ..regather import Regather
@@ -63,6 +66,12 @@ class Recipe(NamedTuple):
     unpad: Unpad | None = None
     # An evaluation is the forward pass of the step, on weights that lie as they do in training.
     is_evaluation: bool = False
+    # Whether an optimizer outside the program writes to the weights. They then keep their types, without masters.
+    hands_over: bool = False
+    # Whether the program is cut at its outputs, for the user's own loop. Each rank then has its own rows and scalars,
+    # but for the `shared_feeds`, and backward is a job that takes the outputs' gradients.
+    is_cut: bool = False
+    shared_feeds: Sequence[str] = ()
 
 
 class Passes(NamedTuple):
@@ -80,8 +89,11 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     # and the loss fused, since they tell it which positions are read.
     if layout.tp > 1 and recipe.packed is not None and recipe.plan_file is None:
         to_step.append(UnpackWeights(keep=",".join(recipe.packed)))
-    to_step.append(Fuse(attention=bool(layout.fused_attention), loss=bool(layout.fused_loss)))
-    if recipe.is_per_rank:
+    # A sum over all ranks' tokens is not what a rank wants that sees only its own.
+    to_step.append(Fuse(bool(layout.fused_attention), bool(layout.fused_loss), summed=not recipe.is_per_rank))
+    if recipe.is_cut:
+        to_step.append(StackRanks(layout.devices, own_scalars=True, shared=",".join(recipe.shared_feeds)))
+    elif recipe.is_per_rank:
         to_step.append(StackRanks(ranks=layout.dp))
     if recipe.unpad is not None:
         to_step.append(recipe.unpad)
@@ -101,10 +113,16 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     # come last, since they rewrite the update. The loss is weighted by its labels, so any cut of the batch is exact.
     if layout.fp8:
         to_step.append(Float8())
-    to_step.append(Backward(weighted=True))
-    to_step.append(recipe.optimizer)
-    if layout.dtype == "bf16":
+    if recipe.hands_over:
+        to_step.append(MasterWeights(convert=False))
+    if not recipe.is_cut:
+        to_step += [Backward(weighted=True), recipe.optimizer]
+    elif not recipe.is_evaluation:
+        to_step += [Backward(seeded=True), recipe.optimizer]
+    if layout.dtype == "bf16" and not recipe.hands_over:
         to_step.append(MasterWeights(recipe.low_dtype, convert=not recipe.is_low_already))
+    if recipe.is_cut:
+        to_step.append(OwnRows())
 
     # 4. Save memory, and cut the batch. This changes no number, which the proof checks. ZeRO gathers weights for what
     # is recomputed too, and a pipeline orders all that the others have made. An evaluation is the step's forward pass,
@@ -130,6 +148,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         to_ranks.append(OVERLAP_IN_CHUNKS)
     else:
         to_ranks.append(Overlap())
+    if recipe.is_cut:
+        to_ranks.append(CutAtOutputs())
     to_ranks.append(TuneForTorch(compiled=bool(layout.compiled)))
     return Passes(to_step, to_ranks)
 
@@ -137,12 +157,15 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
 def _zero(layout: ParallelLayout, recipe: Recipe) -> list[Pass]:
     if not layout.zero:
         return []
-    group = layout.zero_group or None
+    zero = Zero(layout.zero, group=layout.zero_group or None)
+    if recipe.hands_over and layout.zero < 3:
+        # An optimizer outside the program shards its state only if the weights themselves are shards.
+        zero = replace(zero, stage=3, keep=True)
     if recipe.plan_file is not None:
         # The file names its own axes, and the pass finds the one that splits the batch.
-        return [Zero(layout.zero, None, group)]
+        return [zero]
     axes = [axis for axis in layout.mesh.names if axis != "tp"]
-    return [Zero(layout.zero, ",".join(axes), group)]
+    return [replace(zero, axis=",".join(axes))]
 
 
 def optimizer_from(options: str) -> Optimizer:

@@ -11,9 +11,9 @@ from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.pir.module import is_weight, name_of
 from ..editing.editor import Editor
 from ..framework.base import Pass, option
-from .update import ParamGroup, add_update
+from .update import HAND_OVER, ParamGroup, add_update
 
-KINDS = ("sgd", "momentum", "adam", "adamw", "muon")
+KINDS = ("sgd", "momentum", "adam", "adamw", "muon", HAND_OVER)
 
 
 def _hidden_matrices(ops: Sequence[Op]) -> set[str]:
@@ -36,13 +36,14 @@ class Optimizer(Pass):
     it, and its `l1_decay` or `l2_decay` is added to its gradient.
 
     `muon` is PyTorch's, for the matrices inside the layers, with steps scaled to the size of AdamW's. The other
-    weights get AdamW.
+    weights get AdamW. `hand-over` updates nothing, and leaves each gradient in the variable `<weight>@GRAD`, for an
+    optimizer outside the program.
     """
 
     name = "optimizer"
     accepts_scheduled = False
 
-    kind: str = option("adamw", "sgd, momentum, adam, adamw or muon")
+    kind: str = option("adamw", "sgd, momentum, adam, adamw, muon or hand-over")
     lr: float = option(0.001, "the learning rate")
     momentum: float = option(0.9, "for momentum and muon")
     beta1: float = option(0.9, "for adam and adamw")

@@ -21,6 +21,8 @@ from ..editing.editor import Editor, master_of
 # Nearer to 1 than this, a beta's powers lose too much of their distance from 1 in float32.
 _NEAREST_IN_FLOAT32 = 5e-5
 _FEWEST_MATRICES = 4
+# The kind that updates nothing, and leaves each gradient in the variable `<weight>@GRAD`.
+HAND_OVER = "hand-over"
 
 
 class ParamGroup(NamedTuple):
@@ -45,6 +47,8 @@ class ParamGroup(NamedTuple):
     # For Muon: whether a step has the size of AdamW's, and the attributes of `pir.orthogonalize`.
     matches_adamw: bool = False
     iteration: tuple[tuple[str, Any], ...] = ()
+    # For the kind `HAND_OVER`: what the gradient is multiplied by.
+    scale: float = 1.0
 
 
 def state_name(weight: str, slot: str) -> str:
@@ -53,7 +57,7 @@ def state_name(weight: str, slot: str) -> str:
 
 
 class _Update:
-    def __init__(self, editor: Editor, groups: Mapping[str, ParamGroup]) -> None:
+    def __init__(self, editor: Editor, groups: Mapping[str, ParamGroup], is_optional: bool) -> None:
         self.editor, self.groups = editor, groups
         self.widened: dict[str, SSAValue] = {}
         self.weights: dict[str, list[Op]] = {}
@@ -62,7 +66,7 @@ class _Update:
         outputs = [op for op in editor.ops if op.definition.publishes and name_of(op).endswith(GRADIENT_SUFFIX)]
         named = {name_of(op).removesuffix(GRADIENT_SUFFIX): op for op in outputs}
         self.gradients = {name: op.operand_values[0] for name, op in named.items() if name in self.weights}
-        if not self.gradients:
+        if not self.gradients and not is_optional:
             last = editor.ops[-1] if editor.ops else None
             raise PirError("the program has no gradients of weights", last, "run --backward first")
         self.count = named[LABEL_COUNT].operand_values[0] if LABEL_COUNT in named else None
@@ -136,6 +140,9 @@ class _Update:
                 b = self.emitter(self.weights[name][0])
                 gradient = b.multiply(gradient, b.as_dtype(factors[name], spec_of(gradient).dtype))
             for weight in self.weights[name]:
+                if group.kind == HAND_OVER:
+                    self.hand_over(weight, gradient, group)
+                    continue
                 if group.kind != "muon":
                     self.step(weight, self.regularized(weight, gradient), group)
                     continue
@@ -146,6 +153,12 @@ class _Update:
             size = max(len(mesh.ranks) if mesh else 1, _FEWEST_MATRICES)
             for start in range(0, len(members), size):
                 self.muon_steps(members[start : start + size])
+
+    def hand_over(self, weight: Op, gradient: SSAValue, group: ParamGroup) -> None:
+        param = weight.results[0]
+        mesh = self.editor.meshes.get(weight)
+        kept = self.editor.variable(name_of(weight) + GRADIENT_SUFFIX, spec_of(param), mesh, 0.0, weight)
+        self.emitter(weight).emit("pir.hand_over_", param, gradient, kept, scale=group.scale)
 
     def exact(self, weight: Op) -> SSAValue:
         return master_of(self.editor, weight) if spec_of(weight.results[0]).dtype in LOW else weight.results[0]
@@ -267,5 +280,9 @@ def add_update(
     existing = next((op for op in editor.ops if op.definition.is_optimizer), None)
     if existing is not None:
         raise PirError("the program has an optimizer already", existing)
-    update = _Update(editor, groups)
-    update.run(update.factors(clip, skip_nonfinite, grad_norm))
+    # Where only inputs take gradients, there is nothing to hand over.
+    is_optional = not grad_norm and all(group.kind == HAND_OVER for group in groups.values())
+    is_optional &= bool(groups) or any(op.role == "backward" for op in editor.ops)
+    update = _Update(editor, groups, is_optional)
+    if update.names:
+        update.run(update.factors(clip, skip_nonfinite, grad_norm))

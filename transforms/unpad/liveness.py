@@ -253,15 +253,18 @@ class Liveness:
     def _under_a_mask(self, op: Op) -> dict[int, Need]:
         shape = spec_of(op.results[0]).shape
         axes = self._leading(op.results[0])
-        pairs = [(0, 1), (1, 0)]
+        # The mask, the operand that it hides, and the number at which it does so.
+        ways = [(0, 1, 0), (1, 0, 0)]
         if isinstance(op, pd_op.WhereOp):
-            pairs = [(0, 1)]
-        for masking, masked in pairs:
+            ways = [(0, 1, 0), (0, 2, 1)]
+        for masking, masked, hiding in ways:
+            if op.operand_values[masked] not in self.learnt:
+                continue
             mask = op.operand_values[masking]
             if axes is None or mask not in self.given or spec_of(op.operand_values[masked]).shape != shape:
                 continue
             while isinstance(maker := mask.owner, pd_op.ExpandOp):
                 mask = maker.x
             if spec_of(mask).shape == (*shape[:2], *[1] * (len(shape) - 2)):
-                return {masked: Need(axes, self._only(Unequal(shape[1], mask, 0)))}
+                return {masked: Need(axes, self._only(Unequal(shape[1], mask, hiding)))}
         return {}

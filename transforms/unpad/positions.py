@@ -131,6 +131,8 @@ class Masks:
     def _emit(self, atom: Atom) -> Term:
         if isinstance(atom, Unequal):
             x = Term(self.b, atom.value).view(-1, atom.length)
+            if x.dtype == "bool" and atom.number:
+                return x.logical_not()
             if x.dtype == "bool":
                 return x
             return x.not_equal(x.like(atom.number))

@@ -63,3 +63,8 @@ def has_steady_betas(op: Op) -> bool:
         return False
     powers = (op.beta1_pow, op.beta2_pow)
     return all(is_variable(producer(power)) and buffer_uses(power).writers == [op] for power in powers)
+
+
+@lowers("check_finite")
+def _check_finite(a: Arguments) -> Code:
+    return a.code("rank.check_finite({x}, {sources}, {what})")

@@ -107,5 +107,6 @@ CASES += [
 ]
 CASES += [
     case("pir.momentum_direction_", paddle=None, param=normal(5, 7), grad=normal(5, 7), velocity=normal(5, 7)),
+    case("pir.hand_over_", paddle=None, param=normal(5, 7), grad=normal(5, 7), kept=normal(5, 7), scale=0.5),
     *(case("pir.orthogonalize", paddle=None, x=normal(3, *shape), steps=2) for shape in ((4, 6), (6, 4))),
 ]
