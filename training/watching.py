@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any, NamedTuple
@@ -112,6 +113,9 @@ class _Look:
             return tuple(map(self._describe, value))
         if isinstance(value, MethodType):
             return self._describe((value.__func__, value.__self__))
+        if type(value) is partial:
+            # `transformers` makes a new one each time that checkpointing is turned on.
+            return self._describe((value.func, value.args, value.keywords))
         if id(value) in self.labels:
             # What it holds is described under that label.
             return type(value).__qualname__, self.labels[id(value)]

@@ -29,9 +29,11 @@ class OwnRows(Pass):
 
     def run(self, module: ModuleOp) -> None:
         editor = Editor(module.body.block)
+        of_weights = {name_of(op) + GRADIENT_SUFFIX for op in editor.ops if is_variable(op)}
         for op, mesh in editor.meshes.items():
             own = TensorDistAttr(mesh, (Shard(0),) * mesh.ndim)
-            if op.definition.publishes and (spec := spec_of(op.operand_values[0])).ndim:
+            is_output = op.definition.publishes and name_of(op) not in of_weights
+            if is_output and (spec := spec_of(op.operand_values[0])).ndim:
                 reshard = editor.before(op).raw("dist.reshard", op.operand_values, [spec.with_dist(own)])
                 op.set_operand(0, reshard.results[0])
             elif _is_seed(op) and (spec := spec_of(op.results[0])).ndim:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from ...core.sizes import is_at_most
 from ...dialects.dist.tensors import specs_of
 from ...dialects.opdef.operation import Op, kind_of, producer, users_of
 from ...dialects.pd_op import CastOp, ConcatOp, DivideOp, PadOp
@@ -40,7 +41,7 @@ def _agreed(layers: Iterable[Layer | None]) -> Layer | None:
 
 
 def _is_one_number(value: SSAValue) -> bool:
-    return sum(spec.size for spec in specs_of(kind_of(value))) <= 1
+    return is_at_most(sum(spec.size for spec in specs_of(kind_of(value))), 1)
 
 
 class Layers:

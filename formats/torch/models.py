@@ -214,14 +214,15 @@ def _note_weights(
     return without_dead_ops(ops)
 
 
-def _without_unread_inputs(ops: list[Op]) -> list[Op]:
+def _without_unread_inputs(ops: list[Op], warns: bool) -> list[Op]:
     """Weights stay, and so do the tensors of the batch."""
     kept: list[Op] = []
     for op in ops:
         if op.definition.declares and not is_weight(op) and op.results[0].first_use is None:
             if is_variable(op) or name_of(op).startswith(FEED_PREFIX):
                 continue
-            warn(f"the model does not read '{name_of(op)}'")
+            if warns:
+                warn(f"the model does not read '{name_of(op)}'")
         kept.append(op)
     return kept
 
@@ -260,7 +261,8 @@ def read_model(
         for op in ops:
             if op.definition.declares and not is_variable(op) and name_of(op) in outputs.differentiable:
                 op.set_attr("stop_gradient", (False,))
-    ops = _without_unread_inputs(ops)
+    # The Trainer hands every model arguments that few of them read.
+    ops = _without_unread_inputs(ops, warns=not isinstance(outputs, Calling))
     declared = {name_of(op) for op in ops if is_variable(op)}
     tensors = {name: tensor for name, tensor in reader.tensors.items() if name in declared}
     if loads:

@@ -16,20 +16,22 @@ STAND_IN = """#!{python} -IS
 import json, os, socket, sys
 with socket.socket(socket.AF_UNIX) as server:
     server.connect({address!r})
-    socket.send_fds(server, [json.dumps([{command!r}, os.getcwd(), sys.argv[1:]]).encode()], [0, 1, 2])
+    request = [{command!r}, os.getcwd(), dict(os.environ), sys.argv[1:]]
+    socket.send_fds(server, [json.dumps(request).encode()], [0, 1, 2])
     sys.exit((server.recv(1) or [1])[0])
 """
 
 
 def run(client):
     request, streams, *_ = socket.recv_fds(client, 1 << 16, 3)
-    command, folder, arguments = json.loads(request)
+    command, folder, environment, arguments = json.loads(request)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
     # The server's own stream objects remember whether its files could seek.
     sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w"), os.fdopen(2, "w", buffering=1)
     os.chdir(folder)
+    os.environ.update(environment)
     sys.argv[1:] = arguments
     try:
         runpy.run_path(str(Path(sys.executable).with_name(command)), run_name="__main__")
