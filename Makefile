@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA_BIN := .cuda/bin
+NULL_GPU := $(or $(PIR_OPT_SHARED),../shared)/gpu/null_gpu.py
 QUICK := tests/dialects tests/kernels tests/api/test_builder.py tests/checking/test_proof.py \
 	tests/transforms/test_sharded_ops.py tests/transforms/test_hard_cases.py tests/transforms/test_training.py
 
-.PHONY: example test sweep quick lint benchmark reference
+.PHONY: example test null-gpu sweep quick lint benchmark reference
 
 example: .venv/.core
 	$(BIN)/pir-opt --dist-to-dense examples/mlp.mlir
@@ -11,6 +13,12 @@ example: .venv/.core
 test: .venv/.all
 	$(BIN)/lit -sv -Dfork tests/filecheck
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# The CUDA build of PyTorch takes gigabytes, so it has an environment of its own.
+null-gpu: .cuda/.installed
+	for arch in 90 80; do \
+		NULLGPU_ARCH=$$arch $(CUDA_BIN)/python $(NULL_GPU) $(CUDA_BIN)/pytest -q -n 2 --dist worksteal tests/null_gpu || exit; \
+	done
 
 sweep: .venv/.all
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --sweep -m sweep
@@ -42,3 +50,8 @@ $(BIN)/python:
 .venv/.all: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -e '.[test,lint,mpi,paddle,gpt2]'
 	touch $@ .venv/.core
+
+.cuda/.installed: pyproject.toml
+	$(PYTHON) -m venv .cuda
+	$(CUDA_BIN)/pip install -q --no-compile -e '.[null-gpu]'
+	touch $@

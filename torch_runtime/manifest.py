@@ -171,6 +171,8 @@ class Stage(NamedTuple):
     powers: Sequence[tuple[str, str, float, float]] = ()
     # The first op that keeps the step out of a CUDA graph.
     needs_host: str | None = None
+    # Whether it sends a tensor to a single rank.
+    sends: bool = False
 
 
 class SizeSource(NamedTuple):

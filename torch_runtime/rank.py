@@ -17,6 +17,8 @@ from .memory import Memory
 from .sizes import carrier, marking
 from .world import World
 
+# Sends go onwards or back, and from a stage with an even or an odd number.
+_LANES = 4
 _REDUCTIONS = {"avg": "mean", "max": "amax", "min": "amin"}
 
 
@@ -66,6 +68,10 @@ class Rank:
         if self.world.size > 1:
             handle = dist.group.WORLD
         self.everyone = Communicator(handle, range(self.world.size), self.world.rank, device, "world")
+        self._stage_of = {rank: index for index, stage in enumerate(plan.stages) for rank in stage.ranks}
+        self._lanes: list[Any] = []
+        if any(stage.sends for stage in plan.stages):
+            self._lanes = [self.world.lane(number, device) for number in range(_LANES)]
 
         self.memory = Memory(plan, self.stage, self.number, device, pool)
         self.state = self.memory.state
@@ -169,16 +175,29 @@ class Rank:
         """Shards at different offsets draw different numbers, and equal shards the same."""
         return torch.Generator(self.device).manual_seed(_hashed(key, *offset))
 
+    def _lane(self, sender: int, receiver: int) -> Any:
+        """A stage of a pipeline has another for each neighbour and direction, so no transfer waits for another."""
+        first = self._stage_of[sender]
+        second = self._stage_of[receiver]
+        goes_on = second - first == 1 or first - second > 1
+        return self._lanes[2 * goes_on + first % 2]
+
+    def _transfer(self, operation: Any, x: Tensor, peer: int, lane: Any) -> Any:
+        (work,) = dist.batch_isend_irecv([dist.P2POp(operation, as_bytes(x), self.processes[peer], lane)])
+        return work
+
     def send(self, x: Tensor, peer: int) -> None:
         """It returns at once, unless the peer has yet to take the tensor before."""
         if peer in self._sends:
             self._sends.pop(peer).wait()
-        data = as_bytes(x)
-        self._sends[peer] = Started(dist.isend(data, self.processes[peer]), lambda: data, f"the send to rank {peer}")
+        data = x.contiguous()
+        work = self._transfer(dist.isend, data, peer, self._lane(self.number, peer))
+        self._sends[peer] = Started(work, lambda: data, f"the send to rank {peer}")
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, peer: int) -> Started:
         out = torch.empty(shape, dtype=dtype, device=self.device)
-        return Started(dist.irecv(as_bytes(out), self.processes[peer]), lambda: out, f"the receive from rank {peer}")
+        work = self._transfer(dist.irecv, out, peer, self._lane(peer, self.number))
+        return Started(work, lambda: out, f"the receive from rank {peer}")
 
     def finish_sends(self) -> None:
         while self._sends:

@@ -76,6 +76,17 @@ class World:
         members = tuple(sorted(ranks))
         return self._once(members, lambda: dist.new_group(list(members), self._job_timeout(), group_desc=name))
 
+    def lane(self, number: int, device: torch.device) -> Any:
+        """A group of all ranks for sends alone. NCCL runs what one group starts in order, but groups side by side."""
+
+        def make() -> Any:
+            group = dist.new_group(timeout=self._job_timeout(), group_desc=f"sends {number}")
+            # NCCL connects a group at its first use, which all ranks must join.
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+            return group
+
+        return self._once(("lane", number), make)
+
     def device_mesh(self, device_type: str, ranks: Sequence[int], shape: tuple[int, ...]) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 

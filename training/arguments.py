@@ -64,6 +64,10 @@ class Arguments:
         fixed = {"dtype": arithmetic, "compiled": int(bool(self.compile))} | self.fixed
         if fixed["dtype"] != arithmetic:
             raise UsageError(f"the layout has dtype={fixed['dtype']}, but dtype is {dtypes[0]}")
+        packed_attention = "all"
+        if self.device.type == "cuda":
+            # Without a mask a faster kernel can run, and the kernel for packed rows has no dropout.
+            packed_attention = "masked"
         return Settings(
             devices=self.world.size,
             global_batch=global_batch,
@@ -75,7 +79,7 @@ class Arguments:
             skip_nonfinite=False,
             prove=self.prove,
             longest=self.longest,
-            packs_attention=self.device.type == "cpu",
+            packed_attention=packed_attention,
             has_fixed_sizes=False,
         )
 

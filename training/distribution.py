@@ -7,7 +7,6 @@ import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
 from os import PathLike
 from types import MethodType
 from typing import Any
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..core.diagnostics import PirError, UsageError
 from ..formats.torch.calling import POSITIONAL, Calling, is_constant
@@ -30,7 +28,7 @@ from .gradients import trained_links
 from .optimizers import NoOptimizers
 from .runner import Run, Runner, unwrapped
 from .settings import LayoutChoice
-from .split_tensors import place_state
+from .stepping import follow_all_optimizers
 
 _KEY = "_distribution"
 # Of more ways to call the module than this, the one that was used longest ago is compiled again.
@@ -93,9 +91,10 @@ def _replace_method(model: nn.Module, name: str, function: Callable[..., Any]) -
     vars(model)[name] = MethodType(method, model)
 
 
-@cache
-def _place_optimizers_state() -> None:
-    register_optimizer_step_pre_hook(place_state)
+def _require_input_grads_once(model: Any) -> None:
+    """`transformers` adds the same hook again whenever checkpointing is turned on, which TRL does in every step."""
+    if not hasattr(model, "_require_grads_hook"):
+        model._own_enable_input_require_grads()
 
 
 def _form_of(flat: Mapping[str, Any]) -> list[object]:
@@ -136,6 +135,9 @@ class Distribution(Runner):
         _replace_method(model, "forward", _forward)
         if hasattr(model, "generate"):
             _replace_method(model, "generate", _generate)
+        for module in model.modules():
+            if hasattr(type(module), "enable_input_require_grads"):
+                _replace_method(module, "enable_input_require_grads", _require_input_grads_once)
 
     @property
     def is_gathered(self) -> bool:
@@ -197,7 +199,7 @@ class Distribution(Runner):
             self.plan, _ = self._start(compiler, optimizers, self._weights, self.arguments.options(), trains)
             self._choice = compiler.choice
             if self.is_split:
-                _place_optimizers_state()
+                follow_all_optimizers()
         compiler.choice = self._choice
         self._compilers[key] = compiler
         for oldest in list(self._compilers)[:-_MOST_FORMS]:

@@ -134,11 +134,11 @@ class Lowering:
     def _unpadding(self, forward: ModuleOp) -> tuple[Unpad, Unpadding] | None:
         layout = self.layout
         earlier = takewhile(lambda one: not isinstance(one, ShardLayers), passes_for(layout, self.recipe).to_step)
-        sets = live_sets(transform(forward, *earlier), self.settings.packs_attention)
+        sets = live_sets(transform(forward, *earlier), self.settings.packed_attention)
         if not sets.costs:
             return None
         multiple = self._ways_of_tokens
-        unpad = Unpad(layout.dp, self.settings.packs_attention, fed=True, multiple=multiple)
+        unpad = Unpad(layout.dp, self.settings.packed_attention, fed=True, multiple=multiple)
         return unpad, Unpadding(own_masks(sets.masks, layout.dp), sets.costs, multiple, is_complete=sets.is_complete)
 
     def _proof(self, step: ModuleOp, ranks: ModuleOp) -> str:

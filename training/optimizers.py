@@ -15,7 +15,7 @@ from ..dialects.opdef.operation import Op
 from ..dialects.pir.module import is_weight, name_of
 from ..transforms.optimizer import Optimizer
 from ..transforms.optimizer.update import HAND_OVER, ParamGroup
-from .split_tensors import place_state
+from .stepping import OWN_HOOKS, follow_all_optimizers
 
 # PyTorch's keys for the state that has a weight's shape, by ours.
 STATE_KEYS = {
@@ -84,7 +84,7 @@ def _refuse_hooks(optimizer: Any) -> None:
     own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
     for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks):
         for hook in hooks.values():
-            if hook is place_state:
+            if hook in OWN_HOOKS:
                 continue
             name = getattr(hook, "__name__", type(hook).__name__)
             hint = "the weights are always current, so change them before or after trainer.step"
@@ -254,8 +254,8 @@ class ForeignOptimizers(Optimizers):
         return {}
 
     def step(self) -> None:
+        follow_all_optimizers()
         for optimizer in self.optimizers:
-            place_state(optimizer)
             optimizer.step()
 
     def scheduled(self) -> list[dict[str, Any]]:

@@ -29,8 +29,8 @@ class Settings(NamedTuple):
     prove: bool
     # The largest length that memory is planned for.
     longest: int | None
-    # Whether attention is quick on packed rows.
-    packs_attention: bool
+    # Which attention is quick on packed rows, as for `--unpad`.
+    packed_attention: str
     # A CUDA graph needs that.
     has_fixed_sizes: bool
     # As in a `Recipe`.

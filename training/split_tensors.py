@@ -163,6 +163,14 @@ class SplitTensor(Tensor):
         return _Operation(func, name, args, kwargs).run()
 
 
+def written_by(func: Any, args: Any, kwargs: Any) -> Any:
+    """The argument that a function of PyTorch writes to, if any."""
+    name = getattr(func, "__name__", "")
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return next(iter([*args, *kwargs.values()]), None)
+    return kwargs.get("out")
+
+
 class _Operation:
     """One call of a function of PyTorch that has a `SplitTensor` among its arguments."""
 
@@ -171,9 +179,7 @@ class _Operation:
         self.name = name
         self.arguments = (args, kwargs)
         self.tensors: list[Any] = [x for x in tree_leaves(self.arguments) if isinstance(x, Tensor)]
-        self.target = kwargs.get("out")
-        if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            self.target = next(iter([*args, *kwargs.values()]))
+        self.target = written_by(func, args, kwargs)
 
     def run(self) -> Any:
         split = [x for x in self.tensors if isinstance(x, DTensor)]
@@ -263,24 +269,18 @@ def become(tensor: Any, new: Any) -> None:
         vars(tensor).update(vars(new), _is_param=is_parameter)
     elif is_parameter:
         kind = nn.Parameter
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    gradient = tensor.grad
     torch._C._swap_tensor_impl(tensor, new)
     _set_class(new, type(tensor))
     _set_class(tensor, kind)
-
-
-def _placed_like(shards: Shards, whole: Tensor) -> Tensor:
-    whole = whole.to(shards.parts[0].local.device)
-    if shards.dtensor is None or whole.shape != shards.shape:
-        return shards.replicated(whole)
-    own = next((part.clone(memory_format=torch.contiguous_format) for _, part in shards.own_parts(whole)), whole[:0])
-    like = shards.dtensor
-    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-
-
-def place_state(optimizer: Any, *_: Any) -> None:
-    """Splits the state that an optimizer has loaded whole, or has made before its weights were split."""
-    for weight, state in optimizer.state.items():
-        if type(weight) is SplitTensor:
-            for key, value in state.items():
-                if type(value) is Tensor and value.ndim and key != "step":
-                    state[key] = _placed_like(weight._shards, value)
+    if gradient is not None and (gradient.shape, gradient.dtype, gradient.device) == (
+        tensor.shape,
+        tensor.dtype,
+        tensor.device,
+    ):
+        tensor.grad = gradient
+    # The object still has its hooks, but autograd knew of them through the memory that it had before.
+    for name, own in hooks.items():
+        if own is not None:
+            setattr(tensor, name, own)

@@ -109,7 +109,9 @@ class _Stacker:
         operands = list(zip(operand_slots(op), space.operands))
         factor = (next(slot.dims for value, slot in operands if value is lead) or WHOLE * (dim + 1))[dim]
         needed = [slot for value, slot in operands if self.differs(value)]
-        needed += [slot for slot in space.results if slot.spec is not None]
+        # Attention also yields a seed, which has no rows, and which only its gradient reads.
+        outputs = list(zip(result_slots(op), space.results))
+        needed += [slot for value, slot in outputs if slot.spec is not None and value.first_use]
         if factor == WHOLE or factor in space.rule.exchanged or not all(factor in (s.dims or "") for s in needed):
             return False
         slots: list[SSAValue] = []
@@ -117,12 +119,14 @@ class _Stacker:
             if slot.dims and factor in slot.dims:
                 value = self.join(value, slot.dims.index(factor)).value
             slots.append(value)
-        dims = [(slot.dims or factor).index(factor) for slot in space.results]
-        specs = [slot.spec and self.stacked(slot.spec, dim) for slot, dim in zip(space.results, dims)]
-        results = copy_op(self.b, op, slots, specs)
-        for value, result, dim in zip(result_slots(op), results, dims):
-            if spec_of(value) is not None:
-                self.joined[value] = _Joined(result, dim)
+        dims = {value: slot.dims.index(factor) for value, slot in outputs if slot.dims and factor in slot.dims}
+        specs = [spec_of(value) for value, _ in outputs]
+        for index, (value, slot) in enumerate(outputs):
+            if slot.spec is not None and value in dims:
+                specs[index] = self.stacked(slot.spec, dims[value])
+        for (value, slot), result in zip(outputs, copy_op(self.b, op, slots, specs)):
+            if slot.spec is not None and value in dims:
+                self.joined[value] = _Joined(result, dims[value])
         return True
 
     def run_elementwise(self, op: Op, lead: SSAValue, dim: int) -> bool:

@@ -33,6 +33,7 @@ from ...dialects.pir.module import (
     ranks_of,
     require_layouts,
     startup_of,
+    walk,
 )
 from ...transforms.tune_for_torch import tuned
 from .buffers import Buffers
@@ -174,6 +175,7 @@ class _ModuleWriter:
             "gradients": persistent.gradient_types(),
             "powers": powers,
             "needs_host": first_on_host and first_on_host.name,
+            "sends": any(op.definition.communicates in ("send", "exchange") for op in walk(execution.ops)),
         }
         functions = (text(f"startup{suffix}"), text(f"derive{suffix}"))
         given = {name: value for name, value in optional.items() if value}

@@ -1568,6 +1568,7 @@ class FlashAttnOp(DefinedOp):
     soft_cap: float | None
     mask_value: float | None
     in_blocks: bool
+    has_sink: bool
     out: OpResult
     softmax: OpResult
     softmax_lse: OpResult
@@ -1597,6 +1598,7 @@ class FlashAttnOp(DefinedOp):
         soft_cap: float | None = ...,
         mask_value: float | None = ...,
         in_blocks: bool = ...,
+        has_sink: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1613,6 +1615,7 @@ class FlashAttnGradOp(DefinedOp):
     soft_cap: float | None
     mask_value: float | None
     in_blocks: bool
+    has_sink: bool
     q_grad: OpResult
     k_grad: OpResult
     v_grad: OpResult
@@ -1644,6 +1647,7 @@ class FlashAttnGradOp(DefinedOp):
         soft_cap: float | None = ...,
         mask_value: float | None = ...,
         in_blocks: bool = ...,
+        has_sink: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

@@ -32,6 +32,7 @@ EXTENSIONS = {
     "soft_cap": Attr("f64", None),
     "mask_value": Attr("f64", None),
     "in_blocks": Attr("bool", False),
+    "has_sink": Attr("bool", False),
 }
 
 
@@ -51,6 +52,11 @@ def has_segments(c: Call) -> bool:
 
 def numbers_queries_apart(c: Call) -> bool:
     return has_segments(c) and not c.in_blocks and c.attn_mask.shape[2:3] == (2,)
+
+
+def hides_keys(c: Call) -> bool:
+    """Whether the mask hides the same keys from all queries of a row, as one for padding does."""
+    return c.attn_mask is not None and c.attn_mask.dtype == "bool" and c.attn_mask.shape[1:3] == (1, 1)
 
 
 def blocks_of(c: Call) -> int:
@@ -81,7 +87,8 @@ class FlashAttn(OpDef):
     a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros, unless hiding only
     adds the finite `mask_value`. With `soft_cap`, the scores pass through `soft_cap * tanh(scores / soft_cap)` first.
     With `in_blocks`, the sequences of `q`, `k` and `v` are cut into a block for each row of the mask, and each block
-    attends by itself. So the keys can be split too.
+    attends by itself. So the keys can be split too. With `has_sink`, `q` has one more channel. That is the score of a
+    further key, which every query sees, whose value is zero, and which `softmax_lse` leaves out.
     """
 
     name = "pd_op.flash_attn"
@@ -106,7 +113,9 @@ class FlashAttn(OpDef):
         require(c.q.ndim == c.k.ndim == c.v.ndim == 4, f"q, k and v need 4 dimensions, but are {c.q}, {c.k} and {c.v}")
         require_floats("q", c.q)
         (batch, queries, heads, width), (_, keys, groups, _) = c.q.shape, c.k.shape
-        fits = same_shape(c.k.shape, (batch, keys, groups, width)) and same_shape(c.v.shape[:3], c.k.shape[:3])
+        fits = same_shape(c.k.shape, (batch, keys, groups, width - c.has_sink)) and same_shape(
+            c.v.shape[:3], c.k.shape[:3]
+        )
         require(fits and (heads == groups or (groups and heads % groups == 0)), f"{c.k} and {c.v} do not fit {c.q}")
         require(0 <= c.dropout < 1, f"dropout is {c.dropout}, which is not a probability below 1")
         rows = queries
@@ -165,7 +174,7 @@ class FlashAttn(OpDef):
         return self.localize(g, local)
 
     def flops(self, c: Call) -> int:
-        return 2 * abs(c.q.shape[0] * c.q.shape[2]) * _visible_pairs(c) * (c.q.shape[3] + c.v.shape[3])
+        return 2 * abs(c.q.shape[0] * c.q.shape[2]) * _visible_pairs(c) * (c.k.shape[3] + c.v.shape[3])
 
     def grad_flops(self, c: Call, wanted: int) -> int:
         # Four products, and the scores once more.
@@ -175,11 +184,11 @@ class FlashAttn(OpDef):
         return c.dropout > 0 and not c.is_test
 
     def is_pure(self, c: Call) -> bool:
-        """Dropout seeds a generator. Packing and a soft cap take a kernel that compiles by itself."""
-        return not (self.is_random(c) or c.soft_cap or has_segments(c))
+        """Dropout seeds a generator. Padding, packing and a soft cap take a kernel that compiles by itself."""
+        return not (self.is_random(c) or c.soft_cap or has_segments(c) or hides_keys(c))
 
     def grad_is_pure(self, g: Call) -> bool:
-        return not (g.dropout or g.soft_cap or has_segments(g))
+        return not (g.dropout or g.soft_cap or has_segments(g) or hides_keys(g))
 
     def grad_infer(self, g: Call) -> Inferred:
         require(same_shape(g.out_grad.shape, g.out.shape), f"out_grad is {g.out_grad}, but out is {g.out}")
@@ -193,7 +202,7 @@ class FlashAttn(OpDef):
         return None if c.in_blocks else ("q", 1)
 
     def kernels(self, c: Call) -> list[Kernel]:
-        widths = c.q.shape[3] + c.v.shape[3]
+        widths = c.k.shape[3] + c.v.shape[3]
         keys = self.flops(c) / 2 / max(math.prod(c.q.shape[:3]) * widths, 1)
         return [Kernel(traffic_of(c), 0, c.definition.flops(c), c.q.dtype, widths / 2, keys=max(keys, 1))]
 
@@ -204,6 +213,6 @@ class FlashAttn(OpDef):
 
 def attention(q: Term, k: Term, v: Term, mask: Term | None, scale: float | None, **attrs: object) -> Term:
     """`flash_attn` on tensors of shape [batch, heads, sequence, width]."""
-    is_default = scale is None or math.isclose(scale, q.shape[3] ** -0.5, rel_tol=1e-7)
+    is_default = scale is None or math.isclose(scale, k.shape[3] ** -0.5, rel_tol=1e-7)
     q, k, v = (x.permuted(0, 2, 1, 3) for x in (q, k, v))
     return q.flash_attn(k, v, None, mask, softmax_scale=None if is_default else scale, **attrs)[0].permuted(0, 2, 1, 3)

@@ -51,11 +51,11 @@ class ParallelCrossEntropy(OpDef):
         return t.input.cross_entropy_with_softmax(t.label, ignore_index=c.ignore_index)
 
     def localize(self, c: Call, local: Local) -> Emitted:
-        group = local.group("input", -1)
-        if group.size == 1:
+        if not local.is_split("input", -1):
             return local.cross_entropy_with_softmax(
                 local.value("input"), local.value("label"), ignore_index=c.ignore_index
             )
+        group = local.group("input", -1)
         classes = c.input.shape[-1]
         if not isinstance(classes, int) or classes % group.size:
             # Paddle's kernel takes all ranks to have equally many classes.

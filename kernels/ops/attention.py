@@ -33,6 +33,7 @@ class _Scores:
     mask_value: float | None
     dropout: float
     random: Random
+    sinks: Array | None
 
     def blocks(self) -> Iterator[tuple[slice, Array, Array, Array | float, Array | float]]:
         """The rows, their probabilities, their log-sum-exp, dropout's factors, and the slope of the scores."""
@@ -46,7 +47,11 @@ class _Scores:
             top = scores.max(-1, keepdims=True, initial=-np.inf)
             weights = np.exp(scores - np.where(top == -np.inf, 0, top))
             total = weights.sum(-1, keepdims=True)
-            yield rows, weights / np.where(total == 0, 1, total), top + np.log(total), self._kept(scores, start), slope
+            weights /= np.where(total == 0, 1, total)
+            log_sum = top + np.log(total)
+            if self.sinks is not None:
+                weights /= 1 + np.exp(self.sinks[..., rows, :] - log_sum)
+            yield rows, weights, log_sum, self._kept(scores, start), slope
 
     def _masked(self, scores: Array, rows: slice) -> Array:
         places = np.arange(self.first + rows.start, self.first + rows.stop)
@@ -87,17 +92,23 @@ def _joined(x: Array) -> Array:
 def _scores(
     q: Array, k: Array, mask: Array | None, attrs: Mapping[str, Any], dropout: float, random: Random
 ) -> _Scores:
+    width = k.shape[3]
+    queries = _by_head(q.swapaxes(1, 2), k.shape[2])
+    sinks = None
+    if attrs["has_sink"]:
+        sinks = queries[..., width:]
     return _Scores(
-        _by_head(q.swapaxes(1, 2), k.shape[2]),
+        queries[..., :width],
         k.swapaxes(1, 2)[:, :, None],
         mask,
-        q.shape[3] ** -0.5 if attrs["softmax_scale"] is None else attrs["softmax_scale"],
+        width**-0.5 if attrs["softmax_scale"] is None else attrs["softmax_scale"],
         first_position(attrs["query_offset"], q.shape[1], k.shape[1]),
         reach(attrs["causal"], attrs["window_size_left"], attrs["window_size_right"]),
         attrs["soft_cap"],
         attrs["mask_value"],
         dropout,
         random,
+        sinks,
     )
 
 
@@ -158,11 +169,16 @@ def flash_attn_grad(
     key, drops = map(int, seed_offset)
     scores = _scores(q, k, attn_mask, attrs, attrs["dropout"] * drops, random.with_key(key))
     values, incoming = v.swapaxes(1, 2)[:, :, None], _by_head(out_grad.swapaxes(1, 2), k.shape[2])
-    q_grad, k_grad, v_grad = (np.zeros(x.shape, q.dtype) for x in (scores.q, scores.k, values))
+    q_grad = np.zeros((*scores.q.shape[:4], q.shape[3]), q.dtype)
+    k_grad, v_grad = (np.zeros(x.shape, q.dtype) for x in (scores.k, values))
+    width = k.shape[3]
     for rows, probabilities, _, kept, slope in scores.blocks():
         grad = incoming[..., rows, :]
         v_grad += ((probabilities * kept).swapaxes(-1, -2) @ grad).sum(2, keepdims=True)
-        scores_grad = softmax_grad(probabilities, grad @ values.swapaxes(-1, -2) * kept, -1) * slope
-        q_grad[..., rows, :] = scores_grad @ scores.k
+        scores_grad = softmax_grad(probabilities, grad @ values.swapaxes(-1, -2) * kept, -1)
+        # The gradients of a softmax's scores sum to zero, which gives that of a sink.
+        q_grad[..., rows, width:] = -scores_grad.sum(-1, keepdims=True)
+        scores_grad = scores_grad * slope
+        q_grad[..., rows, :width] = scores_grad @ scores.k
         k_grad += (scores_grad.swapaxes(-1, -2) @ scores.q[..., rows, :]).sum(2, keepdims=True)
     return _joined(q_grad), _joined(k_grad), _joined(v_grad)

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import namedtuple
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -12,8 +13,8 @@ from test_unpadded import MODELS, drawn_batch
 
 from pir_opt import api
 
+transformers = pytest.importorskip("transformers")
 nn = torch.nn
-F = torch.nn.functional
 dist = torch.distributed
 KEYS = {key: value for key, value in FIXED.items() if key != "micro-batch"}
 LAYOUTS = [{"dp": 2}, {"dp": 2, "zero": 3}, {"tp": 2}, {"tp": 2, "sp": 1}, {"dp": 2, "zero": 1}, {"cp": 2}]
@@ -153,9 +154,22 @@ def test_hooks_see_the_gradients_and_may_change_them():
 
 OPTIMIZERS = {
     "adafactor": lambda weights: torch.optim.Adafactor(weights, 0.05),
+    "adafactor of transformers": lambda weights: transformers.Adafactor(weights),
     "rmsprop": lambda weights: torch.optim.RMSprop(weights, 1e-3, eps=1e-3),
     "fused": lambda weights: torch.optim.AdamW(weights, 1e-2, eps=1e-3, fused=True),
 }
+
+
+def test_gathering_between_two_backward_passes_keeps_the_gradients_and_the_hooks(tmp_path):
+    def loop(module):
+        module.inner.weight.register_hook(lambda gradient: 2 * gradient)
+        for _ in range(2):
+            module(torch.ones(3, 4)).first.square().sum().backward()
+            with getattr(module, "gathered", nullcontext)():
+                seen = module.inner.weight.detach().clone()
+        return seen
+
+    on_ranks(2, tmp_path, lambda rank: assert_alike(*pair(Nested(), {"dp": 2, "zero": 3}), loop))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -241,10 +241,8 @@ def test_a_second_start_is_cached_unless_the_model_has_changed(capsys):
 
 def test_what_is_refused():
     model, batch = llama(layers=1)
-    with pytest.raises(api.PirError, match="RMSprop is not supported"):
-        trainer_for(model, torch.optim.RMSprop(model.parameters()), batch)
-    with pytest.raises(api.PirError, match="option maximize"):
-        trainer_for(model, torch.optim.SGD(model.parameters(), maximize=True), batch)
+    with pytest.raises(api.PirError, match="float16 and cuda_graph need"):
+        trainer_for(model, torch.optim.RMSprop(model.parameters()), batch, dtype=torch.float16)
     optimizer = adamw(model)
     trainer = trainer_for(model, optimizer, batch)
     with pytest.raises(api.PirError, match="the example had input_ids, labels"):

@@ -9,7 +9,7 @@ from llama import SIZES, llama
 from pir_opt import api
 from pir_opt.api import Replicate, Shard
 from pir_opt.dialects.pir.module import body_ops
-from pir_opt.transforms.auto_shard.model import Model
+from pir_opt.transforms.auto_shard.model import CostModel
 from pir_opt.transforms.shard import strip_placements
 
 TRAINING = (api.Backward(), api.Optimizer())
@@ -94,8 +94,8 @@ def test_it_says_when_time_runs_out():
 
 def test_equal_layers_are_found_even_if_the_caches_fill_up(monkeypatch):
     ops = body_ops(llama(MEDIUM, 8, 128).body.block)
-    expected = Model(ops, set(), 2).classes
+    expected = CostModel(ops, set(), 2).classes
     assert len(set(expected.values())) < len(expected) / 2
     monkeypatch.setattr("pir_opt.core.caching.LIMIT", 1)
     ops = body_ops(llama(MEDIUM, 8, 136).body.block)
-    assert list(Model(ops, set(), 2).classes.values()) == list(expected.values())
+    assert list(CostModel(ops, set(), 2).classes.values()) == list(expected.values())

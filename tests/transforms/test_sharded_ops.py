@@ -21,6 +21,7 @@ from pir_opt.dialects.pir.module import clone_module
 from pir_opt.kernels.dispatch import can_run, needs_kernel
 from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
+from pir_opt.transforms.editing.parallel_loss import with_collectives_apart
 
 CASES = all_cases()
 MESHES = [
@@ -92,7 +93,7 @@ def test_lowered_op_matches_one_device(case, rng):
                 retype(op.results[0], tuple(map(spec_of, op.operands)))
         with warnings.catch_warnings():
             warnings.simplefilter("error", api.PirWarning)
-            actual = simulate(api.lower(module), inputs)
+            actual = simulate(with_collectives_apart(api.lower(module)), inputs)
         for name, array in expected.outputs.items():
             np.testing.assert_allclose(
                 actual[name].astype(float), array.astype(float), 1e-6, 1e-6, err_msg=api.to_text(module)
@@ -103,8 +104,8 @@ def test_every_op_has_a_kernel_a_rule_and_a_case():
     exercised = {op.name for case in CASES for op in api.ops(program_for(case)[0])}
     for definition in (found for found in known_definitions() if found.dialect in ("dist", "pd_op", "pir")):
         op = object.__new__(op_class(definition))
-        # A wait exists only in dense programs.
-        if needs_kernel(op) and not definition.variadic and definition.name != "pir.wait":
+        # These two exist only in dense programs.
+        if needs_kernel(op) and not definition.variadic and definition.name not in ("pir.wait", "pir.check_finite"):
             assert can_run(definition), f"{definition.name} has no kernel"
             if type(definition).rule is OpDef.rule:
                 assert definition.short_name in ALWAYS_WHOLE, f"{definition.name} has no sharding rule"

@@ -3,7 +3,6 @@
 # ruff: noqa: F403
 from .arithmetic import *
 from .attention import *
-from .attention_kernels import *
 from .common import *
 from .convolution import *
 from .experts import *

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import Compiled, capability, rows_of, widened_where_emulated
+from .common import Compiled, capability, rows_of, wide, widened_where_emulated
 
 
 def has_grouped_kernel(up: Tensor, down: Tensor | None) -> bool:
@@ -25,6 +25,39 @@ def has_grouped_kernel(up: Tensor, down: Tensor | None) -> bool:
     return up.dtype != torch.float64
 
 
+class _Tiles:
+    """The rows in tiles of one height, each with one expert. No size depends on the data, as a CUDA graph needs."""
+
+    def __init__(self, experts: Tensor, ends: Tensor) -> None:
+        """`experts` has that of each row, in order, and `ends` says where each one's rows end."""
+        self.count = len(ends)
+        self.height = -(-len(experts) // self.count)
+        starts = F.pad(ends, (1, 0))
+        # An expert wastes less than one tile, and so do the dropped rows, which count as one more.
+        first_tiles = F.pad((-(-starts.diff() // self.height)).cumsum(0), (1, 0))
+        tiles = torch.arange(2 * self.count + 1, device=ends.device)
+        self.experts = torch.searchsorted(first_tiles[1:], tiles, right=True)
+        rows = torch.arange(len(experts), device=ends.device)
+        self.places = first_tiles[experts] * self.height + rows - starts[experts]
+
+    def _tiled(self, x: Tensor) -> Tensor:
+        rows = x.new_zeros(len(self.experts) * self.height, x.shape[1])
+        return rows.index_copy_(0, self.places, x).view(len(self.experts), self.height, x.shape[1])
+
+    def times(self, x: Tensor, weights: Tensor) -> Tensor:
+        own = weights[self.experts.clamp(max=self.count - 1)]
+        return rows_of(self._tiled(x) @ own)[self.places]
+
+    def outer(self, x: Tensor, y: Tensor) -> Tensor:
+        products = wide(self._tiled(x).mT @ self._tiled(y))
+        sums = products.new_zeros(self.count + 1, *products.shape[1:]).index_add_(0, self.experts, products)
+        return sums[:-1].to(x.dtype)
+
+
+def is_being_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class ByExpert:
     """Rows in the order of their experts, and the matmuls on them. Those that are dropped come last."""
 
@@ -36,7 +69,14 @@ class ByExpert:
         following = torch.arange(1, count + 1, device=ids.device, dtype=experts.dtype)
         self.ends = torch.searchsorted(experts, following, out_int32=True)
         self.spans = None
-        if not (len(experts) and has_grouped_kernel(up, down)):
+        self.tiles = None
+        if not len(experts):
+            self.spans = [slice(0, 0)] * count
+        elif has_grouped_kernel(up, down):
+            return
+        elif is_being_captured(up):
+            self.tiles = _Tiles(experts, self.ends)
+        else:
             # Without the kernel, the host needs the sizes. It waits for them this once.
             self.spans = [slice(*pair) for pair in itertools.pairwise([0, *self.ends.tolist()])]
 
@@ -50,6 +90,8 @@ class ByExpert:
     @widened_where_emulated
     def times(self, x: Tensor, weights: Tensor) -> Tensor:
         """Each row with its expert's matrix. A dropped row's result is anything."""
+        if self.tiles is not None:
+            return self.tiles.times(x, weights)
         if self.spans is None:
             return torch._grouped_mm(x, weights, self.ends)
         out = x.new_empty(len(x), weights.shape[2])
@@ -60,6 +102,8 @@ class ByExpert:
     @widened_where_emulated
     def outer(self, x: Tensor, y: Tensor) -> Tensor:
         """`x.T @ y` over each expert's rows."""
+        if self.tiles is not None:
+            return self.tiles.outer(x, y)
         if self.spans is None:
             return torch._grouped_mm(x.T, y, self.ends)
         out = x.new_empty(len(self.spans), x.shape[1], y.shape[1])

@@ -17,7 +17,7 @@ from ...dialects.pir.module import dist_attr_of
 from .meshes import put_on
 
 _WRITTEN_OUT = ("causal", "window_size_left", "window_size_right", "query_offset", "mask_value", "softmax_scale")
-_WRITTEN_OUT += ("soft_cap", "dropout", "is_test", "rng_name", "return_softmax")
+_WRITTEN_OUT += ("soft_cap", "has_sink", "dropout", "is_test", "rng_name", "return_softmax")
 
 
 class WrittenOut:
@@ -29,6 +29,10 @@ class WrittenOut:
         require(self.call.q.is_known and self.call.k.is_known, "attention with dynamic sizes cannot be written out")
         self.dtype, self.groups = self.call.q.dtype, self.call.k.shape[2]
         self.q, self.k, self.v = map(self.by_head, "qkv")
+        self.sink = None
+        if self.call.has_sink:
+            self.sink = self.q.part(3, self.k.shape[3], 1)
+            self.q = self.q.part(3, 0, self.k.shape[3])
         scale = self.call.softmax_scale
         self.scale = self.q.shape[3] ** -0.5 if scale is None else scale
         scores, cap = self.q.matmul(self.k, transpose_y=True).scale(self.scale), self.call.soft_cap
@@ -75,10 +79,13 @@ class WrittenOut:
         if hidden:
             lowered = -math.inf if c.mask_value is None else scores + c.mask_value
             scores = reduce(lambda a, b: a.logical_or(b), hidden).choose(lowered, scores)
-        elif not mask:
+        elif not mask and not self.sink:
             return scores.softmax(axis=-1)
         # Paddle's CPU kernel clips at exp(-64), so hidden keys are zeroed again. That also serves a query with no key.
         is_hidden = scores.isinf().logical_and(scores < 0)
+        if self.sink:
+            with_sink = Term(self.b, self.b.concat([scores.value, self.sink.value], 3))
+            return is_hidden.choose(0, with_sink.softmax(axis=-1).part(3, 0, keys))
         is_blind = is_hidden.all(axis=[-1], keepdim=True)
         return is_hidden.choose(0, is_blind.choose(0, scores).softmax(axis=-1))
 
@@ -91,10 +98,16 @@ class WrittenOut:
 
     def gradients(self) -> list[Term]:
         incoming, p = self.by_head("out_grad"), self.probabilities
-        scores = p.softmax_grad(incoming.matmul(self.v, transpose_y=True), axis=-1).scale(self.scale)
+        unscaled = p.softmax_grad(incoming.matmul(self.v, transpose_y=True), axis=-1)
+        scores = unscaled.scale(self.scale)
         scores = scores * (1 - self.bent.square()) if self.bent else scores
         shared = (scores.matmul(self.q, transpose_x=True), p.matmul(incoming, transpose_x=True))
-        return [self.restored(scores.matmul(self.k)), *(self.restored(x, is_shared=True) for x in shared)]
+        q_grad = scores.matmul(self.k)
+        if self.sink:
+            # The gradients of a softmax's scores sum to zero.
+            sink_grad = unscaled.sum([3]).view(*self.sink.shape).scale(-1.0)
+            q_grad = Term(self.b, self.b.concat([q_grad.value, sink_grad.value], 3))
+        return [self.restored(q_grad), *(self.restored(x, is_shared=True) for x in shared)]
 
 
 def write_out(op: FlashAttnOp) -> None:

@@ -17,7 +17,7 @@ from ..framework.hazards import drops_stop_gradient
 # The attributes that the patterns read. An op on which any other is set is left alone.
 _UNDERSTOOD = """
     activation approximate axes axis bias bias_after_scale causal decrease_axis descending diagonal dropout epsilon
-    exclusive fix_seed flatten stable
+    exclusive fix_seed flatten has_sink stable
     ignore_index is_test keepdim label_smoothing logit_scale mask_value mode normalized_shape num numeric_stable_mode
     perm query_offset return_softmax reverse rng_name seed soft_cap soft_label softmax_scale summed transpose_x
     transpose_y use_softmax value window_size_left window_size_right y

@@ -34,9 +34,9 @@ def fuse_attention(block: Block, finds_written_out: bool = True) -> None:
 class FuseAttention(Pass):
     """Replaces attention that is written out by `flash_attn`, whose memory is linear in the sequence.
 
-    A soft cap and a constant causal or windowed mask become attributes, padding and packing a mask of the keys alone,
-    and repeated heads grouped ones. A key whose score a constant lowers by 9,000 or more counts as hidden. Run it
-    before `--backward` and `--propagate`.
+    A soft cap, a sink and a constant causal or windowed mask become attributes, padding and packing a mask of the keys
+    alone, and repeated heads grouped ones. A key whose score a constant lowers by 9,000 or more counts as hidden. Run
+    it before `--backward` and `--propagate`.
     """
 
     name = "fuse-attention"

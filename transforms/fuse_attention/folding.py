@@ -111,7 +111,7 @@ class FoldBandMask(RewritePattern):
         index = op.definition.operand_index["attn_mask"]
         op.set_operand(index, b.operand(op.definition.operands[index], rest and rest.value))
         is_own_seen = queries == keys and not attrs.get("query_offset", c.query_offset)
-        sees_a_key = is_own_seen and (segments or not left)
+        sees_a_key = c.has_sink or (is_own_seen and (segments or not left))
         for name, value in {**attrs, "mask_value": None if sees_a_key else mask_value}.items():
             op.set_attr(name, value)
         rewriter.insert(b.ops, InsertPoint.before(op))

@@ -27,6 +27,7 @@ from ...dialects.pd_op import (
     MultiplyOp,
     ReshapeOp,
     ScaleOp,
+    SliceOp,
     SoftmaxOp,
     TanhOp,
     TransposeOp,
@@ -37,6 +38,7 @@ from ...dialects.pd_op.elementwise import Elementwise
 from ..editing.matching import is_plain, number_of, past_casts, scaled_by, sole_maker
 from ..framework.patterns import typed_pattern
 from .masks import HIDING, Constants
+from .sinks import scores_and_sink
 
 
 def _has_merged_heads(value: SSAValue, lead: Shape) -> bool:
@@ -102,7 +104,7 @@ class _Scores(NamedTuple):
 
 
 class FuseWrittenOut(RewritePattern):
-    """Finds `dropout(softmax(q k' * scale + masks)) v`, also with a soft cap, where nothing else reads the scores."""
+    """Finds `dropout(softmax(q k' * scale + masks)) v`, also with a soft cap or a sink, whose scores are unread."""
 
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
@@ -151,8 +153,21 @@ class FuseWrittenOut(RewritePattern):
                 return
             attrs = {"dropout": 0.0 if c.is_test else c.p, "rng_id": step.attr("rng_id")}
             step = sole_maker(past_casts(step.x))
+        sliced = None
+        if isinstance(step, SliceOp):
+            sliced = step
+            step = sole_maker(past_casts(step.input))
         is_softmax = isinstance(step, SoftmaxOp) and step.axis in (-1, spec_of(op.x).ndim - 1)
-        found = self.scores(step.operand_values[0]) if step and is_softmax else None
+        if step is None or not is_softmax:
+            return
+        logits = step.operand_values[0]
+        sink = None
+        if sliced is not None:
+            parts = scores_and_sink(sliced, logits)
+            if parts is None:
+                return
+            logits, sink = parts
+        found = self.scores(logits)
         if found is None or found.product.transpose_x:
             return
         b = Emitter().like(op)
@@ -163,6 +178,9 @@ class FuseWrittenOut(RewritePattern):
         masks = [
             with_heads(Term(b, b.logical_not(mask) if sees is False else mask), q.ndim) for mask, sees in found.masks
         ]
+        if sink is not None:
+            q = Term(b, b.concat([q.value, Term(b, sink).to(q.dtype).value], q.ndim - 1))
+            attrs["has_sink"] = True
         q, k, v = (with_heads(x, x.ndim) for x in (q, k, v))
         out = attention(q, k, v, joined(masks), found.scale, soft_cap=found.soft_cap, **attrs)
         out.view(*spec_of(op.out).shape).assign(stop_gradient=op.attr("stop_gradient"))

@@ -13,7 +13,7 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.terms import Term
 
-KEPT = ("dropout", "is_test", "rng_name", "softmax_scale", "soft_cap", "mask_value")
+KEPT = ("dropout", "is_test", "rng_name", "softmax_scale", "soft_cap", "mask_value", "has_sink")
 
 
 def backwards(x: Term, dim: int, count: int) -> Term:

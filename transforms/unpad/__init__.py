@@ -70,9 +70,9 @@ def _works_on_padding(op: Op, liveness: Liveness, tokens: int) -> bool:
     return example(spec.size) >= tokens and not is_shared
 
 
-def live_sets(fused: ModuleOp, packs_attention: bool) -> LiveSets:
+def live_sets(fused: ModuleOp, attention: str) -> LiveSets:
     ops = _prepared(clone_module(fused).body.block)
-    liveness = Liveness(ops, packs_attention)
+    liveness = Liveness(ops, attention)
     b = Emitter()
     masks = Masks(b, liveness.rows, liveness.order)
     costs = dict.fromkeys(liveness.sets, 0.0)
@@ -108,12 +108,15 @@ class Unpad(Pass):
     accepts_scheduled = False
 
     ranks: int = option(1, "the data-parallel degree")
-    attention: bool = option(True, "pack attention too")
+    attention: str = option(
+        "all", "which attention is packed too: all, none, or masked for that with a mask and no dropout"
+    )
     fed: bool = option(False, "take the slots' positions from inputs, whose lengths are symbols")
     multiple: int = option(1, "what the count of a rank's slots is a multiple of")
 
     def __post_init__(self) -> None:
         self.check(self.ranks > 0 and self.multiple > 0, "ranks and multiple start at 1")
+        self.check(self.attention in ("all", "masked", "none"), "attention is all, masked or none")
 
     def _places(self, mask: Term, number: int) -> Term:
         tokens = mask.shape[1]

@@ -57,10 +57,10 @@ def is_broadcasting(op: Op) -> bool:
 
 
 class Liveness:
-    def __init__(self, ops: Sequence[Op], packs_attention: bool) -> None:
-        """The program is fused, and in normal form. Without `packs_attention`, attention gets its padded tensors."""
+    def __init__(self, ops: Sequence[Op], packed_attention: str) -> None:
+        """The program is fused, and in normal form. `packed_attention` is as the option of `--unpad`."""
         self.rows = layout_of(batch_feeds(ops)[0]).shape[0]
-        self.packs_attention = packs_attention
+        self.packed_attention = packed_attention
         # What follows from the batch alone, and what depends on a weight.
         self.given: set[SSAValue] = set()
         self.learnt: set[SSAValue] = set()
@@ -224,7 +224,8 @@ class Liveness:
                 needs[1] = needs[2] = Need(need.axes, self._only(Unequal(c.k.shape[1], mask, 0)))
             return needs
         own = Need(need.axes, self._noted(attended(need.positions, mask, c.causal)))
-        if self.packs_attention:
+        is_masked = mask is not None and not op.definition.is_random(c)
+        if self.packed_attention == "all" or (self.packed_attention == "masked" and is_masked):
             self.packed[op] = PackedOp(own.positions, [own.axes] * 3 + [None] * 2, [own.axes] + [None] * 3)
         return dict.fromkeys(range(3), own)
 

@@ -102,7 +102,7 @@ def _scores(a: Arguments) -> Code:
             window[side] = None
     scale = c.softmax_scale
     if scale is None:
-        scale = (c.q.shape[3] or 1) ** -0.5
+        scale = (c.k.shape[3] or 1) ** -0.5
     return call("Scores", first, *window, scale, c.soft_cap, c.mask_value)
 
 

@@ -9,6 +9,9 @@ def by_formula(q, k, v, attn_mask=None, causal=False, softmax_scale=None, query_
     """Paddle has no CPU kernel."""
     import paddle
 
+    sink = None
+    if more.get("has_sink"):
+        q, sink = q[..., :-1], q[..., -1:].transpose([0, 2, 1, 3])
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = paddle.einsum("bshd,bthd->bhst", q, k) * (softmax_scale or q.shape[3] ** -0.5)
     scores = more["soft_cap"] * paddle.tanh(scores / more["soft_cap"]) if "soft_cap" in more else scores
@@ -23,6 +26,9 @@ def by_formula(q, k, v, attn_mask=None, causal=False, softmax_scale=None, query_
     elif attn_mask is not None:
         scores = scores + attn_mask
     seen = seen.astype(q.dtype)
+    if sink is not None:
+        weights = paddle.nn.functional.softmax(paddle.concat([scores + (seen - 1) * 1e9, sink], -1))
+        return paddle.einsum("bhst,bthd->bshd", weights[..., :-1], v)
     if "mask_value" in more:
         return paddle.einsum(
             "bhst,bthd->bshd", paddle.nn.functional.softmax(scores + (1 - seen) * more["mask_value"]), v
@@ -31,7 +37,8 @@ def by_formula(q, k, v, attn_mask=None, causal=False, softmax_scale=None, query_
 
 
 def attention(queries=6, keys=6, groups=4, reference=by_formula, width=2, **rest):
-    tensors = {"q": normal(3, queries, 4, 5), "k": normal(3, keys, groups, 5), "v": normal(3, keys, groups, width)}
+    q = normal(3, queries, 4, 5 + rest.get("has_sink", False))
+    tensors = {"q": q, "k": normal(3, keys, groups, 5), "v": normal(3, keys, groups, width)}
     return case("flash_attn", "q k v", reference, **tensors, **rest)
 
 
@@ -52,4 +59,6 @@ CASES = [
     attention(4, 7, width=5, causal=True, window_size_left=2),
     attention(4, 7, width=5, window_size_left=0, query_offset=1, attn_mask=normal(3, 1, 4, 7)),
     attention(width=5, attn_mask=make.whole(3, 1, 1, 6, low=0, high=2)),
+    attention(causal=True, groups=2, has_sink=True, window_size_left=2),
+    attention(causal=True, has_sink=True, soft_cap=3.0, attn_mask=(np.arange(6) > 1).reshape(1, 1, 1, 6)),
 ]

@@ -16,7 +16,7 @@ def cross_entropy(input, label, paddle=native, **attrs):
 
 CASES = [
     cross_entropy(normal(3, 5, 7), whole(3, 5, 1, low=0, high=7)),
-    case("c_softmax_with_cross_entropy", "input", None, input=normal(4, 5, 12), label=whole(4, 5, 1, low=0, high=12)),
+    case("c_softmax_with_cross_entropy", paddle=None, input=normal(4, 5, 12), label=whole(4, 5, 1, low=0, high=12)),
     cross_entropy(normal(5, 3), whole(5, 1, dtype="int32", low=0, high=3)),
     cross_entropy(normal(3, 7, 5), whole(3, 1, 5, low=0, high=7), axis=1),
     cross_entropy(normal(5, 3, 2), whole(1, 3, 2, low=0, high=5), axis=-3),

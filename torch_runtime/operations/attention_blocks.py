@@ -1,0 +1,186 @@
+"""Attention in blocks of queries, which works on any device and with any mask."""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention_kernels import AttentionBlock, CudnnKernel, PlainKernel, masked_kernel, suits_cudnn
+from .attention_scores import AttentionUse
+from .common import wide_dtype
+
+# A block's scores, or only its bias, stay within some hundred megabytes.
+_MOST_SCORES = 1 << 25
+
+
+class _Part(NamedTuple):
+    kernel: Any
+    queries: slice
+    keys: slice
+    block: AttentionBlock
+
+
+def uses_cudnn(use: AttentionUse) -> bool:
+    is_simple = use.mask is None and use.has_plain_scores and not (use.has_band or use.dropout)
+    return (
+        use.q.is_cuda and is_simple and suits_cudnn(use.q, use.k[:, :, use.seen], use.v[:, :, use.seen], use.is_causal)
+    )
+
+
+def _mask_of(use: AttentionUse, queries: slice, keys: slice) -> Tensor | None:
+    mask = use.mask
+    if mask is None:
+        return None
+    if use.has_segments:
+        first = use.scores.first
+        return mask[:, :, :1, keys] == mask[:, :, -1:, first + queries.start : first + queries.stop].mT
+    if mask.shape[2] > 1:
+        mask = mask[:, :, queries]
+    if mask.shape[3] > 1:
+        mask = mask[:, :, :, keys]
+    return mask
+
+
+def _band_of(use: AttentionUse, queries: slice, keys: slice) -> Iterator[Tensor]:
+    device = use.q.device
+    places = torch.arange(queries.start, queries.stop, device=device) + use.scores.first
+    ahead = torch.arange(keys.start, keys.stop, device=device) - places.view(1, 1, -1, 1)
+    if use.left is not None:
+        yield ahead >= -use.left
+    if use.right is not None:
+        yield ahead <= use.right
+
+
+def _bias(use: AttentionUse, queries: slice, keys: slice, with_band: bool, dtype: torch.dtype) -> Tensor | None:
+    added = None
+    conditions: list[Tensor] = []
+    mask = _mask_of(use, queries, keys)
+    if mask is not None and mask.is_floating_point():
+        added = mask.to(dtype)
+    elif mask is not None:
+        conditions.append(mask)
+    if with_band:
+        conditions += _band_of(use, queries, keys)
+    if not conditions:
+        return added
+    if added is None:
+        added = torch.zeros((), dtype=dtype, device=use.q.device)
+    is_seen = functools.reduce(operator.and_, conditions)
+    if use.scores.mask_value is None:
+        return torch.where(is_seen, added, -math.inf)
+    return torch.where(is_seen, added, added + use.scores.mask_value)
+
+
+def _sequences(use: AttentionUse) -> list[tuple[slice, bool]] | None:
+    """On a CPU, the sequences that follow each other in a single row, and whether all keys of each are seen."""
+    is_one_row = len(use.q) == 1 and use.q.is_cpu and use.queries == use.keys and not use.scores.first
+    if use.mask is None or not use.has_segments or not is_one_row or use.scores.mask_value is not None:
+        return None
+    of_keys = use.mask[0, 0, 0]
+    of_queries = use.mask[0, 0, -1]
+    numbers, lengths = of_queries.unique_consecutive(return_counts=True)
+    is_seen = of_keys == of_queries
+    if len(numbers.unique()) < len(numbers) or torch.isin(of_keys[~is_seen], numbers).any():
+        return None
+    ends = lengths.cumsum(0)
+    seen = is_seen.cumsum(0)[ends - 1].diff(prepend=ends.new_zeros(1))
+    spans = zip(ends.tolist(), lengths.tolist(), seen.tolist())
+    return [(slice(end - length, end), count == length) for end, length, count in spans if count]
+
+
+class InBlocks:
+    def __init__(self, use: AttentionUse) -> None:
+        self.use = use
+        # The device's own kernel, if it has one that can do this.
+        self.kernel = None
+        if uses_cudnn(use):
+            self.kernel = CudnnKernel()
+        elif use.has_plain_scores and not use.dropout:
+            self.kernel = masked_kernel(use.q, use.v)
+
+    def _block(self, queries: slice, keys: slice, bias: Tensor | None, is_causal: bool) -> AttentionBlock:
+        use = self.use
+        return AttentionBlock(
+            use.q[:, :, queries], use.k[:, :, keys], use.v[:, :, keys], bias, is_causal, use.scores.scale
+        )
+
+    def _parts(self, random: torch.Generator | None) -> Iterator[_Part]:
+        use = self.use
+        if use.is_empty:
+            return
+        queries = slice(0, use.queries)
+        sequences = _sequences(use)
+        if sequences is not None:
+            for span, is_all_seen in sequences:
+                yield from self._parts_of_sequence(span, is_all_seen, random)
+        elif self.kernel is None or use.has_band or use.has_segments:
+            yield from self._strips(queries, slice(0, use.keys), random)
+        else:
+            bias = _bias(use, queries, use.seen, False, use.q.dtype)
+            yield _Part(self.kernel, queries, use.seen, self._block(queries, use.seen, bias, use.is_causal))
+
+    def _parts_of_sequence(self, span: slice, is_all_seen: bool, random: torch.Generator | None) -> Iterator[_Part]:
+        use = self.use
+        reach = span.stop - span.start - 1
+        has_window = (use.left is not None and use.left < reach) or 0 < (use.right or 0) < reach
+        if is_all_seen and self.kernel is not None and not has_window:
+            yield _Part(self.kernel, span, span, self._block(span, span, None, use.right == 0))
+        else:
+            yield from self._strips(span, span, random)
+
+    def _strips(self, queries: slice, within: slice, random: torch.Generator | None) -> Iterator[_Part]:
+        """Each has some of the queries, the keys that those see, and a bias that says the rest."""
+        use = self.use
+        kernel = self.kernel
+        dtype = use.q.dtype
+        scores_of_query = len(use.q) * (within.stop - within.start)
+        if kernel is None:
+            kernel = PlainKernel(use.scores.soft_cap, use.dropout, random)
+            dtype = wide_dtype(use.q)
+            scores_of_query *= use.q.shape[1]
+        tallest = 256
+        if use.q.is_cuda:
+            tallest = 1024
+        height = min(max(_MOST_SCORES // max(scores_of_query, 1), 16), tallest)
+        for start in range(queries.start, queries.stop, height):
+            own = slice(start, min(start + height, queries.stop))
+            seen = use.seen_by(own)
+            keys = slice(max(seen.start, within.start), min(seen.stop, within.stop))
+            if keys.start < keys.stop:
+                yield _Part(kernel, own, keys, self._block(own, keys, _bias(use, own, keys, True, dtype), False))
+
+    def forward(self, random: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        seed = None
+        if random is not None:
+            seed = torch.tensor([random.initial_seed(), 0])
+        results = None
+        for kernel, queries, _, block in self._parts(random):
+            out, lse = kernel.forward(block)
+            if queries == slice(0, self.use.queries):
+                return out, lse, seed
+            results = results or self.use.nothing_seen()
+            results[0][:, :, queries] = out
+            results[1][:, :, queries] = lse
+        return *(results or self.use.nothing_seen()), seed
+
+    def backward(self, out: Tensor, lse: Tensor, grad: Tensor, seed: Tensor | None) -> Sequence[Tensor]:
+        use = self.use
+        random = None
+        if seed is not None:
+            random = torch.Generator(out.device).manual_seed(int(seed[0]))
+        totals: list[Tensor] = []
+        for kernel, queries, keys, block in self._parts(random):
+            found = kernel.backward(block, out[:, :, queries], lse[:, :, queries], grad[:, :, queries])
+            if (queries, keys) == (slice(0, use.queries), slice(0, use.keys)):
+                return found
+            totals = totals or [torch.zeros_like(x, dtype=wide_dtype(x)) for x in (use.q, use.k, use.v)]
+            for total, places, part in zip(totals, (queries, keys, keys), found):
+                total[:, :, places].add_(part)
+        return totals or [torch.zeros_like(x) for x in (use.q, use.k, use.v)]

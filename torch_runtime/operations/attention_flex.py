@@ -1,0 +1,160 @@
+"""PyTorch's `flex_attention`, which skips the blocks that padding or packing hides, and can cap the scores.
+
+Every setting is a tensor, so that layers which differ in their scale or window share the compiled kernels.
+"""
+
+# pyright: reportPrivateImportUsage=false
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .attention_scores import AttentionUse
+from .common import Compiled
+
+# Each type, width of a head and kind of size needs its own kernels, and one model may have several of each.
+_MOST_VARIANTS = 128
+# The block masks that have been built from a mask. They last as long as it does, so all layers share them.
+_BLOCK_MASKS = WeakTensorKeyDictionary()
+# By the memory of a log-sum-exp, which the program keeps for just as long as backward may come.
+_GRAPHS: WeakKeyDictionary[Any, _Graph] = WeakKeyDictionary()
+
+
+def suits_flex(use: AttentionUse) -> bool:
+    if not use.q.is_cuda or use.q.dtype == torch.float64 or min(use.q.shape[3], use.v.shape[3]) < 16:
+        return False
+    if use.dropout or use.scores.mask_value is not None:
+        return False
+    if use.mask is None:
+        return bool(use.scores.soft_cap)
+    return use.hides_keys or use.has_segments
+
+
+@functools.cache
+def _number(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _segments_of(use: AttentionUse) -> tuple[Tensor, Tensor]:
+    """Of the queries and of the keys. A query sees the keys of its own segment."""
+    rows = len(use.q)
+    of_queries = torch.ones(rows, use.queries, dtype=torch.int32, device=use.q.device)
+    of_keys = of_queries.new_ones(rows, use.keys)
+    if use.mask is not None:
+        of_keys.copy_(use.mask[:, 0, 0])
+        if use.has_segments:
+            of_queries.copy_(use.mask[:, 0, -1].narrow(1, use.scores.first, use.queries))
+    return of_queries, of_keys
+
+
+def _visibility(use: AttentionUse) -> Callable[..., Tensor]:
+    of_queries, of_keys = _segments_of(use)
+    scores = use.scores
+    least = -use.queries
+    if scores.left is not None:
+        least = scores.first - scores.left
+    most = use.keys
+    if scores.right is not None:
+        most = scores.first + scores.right
+    earliest = of_keys.new_full((), least)
+    latest = of_keys.new_full((), most)
+
+    def is_seen(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        ahead = key - query
+        return (ahead >= earliest) & (ahead <= latest) & (of_keys[row, key] == of_queries[row, query])
+
+    return is_seen
+
+
+def _block_mask(is_seen: Callable[..., Tensor], q: Tensor, k: Tensor) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    return create_block_mask(is_seen, q.shape[0], None, q.shape[2], k.shape[2], q.device)
+
+
+def _scoring(scale: Tensor, cap: Tensor | None) -> Callable[..., Tensor]:
+    def scored(score: Tensor, _row: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
+        if cap is None:
+            return score * scale
+        return cap * (score * scale / cap).tanh()
+
+    return scored
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: Tensor, cap: Tensor | None) -> tuple[Tensor, Tensor]:
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+
+    asked: Any = {"scale": 1.0, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+    out, more = flex_attention(q, k, v, _scoring(scale, cap), blocks, **asked)
+    return out, more.lse  # pyright: ignore
+
+
+class _Graph(NamedTuple):
+    """Only autograd reaches the kernel of the gradient, so its graph is kept from forward."""
+
+    inputs: list[Tensor]
+    strides: list[tuple[int, ...]]
+    out: Tensor
+    lse: Tensor
+
+
+class Flex:
+    def __init__(self, use: AttentionUse, compiled: Compiled) -> None:
+        self.use = use
+        self.compiled = compiled
+        self.tensors = (use.q, use.k, use.v)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Only once it is compiled does it hold no scores. A size becomes dynamic when it first changes."""
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+            return self.compiled(function, dynamic=None, always=True)(*arguments)
+
+    def _blocks(self) -> Any:
+        use = self.use
+        built: dict[object, Any] = {}
+        key = None
+        if use.mask is not None:
+            built = _BLOCK_MASKS.setdefault(use.mask, built)
+            key = (use.mask._version, len(use.q), use.queries, use.scores.first, use.scores.left, use.scores.right)
+        if key not in built:
+            built[key] = self._run(_block_mask, _visibility(use), use.q, use.k)
+        return built[key]
+
+    def _graph(self) -> _Graph:
+        scores = self.use.scores
+        device = self.use.q.device
+        cap = None
+        if scores.soft_cap:
+            cap = _number(scores.soft_cap, device)
+        blocks = self._blocks()
+        inputs = [x.detach().requires_grad_() for x in self.tensors]
+        with torch.enable_grad():
+            out, lse = self._run(_forward, *inputs, blocks, _number(scores.scale, device), cap)
+        return _Graph(inputs, [x.stride() for x in inputs], out, lse)
+
+    def forward(self, random: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        graph = self._graph()
+        # The program decides whether these are kept or computed again, so the graph lets go of them.
+        for x in graph.inputs:
+            x.data = x.new_empty(0)
+        lse = graph.lse.detach().clone(memory_format=torch.contiguous_format)
+        _GRAPHS[lse.untyped_storage()] = graph
+        return graph.out.detach(), lse, None
+
+    def backward(self, out: Tensor, lse: Tensor, grad: Tensor, seed: Tensor | None) -> Sequence[Tensor]:
+        graph = _GRAPHS.pop(lse.untyped_storage(), None)
+        if graph is None or graph.strides != [x.stride() for x in self.tensors]:
+            graph = self._graph()
+        for x, given in zip(graph.inputs, self.tensors):
+            x.data = given
+        if out.data_ptr() == graph.out.data_ptr():
+            return torch.autograd.grad(graph.out, graph.inputs, grad)
+        # Behind a sink the output is another, and the other kernels would take that one's product with the gradient.
+        lse_grad = ((graph.out.detach() - out) * grad).sum(3, dtype=graph.lse.dtype)
+        return torch.autograd.grad((graph.out, graph.lse), graph.inputs, (grad, lse_grad))
