@@ -69,6 +69,7 @@ from ..transforms.print_rules import PrintRules
 from ..transforms.propagate import Propagate
 from ..transforms.prune_ranks import PruneRanks
 from ..transforms.recompute import Recompute
+from ..transforms.recompute_cheap import RecomputeCheap
 from ..transforms.regather import Regather
 from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
@@ -145,6 +146,7 @@ __all__ = [
     "Propagate",
     "PruneRanks",
     "Recompute",
+    "RecomputeCheap",
     "Regather",
     "RemoveUselessComm",
     "Replicate",

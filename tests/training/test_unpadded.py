@@ -100,6 +100,13 @@ def test_any_masks_and_labels_give_pytorchs_numbers_in_one_unpadded_program(seed
     on_ranks(2, tmp_path, work)
 
 
+def test_a_batch_without_a_mask_gets_plain_causal_attention_at_any_length():
+    model, batch = llama(layers=1)
+    trainer = trainer_for(model, adamw(model), batch, {"micro-batch": 4, "unpad": 0})
+    (program,) = trainer._programs.all
+    assert program.sizes and "Scores(0, None, 0," in program.text and "cumsum" not in program.text
+
+
 def test_lengths_from_64_to_2048_take_one_program_and_one_round_of_compiling():
     draw, (model, _) = random.Random(0), llama(layers=1)
     trainer, graphs = None, []

@@ -147,6 +147,10 @@ class IndexFormulas:
             return self._regrouped(op.results[0])
         if isinstance(op, pd_op.SliceOp) and not op.decrease_axis:
             return self._sliced(op)
+        if isinstance(op, pd_op.ConcatOp):
+            return self._joined(op)
+        if isinstance(op, pd_op.CumsumOp) and self.stripes(op.x) == Stripes.of(0):
+            return self.of(op.x)
         if isinstance(op, pd_op.TrilOp | pd_op.TriuOp):
             return self._triangle(op)
         if isinstance(op, pd_op.WhereOp) and (condition := self.stripes(op.condition)) and not condition.edges:
@@ -182,6 +186,25 @@ class IndexFormulas:
             first += steps[axis] * sliced_range(c.input.shape[axis], slice(start, end))[0]
             steps[axis] *= c.out.shape[axis] != 1
         return Ramp(first, tuple(steps))
+
+    def _joined(self, op: pd_op.ConcatOp) -> Ramp | None:
+        """If each part goes on where the one before has ended, as where `transformers` looks for packed rows."""
+        ndim = spec_of(op.out).ndim
+        axis = call_of(op).axis % ndim
+        parts = producer(op.x).operand_values
+        ramps: Any = list(map(self.of, parts))
+        if not all(isinstance(ramp, Ramp) for ramp in ramps):
+            return None
+        sizes = [spec_of(part).shape[axis] for part in parts]
+        steps = ramps[next((index for index, size in enumerate(sizes) if size != 1), 0)].along(ndim)
+        first = ramps[0].first
+        for ramp, size in zip(ramps, sizes):
+            expected = list(steps)
+            expected[axis] *= size != 1
+            if ramp.first != first or list(ramp.along(ndim)) != expected:
+                return None
+            first += steps[axis] * size
+        return Ramp(ramps[0].first, tuple(steps))
 
     def _triangle(self, op: pd_op.TrilOp | pd_op.TriuOp) -> Stripes | None:
         x = self.stripes(op.x)

@@ -28,6 +28,7 @@ from ..overlap import Overlap
 from ..own_rows import OwnRows
 from ..pipeline import Pipeline
 from ..recompute import Recompute
+from ..recompute_cheap import RecomputeCheap
 from ..regather import Regather
 from ..shard import ShardByPlan
 from ..shard_layers import ShardLayers
@@ -127,6 +128,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     # 4. Save memory, and cut the batch. This changes no number, which the proof checks. ZeRO gathers weights for what
     # is recomputed too, and a pipeline orders all that the others have made. An evaluation is the step's forward pass,
     # so that its weights lie as in training, and ZeRO has a say in that.
+    # ZeRO 3 is for want of memory, and a compiler fuses most of the copies and the small ops that save some more.
+    is_lean = layout.zero == 3 and bool(layout.compiled)
     if recipe.is_evaluation:
         to_step += _zero(layout, recipe)
         to_step.append(ForwardOnly())
@@ -136,6 +139,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         elif layout.sp:
             # Backward gathers the sequence again, so that only its shards are kept.
             to_ranks.append(Regather())
+        if layout.recompute == "none" and is_lean:
+            to_ranks.append(RecomputeCheap())
         to_ranks += _zero(layout, recipe)
         if recipe.micro_batches > 1:
             to_ranks.append(GradientMerge(steps=recipe.micro_batches, wide=layout.accumulate == "f32"))
@@ -144,10 +149,10 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
 
     # 5. Lower to each rank's program, and merge and hide its communication. `--optimize-collectives` lowers first.
     to_ranks.append(OptimizeCollectives())
+    overlap = Overlap()
     if layout.tp_overlap:
-        to_ranks.append(OVERLAP_IN_CHUNKS)
-    else:
-        to_ranks.append(Overlap())
+        overlap = OVERLAP_IN_CHUNKS
+    to_ranks.append(replace(overlap, whole_layers=is_lean))
     if recipe.is_cut:
         to_ranks.append(CutAtOutputs())
     to_ranks.append(TuneForTorch(compiled=bool(layout.compiled)))

@@ -13,8 +13,9 @@ from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.tensors import LOW, wide
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of, users_of
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op import CastOp
 from ...dialects.pir.module import LEARNING_RATE, is_weight, name_of
 from ..editing.editor import Editor, master_of
 
@@ -72,9 +73,21 @@ class _Update:
         self.count = named[LABEL_COUNT].operand_values[0] if LABEL_COUNT in named else None
         for name in (*self.gradients, *[LABEL_COUNT] * (self.count is not None)):
             editor.remove(named[name])
+        self.gradients = {name: self._before_rounding(gradient) for name, gradient in self.gradients.items()}
         self.names = list(reversed(self.gradients))
         # Whether the step is skipped.
         self.skips: SSAValue | None = None
+
+    def _before_rounding(self, gradient: SSAValue) -> SSAValue:
+        """The fused loss has its weight's gradient in float32. Rounding a partial sum would need it reduced first."""
+        cast = producer(gradient)
+        if not isinstance(cast, CastOp) or cast.role != "backward" or spec_of(gradient).dtype not in LOW:
+            return gradient
+        is_shared = users_of(gradient) or list(self.gradients.values()).count(gradient) > 1
+        if is_shared or spec_of(cast.x).dtype != "float32":
+            return gradient
+        self.editor.remove(cast)
+        return cast.x
 
     def emitter(self, weight: Op) -> Emitter:
         return self.editor.at_end(weight, op_role="optimize", chunk_id=None, fwd_recompute_id=None)

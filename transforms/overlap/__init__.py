@@ -20,6 +20,9 @@ from .starts import Hoister, bytes_of_a_layer
 from .update import with_early_reductions, with_weights_gathered_together
 from .waits import put_off_waits
 
+# Beyond this, copying into a bucket and out of it costs about what the calls do, unless a compiler fuses the copies.
+_LARGEST_BUCKET = 8 << 20
+
 
 @dataclass(frozen=True)
 class Overlap(Pass):
@@ -40,6 +43,7 @@ class Overlap(Pass):
         None, "the most bytes that are gathered ahead or under way (default: one layer's)"
     )
 
+    whole_layers: bool = option(False, "let a layer's large weights share the collective too, and their gradients")
     chunks: int = option(1, "into how many a gather before a product, or a reduction after one, is cut with it")
     chunk_size: int | str = option(0, "halve that count, down to 2, while a chunk has fewer bytes than this")
 
@@ -61,8 +65,11 @@ class Overlap(Pass):
             schedule.set_attr("sends_early", True)
         sizes = (bytes_of_a_layer(body_ops(main)) for main in main_blocks(module))
         limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
+        bucket_size = min(limit, _LARGEST_BUCKET)
+        if self.whole_layers:
+            bucket_size = limit
         if is_whole and meshes_in(body_ops(block)):
-            hoister = Hoister(body_ops(block), limit)
+            hoister = Hoister(body_ops(block), limit, bucket_size)
             hoister.gather_ahead(by_one_layer=self.memory is None)
             hoister.scatter_together()
             hoister.reduce_in_backward()
@@ -71,10 +78,10 @@ class Overlap(Pass):
             ops = hoister.ordered()
             if any(isinstance(op, AllReduceOp) and isinstance(producer(op.x), ReduceScatterOp) for op in ops):
                 # The reductions across ZeRO's groups follow those within, which have only just got their places.
-                hoister = Hoister(ops, limit)
+                hoister = Hoister(ops, limit, bucket_size)
                 hoister.reduce_in_backward()
                 ops = hoister.ordered()
-            buckets = UpdateBuckets(ops, limit)
+            buckets = UpdateBuckets(ops, bucket_size)
             set_body(block, with_weights_gathered_together(with_early_reductions(ops, buckets), buckets))
         dist_to_dense(module)
         take_collectives_out(module)

@@ -12,9 +12,6 @@ from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pd_op import AddInplaceOp
 from ...dialects.pir.module import is_variable
 
-# Beyond this, copying into a bucket and out of it costs about what the calls do.
-_LARGEST = 8 << 20
-
 
 def bytes_of(ops: Iterable[Op]) -> int:
     """What collectives hold while they run."""
@@ -28,7 +25,7 @@ def accumulates(op: Op) -> bool:
 
 class UpdateBuckets:
     def __init__(self, ops: Sequence[Op], limit: int) -> None:
-        self.layer_of, self.limit = repeated_layers(ops), min(limit, _LARGEST)
+        self.layer_of, self.limit = repeated_layers(ops), limit
         self.last_number = max((op.attr("bucket", -1) for op in ops), default=-1)
 
     def _kind(self, op: Op) -> object:

@@ -47,8 +47,11 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
 
 
 class Hoister:
-    def __init__(self, ops: Sequence[Op], limit: int) -> None:
-        self.ops, self.limit, self.accesses, self.buckets = ops, limit, Accesses(ops), UpdateBuckets(ops, limit)
+    def __init__(self, ops: Sequence[Op], limit: int, bucket_size: int) -> None:
+        self.ops = ops
+        self.limit = limit
+        self.accesses = Accesses(ops)
+        self.buckets = UpdateBuckets(ops, bucket_size)
         self.position = {op: index for index, op in enumerate(ops)}
         # The ops that go just before each position.
         self.due: dict[int, list[Op]] = {}

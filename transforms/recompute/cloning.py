@@ -72,6 +72,14 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern], selec
     return found
 
 
+def segments_of_one(editor: Editor, ops: Sequence[Op]) -> list[Segment]:
+    """One for each of the ops that can be cloned."""
+    written = {value for op in editor.ops if op.role != "optimize" for value in written_values(op)}
+    first = 1 + max((op.attr("fwd_recompute_id", -1) for op in editor.ops), default=-1)
+    own = (op for op in ops if _can_clone(op, editor, written))
+    return [Segment(number, (editor.position[op],), editor.meshes.get(op)) for number, op in enumerate(own, first)]
+
+
 def _share_seed(editor: Editor, dropout: Op) -> None:
     """Both draws get one seed. It takes over the dropout's identity, so the mask is what it was without recompute."""
     call, mesh = call_of(dropout), editor.meshes.get(dropout)

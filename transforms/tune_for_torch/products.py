@@ -14,10 +14,11 @@ from ...analysis.execution.buckets import is_linear_layer
 from ...analysis.execution.order import job_of, read_values
 from ...analysis.execution.storage import Storage
 from ...analysis.execution.views import is_view
+from ...dialects import pir
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, replace_uses, sole_user, spec_of, users_of
-from ...dialects.pd_op import AddNOp, MatmulGradOp, MatmulOp
+from ...dialects.pd_op import AddNOp, MatmulGradOp, MatmulOp, ReshapeOp, SplitOp
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import body_ops, is_weight
 from ..editing.splitting import split_off
@@ -27,14 +28,24 @@ _ALIGNMENT = 8
 Product = MatmulOp | MatmulGradOp
 
 
+def _leaves_a_bucket(op: Op) -> bool:
+    """Whether it copies a weight out of a gathered bucket. That copy can as well go into a joint matrix."""
+    for kind in ReshapeOp, pir.SplitOp, SplitOp:
+        if not isinstance(op, kind):
+            return False
+        op = producer(op.operand_values[0])
+    if isinstance(op, pir.WaitOp):
+        op = producer(op.x)
+    return op.definition.communicates == "all_gather"
+
+
 def _is_joinable(op: Product) -> bool:
     """Only weights that are stored with their outputs first can lie side by side as one matrix."""
     weight, rows = producer(op.y), spec_of(op.y).shape[0]
     fits = op.transpose_y and is_linear_layer(op) and rows and rows % _ALIGNMENT == 0 and spec_of(op.x).is_known
     tensors = (op.x, *op.operand_values[2:], *op.results)
-    return bool(
-        weight and is_weight(weight) and fits and op.role != "optimize" and not any(map(is_overwritten, tensors))
-    )
+    is_own = weight and (is_weight(weight) or _leaves_a_bucket(weight))
+    return bool(is_own and fits and op.role != "optimize" and not any(map(is_overwritten, tensors)))
 
 
 def _siblings(block: Block, kind: type[Product], also_by: Callable[[Any], object]) -> list[list[Any]]:
@@ -43,7 +54,7 @@ def _siblings(block: Block, kind: type[Product], also_by: Callable[[Any], object
     for op in (op for op in ops if isinstance(op, kind) and _is_joinable(op) and also_by(op)):
         key = op.x, op.role, job_of(op), op.attr("bwd_recompute_id"), producer(op.y).flag("trainable", True)
         groups.setdefault((*key, also_by(op)), {}).setdefault(op.y, op)
-    position: dict[SSAValue, int] = {op.results[0]: index for index, op in enumerate(ops) if is_weight(op)}
+    position: dict[SSAValue, int] = {value: index for index, op in enumerate(ops) for value in op.results}
     return [[group[y] for y in sorted(group, key=position.__getitem__)] for group in groups.values() if len(group) > 1]
 
 
