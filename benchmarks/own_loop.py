@@ -61,7 +61,7 @@ def trainer_of(kind, folder):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="0", eos_token="2")
     settings = dict(output_dir=folder, num_train_epochs=3, per_device_train_batch_size=ROWS, save_strategy="no")
     settings |= dict(use_cpu=True, ddp_backend="gloo", bf16=False, ddp_find_unused_parameters=False)
-    settings |= dict(report_to="none", disable_tqdm=True, gradient_checkpointing=False)
+    settings |= dict(report_to="none", disable_tqdm=True, activation_checkpointing=False)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)
     if kind == "Trainer":
         return transformers.Trainer(llama(), transformers.TrainingArguments(**settings), collator, chats())
@@ -96,7 +96,7 @@ def loop_seconds(layout, peer):
     optimizers = [torch.optim.AdamW(model.parameters(), 1e-4, fused=True) for model in models]
     ids = torch.randint(WORDS, (ROWS, 256))
     times = [], []
-    for _ in range(14):
+    for _ in range(18):
         for model, optimizer, own in zip(models, optimizers, times):
             dist.barrier()
             began = time.perf_counter()

@@ -106,7 +106,21 @@ class _Repeats:
         return call("range", Number(first), Number(last + step // abs(step)), step), body
 
 
-def rolled(nodes: Sequence[Any], variables: str = _ITEM_VARIABLES) -> list[Any]:
+def _variables_in(node: Any) -> set[str]:
+    if isinstance(node, Counted):
+        return {node.variable} | _variables_in(node.constant)
+    if isinstance(node, tuple):
+        return set[str]().union(*map(_variables_in, node))
+    return set()
+
+
+def rolled_items(items: Sequence[Any]) -> list[Any]:
+    """The list may itself be an item in a loop, whose variable it must not hide."""
+    taken = _variables_in(tuple(items))
+    return rolled(items, "".join(variable for variable in _ITEM_VARIABLES if variable not in taken))
+
+
+def rolled(nodes: Sequence[Any], variables: str) -> list[Any]:
     """The same nodes, with a `Loop` in the place of each run of repeats."""
     if not variables:
         return list(nodes)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...core.sizes import Size, size_of, text_of
-from .loops import rolled
+from .loops import rolled_items
 from .syntax import BREAK, Assign, Block, Code, Comment, Counted, Function, Items, Loop, Name, listed
 
 _WIDTH = 120
@@ -74,7 +74,7 @@ def _add_words(parts: Iterable[Any], words: list[str]) -> None:
         elif isinstance(part, Code):
             _add_words(part, words)
         elif isinstance(part, Items):
-            _add_words(_list(rolled(part)), words)
+            _add_words(_list(rolled_items(part)), words)
         elif isinstance(part, Name):
             words[-1] += _string(part)
         elif isinstance(part, Size):

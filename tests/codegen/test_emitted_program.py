@@ -15,7 +15,7 @@ from pir_opt import api
 from pir_opt.codegen.torch.export import program_text
 from pir_opt.codegen.torch.loops import STATEMENT_VARIABLES, rolled
 from pir_opt.codegen.torch.printing import printed
-from pir_opt.codegen.torch.syntax import Number, call, literal, numbered
+from pir_opt.codegen.torch.syntax import Items, Number, call, literal, numbered
 
 __all__ = ["forked"]
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4}
@@ -235,3 +235,11 @@ def test_experts_use_a_grouped_product_and_wait_once_in_each_layer(tmp_path, mon
 
     on_ranks(2, tmp_path, run)
     assert kind.plan.stages[0].needs_host == "pir.all_to_all_v"
+
+
+def test_a_list_in_a_rolled_list_has_a_variable_of_its_own():
+    names = [[f"{layer}.gradient_{index}" for index in range(9)] for layer in range(4, -1, -1)]
+    found = []
+    text = printed([call("found.extend", Items(Items(map(numbered, own)) for own in names))])
+    exec(text, {"found": found})
+    assert found == names and text.count("for") == 2

@@ -148,7 +148,11 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
             to_ranks.append(Pipeline(schedule=layout.schedule_name, micro_batches=recipe.micro_batches))
 
     # 5. Lower to each rank's program, and merge and hide its communication. `--optimize-collectives` lowers first.
-    to_ranks.append(OptimizeCollectives())
+    if recipe.is_cut:
+        # No update follows that could hide the last bucket's reduction, so the buckets are small.
+        to_ranks.append(OptimizeCollectives(bucket_size="4MiB"))
+    else:
+        to_ranks.append(OptimizeCollectives())
     overlap = Overlap()
     if layout.tp_overlap:
         overlap = OVERLAP_IN_CHUNKS
