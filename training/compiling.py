@@ -34,6 +34,7 @@ from .cache import digest, read_entry, write_entry
 from .lowering import Lowering
 from .optimizers import GroupedOptimizer
 from .padding import VaryingSize
+from .reach import Reach, reach_of
 from .settings import LayoutChoice, Settings, say
 from .unpadding import Unpadding
 
@@ -68,6 +69,7 @@ class Executable(NamedTuple):
     unpadding: Unpadding | None
     # For a program that is cut at its outputs: how those make the model's result, and what else a forward pass does.
     result: Skeleton | None
+    reach: Reach | None
     draws: bool
     writes_buffers: bool
 
@@ -265,6 +267,7 @@ class Compiler:
             is_row_wise=not traced.why_uncut,
             unpadding=entry["unpadding"] and Unpadding(*entry["unpadding"]),
             result=self.calling and self.calling.result,
+            reach=self.calling and reach_of(imported.module),
             draws=bool(random_ids(imported.module)),
             writes_buffers=any(op.definition.inplace for op in body_ops(imported.module.body.block)),
         )

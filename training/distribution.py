@@ -7,6 +7,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from os import PathLike
 from types import MethodType
 from typing import Any
@@ -126,11 +127,13 @@ class Distribution(Runner):
         # It is there from the first call on.
         self.plan: TrainingPlan | None = None
         self._weights = weights
+        self._first_versions = self._versions()
+        self._is_broadcast = False
         self._compilers: dict[str, Compiler] = {}
         self._gathered = 0
         self._choice: LayoutChoice
         vars(model).update(
-            {_KEY: _Handle(self), "gathered": MethodType(gathered, model), "no_sync": MethodType(no_sync, model)}
+            {_KEY: _Handle(self), "gathered": partial(gathered, model), "no_sync": partial(no_sync, model)}
         )
         _replace_method(model, "forward", _forward)
         if hasattr(model, "generate"):
@@ -147,8 +150,24 @@ class Distribution(Runner):
     def is_split(self) -> bool:
         return self.plan is not None and any(link.shards for link in self._live.binding.links.values())
 
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        return {name: (id(weight), weight._version) for name, weight in self._model.named_parameters()}
+
+    def _share_first_weights(self) -> None:
+        """The first call does that, but the module's own code may run before, as for GRPO's first answers."""
+        if self._weights is not None or any(weight.is_meta for weight in self._model.parameters()):
+            hint = "call the model once first, or load it yourself"
+            raise PirError("the model gets its weights only at its first call", hint=hint)
+        for weight in self._model.parameters():
+            shared = weight.detach().cpu().contiguous()
+            self._world.broadcast(shared)
+            weight.detach().copy_(shared)
+        self._is_broadcast = True
+
     @contextmanager
     def gathered(self) -> Iterator[None]:
+        if self.plan is None and not self._is_broadcast:
+            self._share_first_weights()
         self._gathered += 1
         try:
             with self._live.gathered() if self.is_split else nullcontext():
@@ -195,6 +214,9 @@ class Distribution(Runner):
         key = self._agreed_key(batch, dtype)
         compiler = self._compilers.pop(key, None) or self._new_compiler(batch, dtype)
         if self.plan is None:
+            if self._weights is not None and self._versions() != self._first_versions:
+                hint = "leave weights= out when you resume or load a state_dict"
+                raise PirError("weights= would overwrite what the model has loaded since distribute", hint=hint)
             optimizers = NoOptimizers(self._model, self._world.size)
             self.plan, _ = self._start(compiler, optimizers, self._weights, self.arguments.options(), trains)
             self._choice = compiler.choice
@@ -259,8 +281,10 @@ class Distribution(Runner):
                 inputs = list(compiler.calling.differentiable)
                 links = trained_links(self._live.binding, run.program)
                 tensors = [*(run.tensors[key] for key in inputs), *(link.tensor for link in links)]
-                results: Any = ThroughProgram.apply(forward_pass, inputs, links, *tensors)
+                weights = [link for link in self._live.binding.links.values() if isinstance(link.tensor, nn.Parameter)]
+                results: Any = ThroughProgram.apply(forward_pass, inputs, links, weights, *tensors)
                 outputs = dict(zip(forward_pass.outputs, results))
+                forward_pass.returned.update(outputs)
             else:
                 with torch.no_grad(), self._live.lent_to(run.program):
                     outputs = forward_pass.forward()

@@ -4,7 +4,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -50,6 +53,10 @@ class ForwardPass:
         self.anomaly: Anomaly | None = None
         # The shape, with its padding, and the type of each output.
         self.outputs: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        # The buffers as forward has left them. Another call, or the user, may change them before backward.
+        self.buffers: dict[str, Tensor] = {}
+        # What the user has got, for as long as they hold it.
+        self.returned: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
     def takes_gradient(self, output: str) -> bool:
         return output + GRADIENT_SUFFIX in self.program.plan.feeds
@@ -95,6 +102,28 @@ class ForwardPass:
             outputs[name] = output.detach()
         return outputs
 
+    def keep_buffers(self) -> None:
+        variables = self.program.plan.variables
+        self.buffers = {key: x.clone() for key, x in self.program.rank.state.items() if variables[key].kind == "buffer"}
+
+    def _refuse_watched_outputs(self) -> None:
+        reach = self.run.executable.reach
+        assert reach is not None
+        for name, x in self.returned.items():
+            if name in reach.inner and (x.retains_grad or x._backward_hooks):
+                message = f"other outputs are computed from '{name}', and autograd cannot see that part of its gradient"
+                raise PirError(message, hint="call the model inside `with model.gathered():`")
+
+    def _unreached(self, gradients: Sequence[Tensor | None]) -> frozenset[str]:
+        """The weights that are only behind outputs which no rank has used. As under DDP, they get no gradient."""
+        reach = self.run.executable.reach
+        assert reach is not None
+        if len(set(reach.weights.values())) < 2:
+            return frozenset()
+        _, is_used = self.program.rank.world.ranges([gradient is not None for gradient in gradients])
+        used = (reach.weights.get(name, ()) for name in compress(self.outputs, is_used))
+        return frozenset[str]().union(*reach.weights.values()).difference(*used)
+
     def _seeds(self, gradients: Sequence[Tensor | None]) -> dict[str, Any]:
         rank = self.program.rank
         seeds: dict[str, Any] = {}
@@ -113,6 +142,13 @@ class ForwardPass:
         self, gradients: Sequence[Tensor | None], inputs: Sequence[str], links: Sequence[TensorLink]
     ) -> list[Tensor | None]:
         """From the outputs' gradients to those of the inputs with these names, and of these weights."""
+        self._refuse_watched_outputs()
+        with patch.dict(self.program.rank.state, self.buffers):
+            return self._backward(gradients, inputs, links)
+
+    def _backward(
+        self, gradients: Sequence[Tensor | None], inputs: Sequence[str], links: Sequence[TensorLink]
+    ) -> list[Tensor | None]:
         if self.saved is None:
             # The graph was retained, but the first backward has used up what forward had kept.
             if self.run.executable.writes_buffers:
@@ -133,21 +169,34 @@ class ForwardPass:
                     gradient[*map(slice, given.shape)].reshape(given.shape).to(given.device, given.dtype, copy=True)
                 )
             found.append(gradient)
-        return [*found, *(gradient_of(link, self.program, shards) for link in links)]
+        unreached = self._unreached(gradients)
+        for link in links:
+            if all(name in unreached or origin.name in unreached for name, origin in link.origins.items()):
+                found.append(None)
+            else:
+                found.append(gradient_of(link, self.program, shards))
+        return found
 
 
 class ThroughProgram(torch.autograd.Function):
-    """It takes the inputs that require a gradient, and then the trained weights."""
+    """Of all `weights`, `links` are the trained ones. The tensors are the inputs that take a gradient, then those."""
 
     @staticmethod
     def forward(
-        ctx: Any, forward_pass: ForwardPass, inputs: Sequence[str], links: Sequence[TensorLink], *_: Tensor
+        ctx: Any,
+        forward_pass: ForwardPass,
+        inputs: Sequence[str],
+        links: Sequence[TensorLink],
+        weights: Sequence[TensorLink],
+        *_: Tensor,
     ) -> tuple[Tensor, ...]:
         outputs = forward_pass.forward()
         ctx.forward_pass = forward_pass
         ctx.inputs = inputs
         ctx.links = links
-        ctx.versions = _versions(links)
+        ctx.weights = weights
+        ctx.versions = _versions(weights)
+        forward_pass.keep_buffers()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if not forward_pass.takes_gradient(name)))
         return tuple(outputs.values())
@@ -156,6 +205,6 @@ class ThroughProgram(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         if torch.is_grad_enabled():
             raise PirError("a distributed module has no second derivative, which create_graph=True asks for")
-        if _versions(ctx.links) != ctx.versions:
+        if _versions(ctx.weights) != ctx.versions:
             raise PirError("a weight was written to between this forward pass and its backward")
-        return None, None, None, *ctx.forward_pass.backward(gradients, ctx.inputs, ctx.links)
+        return None, None, None, None, *ctx.forward_pass.backward(gradients, ctx.inputs, ctx.links)

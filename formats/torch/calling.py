@@ -4,15 +4,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._pytree import tree_leaves
 
 from ...core.diagnostics import PirError, nearest
+from .python_state import Change
 
 # The key under which a batch holds the positional arguments.
 POSITIONAL = "_positional"
@@ -133,3 +136,25 @@ class Calling:
         if not found:
             raise PirError(f"the model's result, a {type(result).__name__}, has no tensor that can be returned")
         return found
+
+
+def _node_of(x: Tensor) -> Any:
+    """In the graph that is being traced."""
+    mode: Any = get_proxy_mode()
+    slot = get_proxy_slot(x, mode.tracer, None)
+    return slot and slot.proxy.node
+
+
+def refuse_stored_activations(changes: Iterable[Change], inputs: Iterable[Tensor]) -> None:
+    """The loop might read one after the call, as an auxiliary loss, but a program runs none of the model's Python."""
+    following = {node for node in map(_node_of, inputs) if node is not None}
+    pending = list(following)
+    while pending:
+        new = pending.pop().users.keys() - following
+        following |= new
+        pending += new
+    for change in changes:
+        floats = (x for x in tree_leaves(change.new) if isinstance(x, Tensor) and x.is_floating_point())
+        if not following.isdisjoint(map(_node_of, floats)):
+            message = f"the forward pass stores a tensor in '{change.label}', which a compiled program would not do"
+            raise PirError(message, hint="return it among the model's outputs")

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ...core.diagnostics import PirError, nearest
 from ..frames import last_frame
 from .autograd import autograd_kept
-from .calling import Calling
+from .calling import Calling, refuse_stored_activations
 from .changing import Changing
 from .decompositions import decomposition_table
 from .experts import experts_kept_whole
@@ -144,6 +144,8 @@ def _trace(
                 found = named_outputs(model, arguments, others)
             inputs = [*feeds, *number_feeds]
             traces.append(Trace(None, inputs, list(found), numbers.dependence, state.changes(), state.drawn_from()))
+            if isinstance(others, Calling):
+                refuse_stored_activations(traces[-1].changes, (tensors[key] for key in feeds))
         return tuple(found.values())
 
     # Export replaces each list and dict of the model by a copy. Without the lazy module, it would also write the whole

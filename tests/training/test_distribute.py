@@ -247,6 +247,64 @@ def test_a_write_to_a_weight_before_backward_is_refused():
         loss.backward()
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.first, self.second = (nn.Linear(4, 4) for _ in range(3))
+        self.register_buffer("scale", torch.full((4,), 2.0))
+
+    def forward(self, x):
+        hidden = self.body(x) * self.scale
+        return {"hidden": hidden, "first": self.first(hidden), "second": self.second(hidden)}
+
+
+def test_a_weight_behind_an_unused_output_gets_no_gradient():
+    ours, plain = pair(TwoHeads())
+    assert_alike(ours, plain, lambda module: module(torch.ones(3, 4))["first"].sum().backward())
+    assert ours.second.weight.grad is None
+
+
+def test_backward_has_the_buffers_of_its_own_forward_pass():
+    def loop(module):
+        loss = module(torch.ones(3, 4))["first"].sum()
+        module.scale = module.scale * 3
+        (loss + module(torch.ones(3, 4))["second"].sum()).backward()
+
+    assert_alike(*pair(TwoHeads()), loop)
+
+
+def test_an_incomplete_gradient_of_an_output_is_refused():
+    out = api.distribute(TwoHeads(), KEYS)(torch.ones(3, 4))
+    out["hidden"].retain_grad()
+    with pytest.raises(api.PirError, match=r"other outputs are computed from 'out\.hidden'"):
+        out["first"].sum().backward()
+
+
+def test_a_stored_activation_is_refused():
+    model, seen = TwoHeads(), []
+    model.body.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    with pytest.raises(api.PirError, match="stores a tensor in"):
+        api.distribute(model, KEYS)(torch.ones(3, 4))
+
+
+def test_weights_that_are_yet_to_be_loaded_overwrite_nothing(tmp_path):
+    model, batch = llama(layers=1)
+    model.save_pretrained(tmp_path)
+    api.distribute(model, KEYS, weights=tmp_path)
+    with pytest.raises(api.PirError, match="only at its first call"):
+        model.generate(batch["input_ids"])
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(api.PirError, match="would overwrite"):
+        model(**batch)
+
+
+def test_a_pickled_module_is_a_plain_one(tmp_path):
+    model = api.distribute(TwoHeads(), KEYS)
+    expected = model(torch.ones(3, 4))
+    torch.save(model, tmp_path / "model.pt")
+    assert_close(torch.load(tmp_path / "model.pt", weights_only=False)(torch.ones(3, 4)), expected)
+
+
 def test_ranks_that_call_the_model_differently_are_refused(tmp_path):
     def work(rank):
         model = api.distribute(Nested(), KEYS | {"dp": 2})
