@@ -51,7 +51,7 @@ class ParallelCrossEntropy(OpDef):
         return t.input.cross_entropy_with_softmax(t.label, ignore_index=c.ignore_index)
 
     def localize(self, c: Call, local: Local) -> Emitted:
-        if not local.is_split("input", -1):
+        if local.layout("input").dist is None or not local.is_split("input", -1):
             return local.cross_entropy_with_softmax(
                 local.value("input"), local.value("label"), ignore_index=c.ignore_index
             )
