@@ -21,7 +21,7 @@ from .common import Compiled
 # Each type, width of a head and kind of size needs its own kernels, and one model may have several of each.
 _MOST_VARIANTS = 128
 # The block masks that have been built from a mask. They last as long as it does, so all layers share them.
-_BLOCK_MASKS = WeakTensorKeyDictionary()
+_BLOCK_MASKS: Any = WeakTensorKeyDictionary()
 # By the memory of a log-sum-exp, which the program keeps for just as long as backward may come.
 _GRAPHS: WeakKeyDictionary[Any, _Graph] = WeakKeyDictionary()
 
