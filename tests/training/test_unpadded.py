@@ -316,3 +316,14 @@ def test_a_batch_may_be_nested_and_have_any_number_of_images_on_each_rank(tmp_pa
     model = Captioned()
     steps = [[captioned(3), captioned(5)], [captioned(1), captioned(4)]]
     on_ranks(2, tmp_path, lambda _: only(assert_trains_as_ddp(model, steps, {"dp": 2})))
+
+
+def test_whisper_takes_labels_up_to_the_end_of_its_table():
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    config = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config |= dict(vocab_size=40, num_mel_bins=8, d_model=16, max_source_positions=10, max_target_positions=50)
+    config |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**config))
+    steps = [[{"input_features": torch.randn(4, 8, 20), "labels": torch.randint(3, 40, (4, n))}] for n in (12, 49)]
+    assert_trains_on(model, steps, {"micro-batch": 4}, shift=0)
