@@ -46,6 +46,12 @@ def content_inputs(op: Op) -> list[SSAValue]:
     return [member for value in read_values(op) for member in members_of(value) if spec_of(member) is not None]
 
 
+def tensors_read(op: Op) -> list[SSAValue]:
+    """The `content_inputs` that are no settings."""
+    settings = [op.operand_values[index] for index, _ in op.definition.settings if index < len(op.operand_values)]
+    return [value for value in content_inputs(op) if value not in settings]
+
+
 def optimizer_ops(ops: Sequence[Op], needed_by: str) -> list[Op]:
     found = [op for op in ops if op.definition.is_optimizer]
     if not found:

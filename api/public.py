@@ -57,6 +57,7 @@ from ..transforms.legalize_for_paddle import LegalizeForPaddle
 from ..transforms.lower_reshard import LowerReshard
 from ..transforms.master_weights import MasterWeights
 from ..transforms.mix_to_dist import MixToDist
+from ..transforms.offload import Offload
 from ..transforms.optimize_collectives import OptimizeCollectives
 from ..transforms.optimizer import Optimizer
 from ..transforms.outline_layers import OutlineLayers
@@ -70,6 +71,7 @@ from ..transforms.propagate import Propagate
 from ..transforms.prune_ranks import PruneRanks
 from ..transforms.recompute import Recompute
 from ..transforms.recompute_cheap import RecomputeCheap
+from ..transforms.recompute_mlps import RecomputeMlps
 from ..transforms.regather import Regather
 from ..transforms.remove_useless_comm import RemoveUselessComm
 from ..transforms.set_shapes import SetShapes
@@ -78,6 +80,7 @@ from ..transforms.shard_layers import ShardLayers
 from ..transforms.split_context import SplitContext
 from ..transforms.split_stages import SplitStages
 from ..transforms.stack_ranks import StackRanks
+from ..transforms.tile import Tile
 from ..transforms.tune_for_torch import TuneForTorch
 from ..transforms.unpack_weights import UnpackWeights
 from ..transforms.unpad import Unpad
@@ -126,6 +129,7 @@ __all__ = [
     "MasterWeights",
     "Mesh",
     "MixToDist",
+    "Offload",
     "Op",
     "OpDef",
     "Open",
@@ -147,6 +151,7 @@ __all__ = [
     "PruneRanks",
     "Recompute",
     "RecomputeCheap",
+    "RecomputeMlps",
     "Regather",
     "RemoveUselessComm",
     "Replicate",
@@ -163,6 +168,7 @@ __all__ = [
     "StackRanks",
     "Tensor",
     "TensorDistAttr",
+    "Tile",
     "TrainingPlan",
     "TuneForTorch",
     "UnpackWeights",

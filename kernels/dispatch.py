@@ -22,7 +22,7 @@ from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, plain_of
 from ..dialects.opdef.schema import OpSchema
 from ..dialects.pd_op import DataOp, IfOp, WhileOp
-from ..dialects.pir import YieldOp
+from ..dialects.pir import TiledOp, YieldOp
 from .dtypes import Array, numpy_dtype, widened
 from .random import Random, key_for
 from .torch_kernels import on_arrays
@@ -69,7 +69,8 @@ def needs_kernel(op: Op) -> bool:
     definition = op.definition
     is_special = definition.declares or definition.publishes or definition.is_reshard or definition.communicates
     is_cast = definition.is_tile_cast or definition.cuts_mesh or isinstance(op, DistReshapeOp)
-    return not (is_special or is_cast or definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp))
+    is_structure = definition.is_plumbing or isinstance(op, IfOp | WhileOp | YieldOp | TiledOp)
+    return not (is_special or is_cast or is_structure or definition.moves_to)
 
 
 @bounded_cache
@@ -122,13 +123,7 @@ class BoundKernel:
     def _by_formula(self, operands: Sequence[Any], rank: int, seed: int, step: int) -> Any:
         stand_ins, steps, results = self._formula
         values: dict[SSAValue | None, Any] = {None: None, **dict(zip(stand_ins, operands))}
-        for one in steps:
-            op = one if isinstance(one, Op) else one.op
-            inputs = [values[value] for value in op.operand_values]
-            if isinstance(one, BoundKernel):
-                values.update(zip(op.results, one(inputs, rank, seed, step)))
-            else:
-                values.update(zip(op.results, inputs[0] if op.definition.unpacks else [inputs or None]))
+        run_ops(steps, values, rank, seed, step)
         return values[results[0]] if len(results) == 1 else [values[result] for result in results]
 
     def _as_computed(self, kind: Any) -> Any:
@@ -156,6 +151,22 @@ class BoundKernel:
             offset = resolved(self.op.attr("rng_offset"), rank)
             return Random(key_for(seed, self.op_id, step), self.op.attr("rng_shape"), offset)
         return resolved(self.call.arguments[name], rank)
+
+
+def run_ops(ops: Sequence[Op | BoundKernel], values: dict[Any, Any], rank: int, seed: int = 0, step: int = 0) -> None:
+    """Adds their results to `values`. The plumbing has no kernels."""
+    for one in ops:
+        op = one if isinstance(one, Op) else one.op
+        inputs = [values[value] for value in op.operand_values]
+        if isinstance(one, BoundKernel):
+            results = one(inputs, rank, seed, step)
+        elif op.definition.unpacks:
+            results = inputs[0]
+        else:
+            results = [inputs or None]
+        values.update(zip(op.results, results))
+        for result, operand in op.definition.aliased_operands.items():
+            values[op.operand_values[operand]] = results[result]
 
 
 def _conformed(output: Any, spec: Spec | tuple[Spec, ...] | None, exact: Collection[str]) -> Array | list[Any] | None:

@@ -14,7 +14,7 @@ from ..dialects.dist.tensors import Spec
 
 _TOTALS = (
     *("micro_batches", "step_seconds", "compute_seconds", "communication_seconds", "idle_seconds"),
-    *("peak_bytes", "fits", "tokens_per_second", "mfu", "unpriced"),
+    *("peak_bytes", "host_bytes", "fits", "tokens_per_second", "mfu", "unpriced"),
 )
 
 
@@ -51,6 +51,9 @@ class RankClass:
     collectives: list[Collective]
     memory_over_time: list[tuple[int, ...]] = field(repr=False)
     timeline: list[Span] = field(repr=False)
+    # The pinned memory at its peak, and the part of `communication_seconds` that goes to the link to the host.
+    host_bytes: int = 0
+    offload_seconds: float = 0.0
 
     @property
     def label(self) -> str:
@@ -87,6 +90,9 @@ class Figures:
 
     @property
     def fits(self) -> bool:
+        ranks = sum(len(one.ranks) for one in self.classes)
+        if self.cluster.host.memory and self.host_bytes > self.cluster.host_memory(ranks):
+            return False
         return self.peak_bytes + self.groups * self.cluster.group_reserve <= self.cluster.usable_memory
 
     @property
@@ -115,6 +121,10 @@ class Figures:
     @property
     def peak_bytes(self) -> int:
         return max(one.peak_bytes for one in self.classes)
+
+    @property
+    def host_bytes(self) -> int:
+        return max(one.host_bytes for one in self.classes)
 
     @property
     def recv_bytes(self) -> float:

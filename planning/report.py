@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.computing import Computing, call_on, is_priced
 from ..analysis.cost.explaining import axes_of, origins_of
-from ..analysis.cost.memory import CATEGORIES, groups_of, memory_profile
+from ..analysis.cost.memory import CATEGORIES, groups_of, host_peak, memory_profile
 from ..analysis.cost.timing import Timing, communication_seconds, time_step
 from ..analysis.execution.communication import payload, received_bytes, rings_of
 from ..analysis.execution.order import Execution
@@ -20,7 +20,7 @@ from ..core.diagnostics import PirError, position_of, warn
 from ..core.sizes import symbols_in
 from ..dialects import pir
 from ..dialects.dist.tensors import DYNAMIC, Spec
-from ..dialects.opdef.operation import Op
+from ..dialects.opdef.operation import Op, ops_of
 from ..dialects.pd_op import FlashAttnGradOp
 from ..dialects.pir import LinearCrossEntropyGradOp
 from ..dialects.pir.module import body_ops, inside, is_variable, is_weight, layout_of, name_of, programs_of, ranks_of
@@ -90,11 +90,19 @@ _NOT_REPEATED: dict[type[Op], float] = {FlashAttnGradOp: 4 / 5, LinearCrossEntro
 
 def flops_of(op: Op, program: Op) -> float:
     """Those of all the program's ranks, if the op is a product that is not recomputed."""
+    if isinstance(op, pir.TiledOp):
+        return sum(flops_of(inner, program) for inner in ops_of(inside(op)))
     if not op.definition.is_product or "bwd_recompute_id" in op.attributes:
         return 0
     ranks = ranks_of(program)
     flops = sum(op.definition.flops(call_on(op, rank)) for rank in (ranks[0], ranks[-1])) / 2
     return len(ranks) * flops * _NOT_REPEATED.get(type(op), 1)
+
+
+def _all_flops(op: Op, rank: int) -> int:
+    if isinstance(op, pir.TiledOp):
+        return sum(_all_flops(inner, rank) for inner in ops_of(inside(op)))
+    return op.definition.flops(call_on(op, rank))
 
 
 def model_flops(program: Op, execution: Execution) -> float:
@@ -118,7 +126,7 @@ def _rank_class(program: Op, computing: Computing, timing: Timing, step_seconds:
         dict(zip(CATEGORIES, memory.at_peak.held)),
         dict(zip(CATEGORIES, memory.most)),
         max(
-            sum(op.definition.flops(call_on(op, rank)) * count for op, count in runs.items())
+            sum(_all_flops(op, rank) * count for op, count in runs.items())
             for rank in {ranks_of(program)[0], ranks_of(program)[-1]}
         ),
         received,
@@ -128,6 +136,8 @@ def _rank_class(program: Op, computing: Computing, timing: Timing, step_seconds:
         collectives,
         _sampled(memory.series),
         timing.spans,
+        host_peak(computing.execution),
+        sum(timing.offloading.values()),
     )
 
 

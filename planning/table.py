@@ -28,6 +28,7 @@ def headline(report: Figures) -> dict[str, tuple[float, str]]:
         **({"tokens a second (estimate)": (report.tokens_per_second, "")} if report.tokens_per_second else {}),
         "MFU (estimate)": (100 * report.mfu, "%"),
         "peak memory": (report.peak_bytes, "B"),
+        **({"pinned on the host": (report.host_bytes, "B")} if report.host_bytes else {}),
         "received": (report.recv_bytes, "B"),
         "computed": (report.flops, "FLOP"),
     }
@@ -77,6 +78,8 @@ def _class_lines(one: RankClass, limit: int | None) -> list[str]:
         ("computing", "exposed communication", "idle"),
     )
     estimates = ", ".join(f"{with_prefix(seconds, 's')} {what}" for seconds, what in times)
+    if one.host_bytes:
+        estimates += f"; {with_prefix(one.offload_seconds, 's')} of the communication is with the host"
     axes = [[axis, str(total["count"]), with_prefix(total["bytes"], "B")] for axis, total in one.by_axis.items()]
     return [
         one.label,

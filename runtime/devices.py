@@ -19,10 +19,21 @@ def device_of(given: Any) -> torch.device:
     return device
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def memory_of(device: torch.device, ranks_on_node: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks_on_node
+    return host_memory() // ranks_on_node
+
+
+def pinnable_memory(device: torch.device) -> int:
+    """A CPU's memory is the host's, so offloading would free none."""
+    if device.type == "cuda":
+        return host_memory()
+    return 0
 
 
 def preset_for(device: torch.device) -> str | None:
@@ -40,4 +51,5 @@ def cluster_of(device: torch.device, is_dry_run: bool = False) -> Cluster:
         return preset
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", preset.devices_per_node if device.type == "cuda" else 1))
     nodes = ranks if "LOCAL_WORLD_SIZE" in os.environ else preset.devices_per_node
-    return replace(preset, memory=memory_of(device, ranks), devices_per_node=nodes)
+    host = replace(preset.host, memory=pinnable_memory(device))
+    return replace(preset, memory=memory_of(device, ranks), devices_per_node=nodes, host=host)

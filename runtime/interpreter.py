@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
-from ..analysis.execution.buckets import Buckets
+from ..analysis.cost.computing import Computing
+from ..analysis.cost.memory import workspace_of
 from ..analysis.execution.communication import Event, Rings, events_of, rings_of
 from ..analysis.execution.order import Execution, Instruction, read_values
+from ..analysis.execution.residency import check_residency
 from ..analysis.execution.storage import Buffer
 from ..analysis.execution.timeline import UPDATE_JOBS
 from ..analysis.sharding.exchange import transfers_to
@@ -18,16 +20,16 @@ from ..core.diagnostics import PirError, refuse_ops
 from ..dialects import pir
 from ..dialects.dist.tensors import Spec
 from ..dialects.dist.tiles import as_slices, relative, tile
-from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import Op, ops_of, spec_of, walk
 from ..dialects.pd_op import IfOp, WhileOp
 from ..dialects.pir import YieldOp
 from ..dialects.pir.cuts import cut_of
-from ..dialects.pir.module import dist_attr_of, layout_of, name_of, startup_of
+from ..dialects.pir.module import dist_attr_of, inputs_of, layout_of, name_of, startup_of
 from ..kernels.dispatch import BoundKernel, can_run, needs_kernel
 from ..kernels.dtypes import Array, numpy_dtype
 from .held_bytes import HeldBytes
 from .inputs import Inputs
+from .tile_loops import BoundLoop
 from .tiling import gather, scatter
 
 # Yields a communication op, its events and the data for each, and is sent what each brings.
@@ -43,13 +45,17 @@ class InterpretedProgram:
     def __init__(self, block: Block, random_ids: dict[Op, int], inputs: Inputs) -> None:
         startup, holder = startup_of(block), block.parent_op()
         self.main, self.startup = Execution(block), startup and Execution(startup)
-        self.views = Buckets(self.main).views()
+        computing = Computing(self.main)
+        self.views = computing.views
+        self.workspaces = {op: workspace_of(op, computing) for op in self.main.ops}
         self.rings: Rings = rings_of(holder) if isinstance(holder, Op) else {}
         ops = list(walk([*(self.startup.ops if self.startup else ()), *self.main.ops]))
         lacking = [op for op in ops if needs_kernel(op) and not can_run(op.definition)]
         refuse_ops(lacking, "no kernel", "register them with pir_opt.api.kernel")
         self.kernels = {op: BoundKernel(op, random_ids.get(op, 0), inputs.exact) for op in ops if needs_kernel(op)}
         self.read = {op: set(read_values(op)) for op in self.kernels}
+        self.loops = {op: BoundLoop(op, inputs.exact) for op in ops if isinstance(op, pir.TiledOp)}
+        check_residency(self.main)
         # One name may be declared once for each mesh. Each of those is a variable of its own.
         self.variables: dict[str, dict[Any, Op]] = {}
         self.cells: dict[SSAValue, SSAValue] = {}
@@ -193,8 +199,7 @@ class InterpretedRank:
     def _run(self, instructions: Sequence[Instruction], values: Values) -> Running:
         for op, _, frees in instructions:
             yield from self._execute(op, values)
-            workspace = op.definition.workspace(call_of(op)) if op.definition.is_fused else 0
-            self.peak_bytes = max(self.peak_bytes, self.held.total + workspace)
+            self.peak_bytes = max(self.peak_bytes, self.held.total + self.program.workspaces.get(op, 0))
             for buffer in frees:
                 values.pop(buffer, None)
                 self.held.drop(id(values), buffer)
@@ -237,6 +242,10 @@ class InterpretedRank:
                 results = [scatter(results[0], cut_of(op).layout, index).copy() for index in range(len(op.results))]
             elif definition.cuts_mesh:
                 results = [gather(op.name, cut_of(op).layout, dict(enumerate(results))).copy()]
+            elif isinstance(op, pir.WriteBackInplaceOp):
+                results = [results[0].ravel()[:0], results[0]]
+            elif op in self.program.loops:
+                results = self.program.loops[op]({v: self._read(v, values) for v in inputs_of(op)}, self.rank or 0)
             elif isinstance(op, IfOp | WhileOp):
                 results = yield from self._branch(op, results, values)
         self._write(op.results, results, values)

@@ -21,9 +21,10 @@ from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.nccl import collective_seconds
 from ..core.replacing import write_file
 from ..torch_runtime.collectives import Communicator
+from ..torch_runtime.offloading import HostLink
 from ..torch_runtime.operations.matmuls import linear
 from .backends.processes import LOOPBACK, threads_for
-from .devices import device_of, memory_of, preset_for
+from .devices import device_of, memory_of, pinnable_memory, preset_for
 
 _ROUNDS, _SECONDS_IN_A_ROUND = 7, 0.15
 _HEAD = 128
@@ -128,6 +129,19 @@ def _host(timer: _Timer, idle: IdleStep) -> dict[str, float]:
     )
 
 
+def _host_link(timer: _Timer) -> dict[str, float]:
+    """Both directions are busy at once, as in an offloaded update, and so are all ranks of the node."""
+    link = HostLink(timer.device)
+    x = timer.drawn(1 << 26 if timer.is_gpu else 1 << 22)
+    on_host = link.offload(x).wait()
+
+    def both_ways() -> None:
+        for started in [link.fetch(on_host), link.offload(x)]:
+            started.wait()
+
+    return {"memory": pinnable_memory(timer.device), "bandwidth": x.nbytes / timer.seconds(both_ways)}
+
+
 def _group(rings: Sequence[Sequence[int]], device: torch.device) -> Communicator:
     handles = [dist.new_group(list(ring)) for ring in rings]
     ring, handle = next(pair for pair in zip(rings, handles) if dist.get_rank() in pair[0])
@@ -179,6 +193,7 @@ def measured(device: torch.device, on_node: int, host: dict[str, float]) -> dict
         "preset": preset_for(device) or Cluster.load(None).name,
         "device": own,
         "node": {"devices": on_node},
+        "host": _host_link(timer),
     }
     own["memory"] = memory_of(device, on_node)
     nodes = [range(start, start + on_node) for start in range(0, ranks, on_node)]

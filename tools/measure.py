@@ -27,7 +27,9 @@ def _idle_step(kind: str) -> tuple[str, float]:
 
 
 def _main(argv: Sequence[str] | None) -> None:
-    about = "Times products, attention, memory, the host and the collectives, and writes a file for --cluster."
+    about = (
+        "Times products, attention, memory, the host, its link and the collectives, and writes a file for --cluster."
+    )
     parser = argparse.ArgumentParser("pir-measure", description=about, allow_abbrev=False)
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")

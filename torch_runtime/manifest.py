@@ -119,6 +119,8 @@ class Variable(NamedTuple):
     is_set_by_startup: bool = False
     # The variables from which startup derives it, as a master from its weight.
     sources: tuple[str, ...] = ()
+    # Whether its memory is the host's, from which the step fetches it.
+    on_host: bool = False
 
 
 class StoredPiece(NamedTuple):

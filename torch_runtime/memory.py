@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .manifest import Manifest, Stage
+from .offloading import zeros_on_host
 
 
 class Memory:
@@ -23,7 +24,7 @@ class Memory:
         variables = {key: variable for key, variable in plan.variables.items() if rank in variable.layout.ranks}
         types = {key: (v.layout.shard_shape(rank), v.layout.dtype) for key, v in variables.items()}
         # A label is what another program knows the same tensor by.
-        labels: dict[str, Any] = {key: (variable.name, variable.layout) for key, variable in variables.items()}
+        labels: dict[str, Any] = {key: (v.name, v.layout, v.on_host) for key, v in variables.items()}
         for key, variable in variables.items():
             if variable.kind in ("constant", "gradient"):
                 # Another trace may give the same name to other values.
@@ -50,13 +51,15 @@ class Memory:
                 pool.setdefault(labels[key], tensors[key])
         for key, (shape, dtype) in types.items():
             if key not in tensors:
-                tensors[key] = self._zeros(labels[key], shape, dtype)
+                tensors[key] = self._zeros(labels[key], shape, dtype, key in variables and variables[key].on_host)
         self.state = {key: tensors.pop(key) for key in variables}
         self.gradients = tensors
 
-    def _zeros(self, label: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _zeros(self, label: Any, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool = False) -> Tensor:
         tensor = self.pool.get(label)
-        if tensor is None:
+        if tensor is None and on_host:
+            tensor = self.pool[label] = zeros_on_host(shape, dtype, self.device)
+        elif tensor is None:
             tensor = self.pool[label] = torch.zeros(shape, dtype=dtype, device=self.device)
         return tensor
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
-from .sizes import carrier, marking
+from .offloading import HostLink
+from .sizes import Tile, carrier, marking, nearly_equal
 from .world import World
 
 # Sends go onwards or back, and from a stage with an even or an odd number.
@@ -77,6 +78,7 @@ class Rank:
         self.state = self.memory.state
         self.gradients = self.memory.gradients
         self.span = self.memory.span
+        self.host = HostLink(device)
         self.constants = [
             torch.tensor(elements, dtype=dtype, device=device).reshape(shape)
             for elements, shape, dtype in plan.constants(self)
@@ -129,6 +131,12 @@ class Rank:
         if varying:
             return marking(self._compiled[function], varying)
         return self._compiled[function]
+
+    def tiles(self, units: int, most: int) -> Iterator[Tile]:
+        """Meanwhile the size `tile` is the present one's count of units."""
+        for part in nearly_equal(units, min(most, units)):
+            self.sizes = {**self.sizes, "tile": part.stop - part.start}
+            yield Tile(part.start, part.stop, units)
 
     def note_powers(self) -> None:
         """Sets `counts_steps`. It waits for the device."""

@@ -183,6 +183,9 @@ class Compiler:
         varying: Varying = request.varying
         if self.settings.has_fixed_sizes:
             varying = {}
+        if rows == 1:
+            # PyTorch's own code takes other ways for one row, so the trace would hold for no other count.
+            varying = {name: dims for name, dims in varying.items() if name != ROWS}
         while varying:
             try:
                 return traced.read(batch, varying=varying)

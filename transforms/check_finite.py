@@ -42,7 +42,13 @@ def _sources(op: Op) -> list[SSAValue]:
 def _computes(op: Op) -> bool:
     """What only moves numbers is never the first. The update comes after all that can be."""
     definition = op.definition
-    is_move = definition.is_plumbing or definition.communicates or definition.strides or op.name == "pir.wait"
+    is_move = (
+        definition.is_plumbing
+        or definition.communicates
+        or definition.moves_to
+        or definition.strides
+        or op.name == "pir.wait"
+    )
     return bool(op.operand_values) and not is_move and op.role != "optimize" and not definition.inplace
 
 

@@ -11,7 +11,7 @@ from ..dialects.pd_op.elementwise import Elementwise
 from ..dialects.pir.module import is_variable
 from .editing.editor import Editor
 from .framework.base import Pass
-from .recompute.cloning import clone_segment, segments_of_one
+from .recompute.cloning import clone_segment, segments_of
 
 
 def _is_read_in_backward(value: SSAValue) -> bool:
@@ -43,6 +43,6 @@ class RecomputeCheap(Pass):
             if operands and are_kept and _is_read_in_backward(op.results[0]):
                 chosen.append(op)
                 dropped.update(op.results)
-        for segment in segments_of_one(editor, chosen):
+        for segment in segments_of(editor, [[op] for op in chosen]):
             clone_segment(editor, segment)
         editor.finish()

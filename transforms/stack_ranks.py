@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from ..analysis.copying import copy_op
 from ..analysis.sharding.strategies import space_of
 from ..analysis.slots import members_of, operand_slots, result_slots
 from ..core.diagnostics import PirError
@@ -24,7 +25,6 @@ from ..dialects.opdef.terms import Term
 from ..dialects.pd_op.elementwise import Elementwise
 from ..dialects.pd_op.reduction import reduced_axes
 from ..dialects.pir.module import has_effect, inputs_of, is_random, is_variable, name_of, set_body, without_dead_ops
-from .editing.copying import copy_op
 from .editing.normal_form import normalize
 from .framework.base import Pass, option
 

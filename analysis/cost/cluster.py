@@ -26,6 +26,14 @@ class Link:
     latency: float
 
 
+@dataclass(frozen=True)
+class Host:
+    # The bytes that a node's ranks may pin together. With 0, the search offloads nothing.
+    memory: int = 0
+    # Bytes a second between one device and the host, in each direction while the other is busy too.
+    bandwidth: float = 20e9
+
+
 @dataclass(frozen=True, eq=False)
 class Cluster:
     """Rank r sits on node r // devices_per_node."""
@@ -41,10 +49,15 @@ class Cluster:
     reserve: float = 0.0
     # The bytes that NCCL takes on top for each group of a rank.
     group_reserve: int = 0
+    host: Host = Host()
 
     @property
     def usable_memory(self) -> int:
         return int(self.memory * (1 - self.reserve))
+
+    def host_memory(self, devices: int) -> int:
+        """What each rank of a job on so many devices may pin. A tenth stays for the processes and the system."""
+        return int(0.9 * self.host.memory) // min(devices, self.devices_per_node)
 
     def link_among(self, ranks: Sequence[int]) -> Link:
         """A ring that leaves a node can use the network card of each of its members there."""
@@ -83,27 +96,29 @@ def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, L
     return min(found, key=lambda ring: (ring[2].bandwidth, -ring[1]))
 
 
-_TABLES = ("device", "node", "network")
+Table = dict[str, Any]
+_TABLES = ("device", "node", "network", "host")
 _SHARES = ("efficiency", "attention_efficiency", "contention", "reserve")
 _MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve", "group_reserve", "host", "runs_ahead")
 
 
 def _read_preset(path: Path) -> Cluster:
     tables = tomllib.loads(path.read_text("utf-8"))
-    device, node, network = ({key: _number(key, value) for key, value in tables[name].items()} for name in _TABLES)
-    return _cluster(path.stem, device, node, network)
+    return _cluster(path.stem, *({key: _number(key, value) for key, value in tables[name].items()} for name in _TABLES))
 
 
-def _cluster(name: str, device: dict[str, Any], node: dict[str, Any], network: dict[str, Any]) -> Cluster:
-    flops, memory, *reserves = map(device.pop, ("flops", "memory", "reserve", "group_reserve"))
-    return Cluster(name, flops, memory, node.pop("devices"), Link(**node), Link(**network), Rates(**device), *reserves)
+def _cluster(name: str, device: Table, node: Table, network: Table, host: Table) -> Cluster:
+    flops, memory, reserve, group_reserve = map(device.pop, ("flops", "memory", "reserve", "group_reserve"))
+    devices = node.pop("devices")
+    links = (Link(**node), Link(**network))
+    return Cluster(name, flops, memory, devices, *links, Rates(**device), reserve, group_reserve, Host(**host))
 
 
-def _number(key: str, value: Any) -> float:
+def _number(key: str, value: Any, may_be_zero: bool = False) -> float:
     if isinstance(value, str) and key.endswith(("memory", "bandwidth", "group_reserve")):
         value = parse_rate(value) if key.endswith("bandwidth") else parse_bytes(value)
     lowest, highest = (
-        0 if key in _MAY_BE_ZERO else 0.001 if key in (*_SHARES, "float32_share") else 1,
+        0 if key in _MAY_BE_ZERO or may_be_zero else 0.001 if key in (*_SHARES, "float32_share") else 1,
         1 if key in _SHARES else 1e30,
     )
     is_whole = key in ("devices", "alignment", "runs_ahead")
@@ -124,7 +139,7 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
     def section(name: str, **defaults: Any) -> dict[str, Any]:
         for key, value in file.table(top.get(name, {}), name, defaults).items():
             with file.at(key):
-                defaults[key] = _number(key, value)
+                defaults[key] = _number(key, value, may_be_zero=(name, key) == ("host", "memory"))
         return defaults
 
     rates = base.rates
@@ -140,7 +155,9 @@ def _read_cluster(path: str | PathLike[str]) -> Cluster:
         **vars(rates),
     )
     node = section("node", devices=base.devices_per_node, **vars(base.inside))
-    return _cluster(file.name, device, node, section("network", **vars(base.between)))
+    return _cluster(
+        file.name, device, node, section("network", **vars(base.between)), section("host", **vars(base.host))
+    )
 
 
 PRESETS = {path.stem: _read_preset(path) for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}

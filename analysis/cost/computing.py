@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op
+from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import Call
 from ...dialects.opdef.work import Kernel
 from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
-from ...dialects.pir import Float8ScaleOp
+from ...dialects.pir import Float8ScaleOp, TiledOp
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
 from ..execution.runs import is_models_own
 from ..execution.storage import Buffer, buffer_spec
+from ..execution.tiles import TileLoop
 from ..execution.views import is_elementwise, is_view
 from ..layers import layer_names
 from .cluster import Cluster
@@ -24,20 +25,23 @@ from .kernels import kernel_seconds, kernels_of, op_seconds
 
 def is_priced(op: Op) -> bool:
     """How often a region runs is not known."""
-    return op.definition.is_known and not op.regions
+    return op.definition.is_known and (not op.regions or isinstance(op, TiledOp))
 
 
 def _runs(op: Op) -> bool:
     definition = op.definition
     is_named = definition.declares or definition.publishes
-    return not (is_named or definition.views or definition.communicates or isinstance(op, FullIntArrayOp))
+    is_move = definition.communicates or definition.moves_to
+    return not (is_named or definition.views or is_move or isinstance(op, FullIntArrayOp))
 
 
 def _fuses(op: Op) -> bool:
     """A compiler writes its own kernels for all but products. A scale needs a pass of its own over its tensor."""
     definition = op.definition.forward or op.definition
     is_product = definition.is_product and not definition.looks_up
-    is_barrier = definition.communicates or definition.views or isinstance(op, Float8ScaleOp)
+    is_barrier = (
+        definition.communicates or definition.moves_to or definition.views or isinstance(op, Float8ScaleOp | TiledOp)
+    )
     return is_priced(op) and not is_product and not is_barrier
 
 
@@ -54,9 +58,31 @@ def call_on(op: Op, rank: int) -> Call:
     return call
 
 
+class TileComputing:
+    """That of the largest tile of a loop."""
+
+    def __init__(self, op: Op, is_compiled: bool) -> None:
+        loop = TileLoop(op)
+        self.count = loop.count
+        program = loop.tile_program(-(-loop.units // self.count))
+        self.computing = Computing(Execution(program.block), is_compiled, [one.inner for one in program.inputs])
+        sums = [one for one in program.results if one.dim is None]
+        # The bytes of the sums, and of those among them that are wider than the loop's results.
+        self.summed = sum(spec_of(one.inner).nbytes for one in sums)
+        self.widened = sum(spec_of(one.inner).nbytes for one in sums if spec_of(one.inner) is not spec_of(one.outer))
+
+    def seconds(self, cluster: Cluster, rank: int) -> float:
+        """The sums are cleared before the first tile, and rounded after the last."""
+        seconds = self.computing.with_host(self.computing.seconds(cluster, rank), cluster)
+        return self.count * sum(seconds.values()) + kernel_seconds(Kernel(self.summed + 1.5 * self.widened), cluster)
+
+
 class Computing:
-    def __init__(self, execution: Execution, is_compiled: bool = False) -> None:
+    def __init__(self, execution: Execution, is_compiled: bool = False, borrowed: Collection[Buffer] = ()) -> None:
+        """The `borrowed` feeds are views of what another program holds."""
         self.execution, self.views = execution, Buckets(execution).views()
+        self.borrowed = set(borrowed)
+        self.loops = {op: TileComputing(op, is_compiled) for op in execution.ops if isinstance(op, TiledOp)}
         # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
         self.chains: list[list[Op]] = []
         self.unstored: set[Buffer] = set()
@@ -100,7 +126,8 @@ class Computing:
     def seconds(self, cluster: Cluster, rank: int) -> dict[Op, float]:
         """A chain's time stands at its last op."""
         ops = (op for ops in self.execution.parts.values() for op in ops if not self._is_free(op))
-        found = {op: op_seconds(call_on(op, rank), cluster, self._is_strided(op)) for op in ops}
+        found = {op: op_seconds(call_on(op, rank), cluster, self._is_strided(op)) for op in ops if op not in self.loops}
+        found |= {op: loop.seconds(cluster, rank) for op, loop in self.loops.items()}
         for chain in self.chains:
             apart = sum(found.pop(op, 0.0) for op in chain)
             arithmetic = sum(op.definition.flops(call_of(op)) for op in chain)
@@ -134,12 +161,10 @@ class Computing:
 
     def _calls(self, op: Op) -> int:
         """A view is no kernel, but it is a call."""
-        if op.definition.communicates or not self._is_free(op):
-            return (
-                1
-                if op.definition.communicates or not op.definition.is_known
-                else len(kernels_of(call_of(op))) * bool(op.operand_values)
-            )
+        if op.definition.communicates or op.definition.moves_to or not op.definition.is_known or op in self.loops:
+            return 1
+        if not self._is_free(op):
+            return len(kernels_of(call_of(op))) * bool(op.operand_values)
         return is_view(op) and op not in self.views.absorbed
 
     def _is_strided(self, op: Op) -> bool:

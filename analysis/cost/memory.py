@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer, spec_of
+from ...dialects.pir import FetchOp, OffloadOp
 from ...dialects.pir.module import is_weight
 from ..execution.order import Execution, Instruction
+from ..execution.residency import host_buffers
 from ..execution.storage import Buffer, buffer_spec
 from ..execution.timeline import Job
 from .computing import Computing
@@ -47,7 +49,9 @@ def _categories(execution: Execution) -> dict[Buffer, int]:
     for value, op in execution.variables.items():
         found[value] = _WEIGHTS if is_weight(op) else _OPTIMIZER
     for op in execution.ops:
-        if op.role == "backward":
+        if isinstance(op, FetchOp) and op.x in found:
+            found[op.out] = found[op.x]
+        elif op.role == "backward":
             accumulators = [b for b in storage.written_by(op) if found.get(b) == _OPTIMIZER]
             found.update(dict.fromkeys(accumulators, _GRADIENTS))
         elif op.role == "optimize":
@@ -71,6 +75,17 @@ class MemoryChange(NamedTuple):
     freed: list[tuple[int, int]]
 
 
+def workspace_of(op: Op, computing: Computing) -> int:
+    """The bytes that an op holds only while it runs. For a loop, those are one tile's tensors and the wide sums."""
+    if op in computing.loops:
+        tile = computing.loops[op]
+        held, jobs = memory_changes(tile.computing)
+        return _profile(held, jobs, False).peak - sum(held) + tile.widened
+    if op.definition.is_fused:
+        return op.definition.workspace(call_of(op))
+    return 0
+
+
 def _changes(
     computing: Computing, parts: Sequence[list[Instruction]], kinds: dict[Buffer, int]
 ) -> list[list[MemoryChange]]:
@@ -82,14 +97,14 @@ def _changes(
         for owner in map(views.owner, buffers):
             spec = owner and buffer_spec(owner)
             is_lasting = owner in computing.execution.variables or owner in views.lasting
-            if owner and spec and not is_lasting and owner not in computing.unstored:
+            if owner and spec and not (is_lasting or owner in computing.unstored or owner in computing.borrowed):
                 names[owner] += step
                 if names[owner] == (step > 0):
                     found.append((kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec)))
         return found
 
     def change(op: Op, makes: Sequence[Buffer], frees: Sequence[Buffer]) -> MemoryChange:
-        size = op.definition.workspace(call_of(op)) if op.definition.is_fused else 0
+        size = workspace_of(op, computing)
         workspace = [(_ACTIVATIONS, size)] if size else []
         return MemoryChange(op, counted(makes, 1) + workspace, counted(frees, -1) + workspace)
 
@@ -103,7 +118,8 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
     for buffer, category in list(categories.items()):
         categories.setdefault(computing.views.owner(buffer) or buffer, category)
     for value in execution.variables:
-        held[categories[value]] += spec_of(value).nbytes
+        if computing.views.owner(value) is not None:
+            held[categories[value]] += spec_of(value).nbytes
     held[_GRADIENTS] += sum(spec_of(value).nbytes for value in computing.views.lasting)
     step, sequences = list(execution.step()), dict[int, list[list[Instruction]]]()
     for job, instructions in step:
@@ -117,7 +133,11 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
 
 def memory_profile(block: Block, keep_series: bool = False, computing: Computing | None = None) -> MemoryProfile:
     """For a dense program. It counts no allocator's slack, and no workspace but a fused op's own."""
-    held, jobs = memory_changes(computing or Computing(Execution(block)))
+    return _profile(*memory_changes(computing or Computing(Execution(block))), keep_series)
+
+
+def _profile(held: list[int], jobs: Sequence[tuple[Job, list[MemoryChange]]], keep_series: bool) -> MemoryProfile:
+    held = held.copy()
     peak, most, series = Moment(None, None, tuple(held)), held.copy(), []
     highest = sum(held)
     for job, changes in jobs:
@@ -133,6 +153,29 @@ def memory_profile(block: Block, keep_series: bool = False, computing: Computing
             for category, size in freed:
                 held[category] -= size
     return MemoryProfile(peak, tuple(most), series or [tuple(held)])
+
+
+def pinned_bytes(value: SSAValue) -> int:
+    """PyTorch's allocator for pinned memory rounds each size up to a power of two."""
+    return 1 << max(spec_of(value).nbytes - 1, 0).bit_length()
+
+
+def host_peak(execution: Execution) -> int:
+    """The most pinned memory that the rank holds. A micro-batch gives its own back with its last job."""
+    buffers = host_buffers(execution.ops)
+    held = peak = sum(pinned_bytes(value) for value in buffers if value in execution.variables)
+    taken = {
+        job: sum(pinned_bytes(op.out) for op in ops if isinstance(op, OffloadOp))
+        for job, ops in execution.parts.items()
+    }
+    jobs = execution.jobs_for()
+    last_jobs = {job.micro_batch: job for job in jobs}
+    for job in jobs:
+        held += taken[job.name]
+        peak = max(peak, held)
+        if job == last_jobs[job.micro_batch]:
+            held -= sum(taken.values())
+    return peak
 
 
 def groups_of(execution: Execution) -> int:

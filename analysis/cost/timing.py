@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import Spec
-from ...dialects.opdef.operation import Op, producer
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir import WaitOp
 from ...dialects.pir.module import inside, ranks_of
 from ..execution.communication import Event, events_of, received_bytes, rings_of
@@ -26,7 +26,10 @@ _FEW_RANKS = 64
 
 
 class Action(NamedTuple):
-    """Seconds of computing, and then a blocking `call`, a `start`, a `wait`, a `send`, a started `recv` or nothing."""
+    """Seconds of computing, and then a blocking `call`, a `start`, a `wait`, a `send`, a started `recv` or nothing.
+
+    A transfer starts with `to host` or `to device`.
+    """
 
     computing: float
     kind: str = ""
@@ -55,6 +58,8 @@ class Timing(NamedTuple):
     communication: float
     # Both together for each job's name, over all its runs, without what it waits for from other stages.
     busy: defaultdict[str, float]
+    # For each job's name, the part of its communication in which it waits for the link to the host.
+    offloading: defaultdict[str, float]
 
     @property
     def end(self) -> float:
@@ -124,6 +129,9 @@ def trace_of(
             pending += seconds.get(op, 0.0)
             if op.definition.communicates:
                 yield _communication(op, program, cluster, meetings)._replace(computing=pending)
+            elif op.definition.moves_to:
+                size = spec_of(op.operand_values[0]).nbytes
+                yield Action(pending, f"to {op.definition.moves_to}", op, size / cluster.host.bandwidth)
             elif isinstance(op, WaitOp):
                 yield Action(pending, "wait", producer(op.operand_values[0]))
             else:
@@ -146,6 +154,10 @@ def _play(trace: TimedTrace, contention: float) -> Process:
     spans, busy, free = list[Span](), defaultdict[str, float](float), [0.0, 0.0]
     # When what is under way will be done, and when a peer sends what a receive is open for.
     ends, sent = dict[object, float](), dict[object, float]()
+    # When each direction of the link to the host is free, and when each transfer is done.
+    link = {"to host": 0.0, "to device": 0.0}
+    transfers: dict[object, float] = {}
+    offloading = defaultdict[str, float](float)
     last = max((job.micro_batch for job in trace.jobs), default=0)
     for job in trace.jobs:
         start, before = None, compute + communication
@@ -167,6 +179,13 @@ def _play(trace: TimedTrace, contention: float) -> Process:
             elif kind == "start":
                 ends[op] = free[leaves_node] = max(met, free[leaves_node]) + seconds
                 clock, communication = clock + contention * seconds, communication + contention * seconds
+            elif kind in link:
+                transfers[op] = link[kind] = max(clock, link[kind]) + seconds
+            elif kind == "wait" and op in transfers:
+                exposed = max(transfers.pop(op) - clock, 0.0)
+                clock += exposed
+                communication += exposed
+                offloading[job.name] += exposed
             elif kind == "wait":
                 is_receive = (op, job.micro_batch) in sent
                 # Until the peer sends, the rank is idle.
@@ -179,7 +198,7 @@ def _play(trace: TimedTrace, contention: float) -> Process:
                 communication += clock - met
         spans.append(Span(job, clock if start is None else start, clock))
         busy[job.name] += compute + communication - before
-    return Timing(spans, compute, communication, busy)
+    return Timing(spans, compute, communication, busy, offloading)
 
 
 def play_traces(traces: Sequence[TimedTrace], cluster: Cluster) -> list[Timing]:

@@ -17,7 +17,7 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer, sole_user, spec_of, users_of
 from ...dialects.pd_op import AddInplaceOp, CastOp, ConcatOp, FillInplaceOp, MatmulGradOp, MatmulOp, ReshapeOp
 from ...dialects.pir import CombineOp, WaitOp
-from ...dialects.pir.module import is_variable, name_of
+from ...dialects.pir.module import in_program, is_variable, name_of
 from .order import Execution, job_of
 from .views import Views, is_view
 
@@ -88,11 +88,11 @@ class Buckets:
         return is_new or self.are_neighbours(members)
 
     def last_read(self, value: SSAValue) -> float:
-        """Of the value's memory, also through views. An output or a send is read at any time."""
+        """Of the value's memory, also through views. An output, a send or a transfer reads it at any time."""
         last = 0.0
         for user in users_of(value):
             d = user.definition
-            if user not in self.position or d.publishes or d.communicates == "send":
+            if user not in self.position or d.publishes or d.communicates == "send" or d.moves_to:
                 return math.inf
             shares = d.is_plumbing or d.aliased_operands or is_view(user)
             last = max(last, self.position[user], *map(self.last_read, user.results if shares else ()))
@@ -130,12 +130,13 @@ class Buckets:
         members = tuple(
             m.operand_values[0] if m in reshapes else value for m, value in zip(makers, listed.operand_values)
         )
-        readers = users_of(op.out)
+        users = users_of(op.out)
+        readers = list(map(in_program, users))
         if not readers or not all(spec_of(member).size for member in members) or not self.position.keys() >= {*readers}:
             return
         span = [min(self.position[one] for one in (op, *reshapes)), max(self.position[reader] for reader in readers)]
         if all(self._stays(member, op, *span) for member in members):
-            is_only_read = all(isinstance(r, MatmulOp | MatmulGradOp | WaitOp) or _starts_bucket(r) for r in readers)
+            is_only_read = all(isinstance(r, MatmulOp | MatmulGradOp | WaitOp) or _starts_bucket(r) for r in users)
             if is_only_read and all(job_of(reader) == job_of(op) for reader in readers) and self._lay(members):
                 self._absorb(op, members, reshapes)
                 self._reduce(op, members)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ...dialects.opdef.calls import call_of
-from ...dialects.opdef.operation import Op, producer
+from ...dialects.opdef.operation import Op, ops_of, producer
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import FullIntArrayOp
+from ...dialects.pir import TiledOp
+from ...dialects.pir.module import inside
 
 
 def _reads_a_setting_back(op: Op) -> bool:
@@ -23,6 +25,8 @@ def _reads_a_setting_back(op: Op) -> bool:
 
 def needs_host(op: Op) -> bool:
     """A CUDA graph cannot repeat such an op."""
+    if isinstance(op, TiledOp):
+        return any(map(needs_host, ops_of(inside(op))))
     return bool(op.regions) or op.definition.needs_host(call_of(op)) or _reads_a_setting_back(op)
 
 

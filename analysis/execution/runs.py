@@ -16,7 +16,7 @@ from ...dialects.dist.tensors import specs_of
 from ...dialects.opdef.operation import Op, kind_of, producer, users_of
 from ...dialects.pd_op import CastOp, ConcatOp, DivideOp, PadOp
 from ...dialects.pir import Float8ScaleOp, QuantizeOp
-from ...dialects.pir.module import is_variable
+from ...dialects.pir.module import in_program, is_variable
 from ..layers import OUTSIDE, Layer, LayerNamed
 from .order import job_of
 from .views import is_view
@@ -30,7 +30,7 @@ class Run(NamedTuple):
 def is_models_own(op: Op) -> bool:
     """Whether it is arithmetic of the model or its gradient, which no pass moves far from its layer."""
     d = op.definition
-    only_moves = d.is_plumbing or d.is_reshard or d.communicates or d.views or d.inplace or d.publishes
+    only_moves = d.is_plumbing or d.is_reshard or d.communicates or d.moves_to or d.views or d.inplace or d.publishes
     is_packing = isinstance(op, CastOp | ConcatOp | PadOp | DivideOp | Float8ScaleOp | QuantizeOp) or is_view(op)
     return bool(op.operand_values) and op.role != "optimize" and not (only_moves or is_packing)
 
@@ -67,7 +67,8 @@ class Layers:
 
     def _follow_readers(self, ops: Sequence[Op]) -> None:
         for op in (op for op in reversed(ops) if op not in self.by_op):
-            each = [{self.by_op[user] for user in users_of(result) if user in self.by_op} for result in op.results]
+            users = (map(in_program, users_of(result)) for result in op.results)
+            each = [{self.by_op[user] for user in own if user in self.by_op} for own in users]
             self.by_value.update((r, layer) for r, layers in zip(op.results, each) if (layer := _agreed(layers)))
             if layer := _agreed(itertools.chain(*each)):
                 self.by_op[op] = layer

@@ -24,6 +24,7 @@ from ...dialects.pd_op import (
 )
 from ...dialects.pd_op.elementwise import Elementwise
 from .order import read_values
+from .residency import host_buffers
 from .storage import Buffer, Storage, buffer_spec
 
 
@@ -120,11 +121,12 @@ class Views:
     ) -> None:
         """`Buckets` gives the results that lie in another's place, those that last, and the ops that do nothing."""
         self.storage, self.lasting, self.absorbed = storage, set(lasting), absorbed
-        # For each view, the buffer that owns its memory. A constant has none.
+        # For each view, the buffer that owns its memory. A constant has none, nor has what is on the host.
         self.owners: dict[Buffer, Buffer | None] = {storage.of(v): owner for v, owner in in_buckets.items()}
         self._homes = {*self.owners, *map(storage.of, lasting)}
         # A lasting member is counted once, with the variables.
         self.owners |= {storage.of(member): member for member in lasting if storage.of(member) is not member}
+        self.owners |= dict.fromkeys(host_buffers(ops))
         self._strides: dict[Buffer, Shape] = {}
         self.written = {buffer for op in ops for buffer in storage.written_by(op)}
         for op in ops:

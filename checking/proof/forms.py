@@ -23,7 +23,7 @@ from ...dialects.opdef.rule_text import RULE
 from ...dialects.opdef.schema import Call, NotConstant
 from ...dialects.opdef.values import value_key
 from ...dialects.pd_op.elementwise import Copy
-from ...dialects.pir.module import is_random, specs_in
+from ...dialects.pir.module import draws, specs_in
 from ...dialects.pir.spelling import MARKS
 
 
@@ -199,18 +199,6 @@ def copied_operand(op: Op) -> SSAValue | None:
     else:
         is_copy = op.definition.strides == "transposed" and call_of(op).perm == tuple(range(len(call_of(op).perm)))
     return op.operand_values[0] if is_copy else None
-
-
-def draws(op: Op) -> bool:
-    """Whether the op's numbers depend on where its tile lies. A gradient op may draw its forward op's again."""
-    if not op.definition.may_be_random:
-        return False
-    given = call_of(op).arguments
-    return (
-        bool(given.get("dropout", given.get("p")) and not given.get("is_test"))
-        if op.definition.forward
-        else is_random(op)
-    )
 
 
 def stream_of(op: Op) -> Hashable:

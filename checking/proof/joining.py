@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import pd_op
-from ...dialects.opdef.buffers import is_overwritten
+from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of
@@ -24,13 +24,15 @@ def _members(value: SSAValue, axis: int, reader: Op) -> Sequence[SSAValue]:
     )
     ensure(call_of(op).arguments["axis"] in (axis, axis % spec_of(value).ndim))
     members = producer(op.operand_values[0]).operand_values
-    ensure(not any(map(is_overwritten, members)) or follows_at_once(op, reader))
+    ensure(not any(map(is_overwritten, members)) or follows_at_once(op, reader, members))
     return members
 
 
-def follows_at_once(first: Op, later: Op) -> bool:
+def follows_at_once(first: Op, later: Op, values: Sequence[SSAValue]) -> bool:
+    """Whether nothing writes to the values between the two ops."""
+    writers = {writer for value in values for writer in buffer_uses(value).writers}
     op = first.next_op
-    while isinstance(op, Op) and op is not later and not (op.definition.may_write or op.regions):
+    while isinstance(op, Op) and op is not later and not (op in writers or op.regions):
         op = op.next_op
     return op is later and first.attr("job") == later.attr("job") and first.role == later.role
 

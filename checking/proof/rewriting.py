@@ -33,6 +33,7 @@ from ...dialects.pd_op import (
 )
 from ...dialects.pir import NullOp
 from ...dialects.pir.module import all_blocks, body_ops, clone_module, nested_blocks, programs_of, random_ids, set_body
+from ...transforms.editing.fitting import without_loops_and_transfers
 from ...transforms.editing.formulas import expand_formulas, runs_in_paddle, runs_in_torch
 from .components import Mismatch
 from .forms import fill_of
@@ -88,7 +89,9 @@ def _made_by(value: SSAValue | None, kind: type[Op], reader: Op | None = None) -
     op = value and producer(value)
     if not isinstance(op, kind) or any(map(is_overwritten, op.results)):
         raise Mismatch
-    ensure(not any(map(is_overwritten, op.operand_values)) or (reader and follows_at_once(op, reader)))
+    ensure(
+        not any(map(is_overwritten, op.operand_values)) or (reader and follows_at_once(op, reader, op.operand_values))
+    )
     return op.operand_values
 
 
@@ -170,6 +173,7 @@ def rewritten(module: ModuleOp, is_rounded: bool = False) -> tuple[ModuleOp, dic
     for op, number in random_ids(module).items() if not programs_of(module) else ():
         op.set_attr("rng_id", number)
     for block in all_blocks(module):
+        without_loops_and_transfers(block)
         expand_formulas(block, lambda definition: runs_in_paddle(definition) and runs_in_torch(definition))
     for block in [own for top in all_blocks(module) for own in (top, *nested_blocks(body_ops(top)))]:
         ops: list[Op] = []

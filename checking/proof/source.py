@@ -26,6 +26,7 @@ from ...dialects.pir.cuts import cut_of
 from ...dialects.pir.module import (
     bodies_of,
     body_ops,
+    draws,
     inputs_of,
     is_variable,
     name_of,
@@ -33,7 +34,7 @@ from ...dialects.pir.module import (
     specs_in,
     startup_of,
 )
-from .forms import Form, copied_operand, draws, fill_of, form_of, regrouped_operand, require_rule, rounded, stream_of
+from .forms import Form, copied_operand, fill_of, form_of, regrouped_operand, require_rule, rounded, stream_of
 from .lemmas import LEMMAS, emit_lemma
 from .regions import Region, body_and_yield, overwritten_by
 from .relations import HeldTile, SourceTensor, ensure

@@ -13,6 +13,7 @@ from ... import torch_runtime
 from ...analysis.execution.buckets import Buckets
 from ...analysis.execution.matching import check_communication
 from ...analysis.execution.order import Execution
+from ...analysis.execution.residency import check_residency
 from ...analysis.execution.runs import Layers
 from ...analysis.execution.storage import Buffer
 from ...analysis.execution.timeline import UPDATE_JOBS
@@ -147,6 +148,7 @@ class _ModuleWriter:
     def stage(self, program: Op, suffix: str) -> Code:
         """Writes the functions of the ranks that share one program, and returns their entry in the manifest."""
         execution = Execution(inside(program))
+        check_residency(execution)
         self.micro_batches = max(self.micro_batches, execution.micro_batches)
         keys: dict[Any, str] = {value: self.tables.key(op, program) for value, op in execution.variables.items()}
         layers = Layers.of_main(execution.ops, self.layer_named)

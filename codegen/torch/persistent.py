@@ -18,8 +18,19 @@ from .syntax import Code, Items, call, code, dtype_literal, identifier, numbered
 
 
 class PersistentBuffers:
-    def __init__(self, outers: Outers, variables: Mapping[Buffer, str], layers: Layers, buckets: Buckets) -> None:
-        """`variables` has the key of each buffer that is a variable, or that stands for one."""
+    def __init__(
+        self,
+        outers: Outers,
+        variables: Mapping[Buffer, str],
+        layers: Layers,
+        buckets: Buckets,
+        given: Mapping[Buffer, Code] | None = None,
+    ) -> None:
+        """`variables` has the key of each buffer that is a variable, or that stands for one.
+
+        `given` has the code for what a loop hands to the program for one tile.
+        """
+        self.given = given or {}
         self.outers = outers
         self.variables = variables
         self.buckets = buckets
@@ -37,13 +48,15 @@ class PersistentBuffers:
             self.gradients[self.storage.of(member)] = f"{stem}_{counts[stem]}"
 
     def __contains__(self, buffer: Buffer) -> bool:
-        return buffer in self.variables or buffer in self.gradients or buffer in self.spans
+        return any(buffer in table for table in (self.variables, self.gradients, self.spans, self.given))
 
     def _key(self, member: SSAValue) -> Code:
         buffer = self.storage.of(member)
         return numbered(self.variables.get(buffer) or self.gradients[buffer])
 
     def code_for(self, buffer: Buffer) -> Code:
+        if buffer in self.given:
+            return self.given[buffer]
         spec = buffer_spec(buffer)
         if buffer in self.variables:
             key = self.variables[buffer]

@@ -84,6 +84,9 @@ class Regions:
         last_reader = {tensor: statement for statement in part.statements for tensor in statement.reads}
         statements: list[Statement] = []
         for run in _runs(part.statements):
+            if run[0].body:
+                statements.append(self._loop(run[0], part))
+                continue
             if not run[0].is_pure or not _is_worth_compiling(run):
                 statements += run
                 continue
@@ -113,8 +116,13 @@ class Regions:
                     if isinstance(size, Size):
                         yield index, dim
 
-    def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Temporary]) -> Statement:
-        nodes = [replaced(statement.nodes, Size, self._carried) for statement in statements]
+    def _function(
+        self, statements: Sequence[Statement], stem: str, results: Sequence[Temporary], is_pure: bool
+    ) -> tuple[str, tuple[Temporary | Outer, ...]]:
+        """Its name and its arguments. It frees each tensor after its last use. Unless it is pure, it takes the rank."""
+        nodes = [statement.nodes for statement in statements]
+        if is_pure:
+            nodes = [replaced(own, Size, self._carried) for own in nodes]
         mentions = [leaves(own, (Temporary, Outer)) for own in nodes]
         last_mention = {leaf: index for index, own in enumerate(mentions) for leaf in own}
         made = {tensor for statement in statements for tensor in statement.makes}
@@ -130,13 +138,26 @@ class Regions:
             body.append(code("return ({results})", results=listed(results)))
 
         function = Function("", parameters, tuple(body))
+        if not is_pure:
+            function = function._replace(parameters=("rank", *parameters))
         positions = {leaf: position for position, leaf in enumerate(last_mention)}
         form = (replaced(function, (Temporary, Outer), positions.__getitem__), *(leaf.kind for leaf in parameters))
         if form not in self._name_of_form:
             name = self._name_of_form[form] = self._function_names.new(stem)
             self.functions.append(replaced(function, (Temporary, Outer), Names().of)._replace(name=name))
+        return self._name_of_form[form], parameters
+
+    def _loop(self, loop: Statement, part: LayerPart) -> Statement:
+        """One tile is a function, whose tensors are gone before the next tile begins."""
+        body = self.outlined(part._replace(statements=loop.body), ()).statements
+        name, parameters = self._function(body, f"{part.stem}_tile", (), is_pure=False)
+        (block,) = loop.nodes
+        return Statement(loop.op, [block._replace(body=(call(name, text("rank"), *parameters),))])
+
+    def _call(self, statements: Sequence[Statement], stem: str, results: Sequence[Temporary]) -> Statement:
+        name, parameters = self._function(statements, stem, results, is_pure=True)
         arguments = Code((BREAK, listed(parameters)))
-        wanted = text(self._name_of_form[form])
+        wanted = text(name)
         if varying := tuple(self._varying(parameters)):
             wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
         value = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)

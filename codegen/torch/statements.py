@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...analysis.layers import Layer
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.traits import is_in_startup
-from .syntax import Assign, Code, Outer, Temporary, identifier, tensors_in
+from .syntax import Assign, Block, Code, Outer, Temporary, identifier, tensors_in
 
 
 class Statement:
@@ -18,6 +18,8 @@ class Statement:
         self.nodes = tuple(nodes)
         self.makes = tuple(makes)
         self.is_pure = is_pure
+        # For a loop over tiles, the statements inside it.
+        self.body: Sequence[Statement] = ()
         made = set(makes)
         # A tensor that is read twice is listed twice.
         self.reads = [tensor for tensor in tensors_in(self.nodes) if tensor not in made]
@@ -26,6 +28,12 @@ class Statement:
     def assigning(op: Op, targets: Sequence[Temporary | None], value: Code, unpacks: bool, is_pure: bool) -> Statement:
         """None stands for a result that nothing keeps."""
         return Statement(op, [Assign(tuple(targets), value, unpacks)], list(filter(None, targets)), is_pure)
+
+    @staticmethod
+    def looping(op: Op, head: Code, body: Sequence[Statement]) -> Statement:
+        loop = Statement(op, [Block(head, tuple(statement.nodes for statement in body))])
+        loop.body = body
+        return loop
 
 
 class LayerPart(NamedTuple):

@@ -17,7 +17,7 @@ from ...dialects.dist.placement import Partial, Placement, Shard, TensorDistAttr
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op
 from ...dialects.pd_op import FillInplaceOp
-from ...dialects.pir import HandOverInplaceOp
+from ...dialects.pir import FetchOp, HandOverInplaceOp
 from ...dialects.pir.module import (
     LEARNING_RATE,
     MASTER_SUFFIX,
@@ -55,6 +55,7 @@ class Entry:
     kind: str
     is_set_by_startup: bool = False
     sources: Sequence[str] = ()
+    on_host: bool = False
 
     def code(self) -> Code:
         fields: list[object] = [numbered(self.name), self.sharding, self.kind]
@@ -62,11 +63,15 @@ class Entry:
             fields.append(True)
         if self.sources:
             fields.append(tuple(map(numbered, self.sources)))
+        if self.on_host:
+            return call("Variable", *fields, on_host=True)
         return call("Variable", *fields)
 
 
 def _kind_of_variable(op: Op) -> str:
     users = readers_of(op.results[0])
+    for fetch in [user for user in users if isinstance(user, FetchOp)]:
+        users += [user for wait in readers_of(fetch.out) for user in readers_of(wait.results[0])]
     if op.flag("is_constant"):
         return "constant"
     if name_of(op).startswith(LEARNING_RATE.removesuffix("0")):
@@ -164,6 +169,7 @@ class Tables:
             entries = self.feeds
         key = self._keys[identity] = _unused(name, "@", entries)
         entries[key] = Entry(name, text(self._shardings.setdefault(spec, f"SHARDING_{len(self._shardings)}")), kind)
+        entries[key].on_host = op.flag("on_host")
         return key
 
     def constant(self, elements: Code, spec: Spec) -> Number:

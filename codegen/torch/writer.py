@@ -8,7 +8,9 @@ from typing import Any
 from xdsl.ir import Block as IrBlock
 from xdsl.ir import OpResult, SSAValue
 
+from ...analysis.execution.buckets import Buckets
 from ...analysis.execution.host import is_pure, needs_host
+from ...analysis.execution.order import Execution
 from ...analysis.execution.runs import Layers, is_models_own
 from ...analysis.execution.storage import Buffer, buffer_spec
 from ...analysis.execution.views import is_scaled_by_reader, is_view, short_name
@@ -20,7 +22,7 @@ from ...dialects.opdef.definition import has_formula
 from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of, users_of
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
-from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp, WaitOp, YieldOp
+from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp, TiledOp, WaitOp, YieldOp
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
 from .arguments import Arguments, number_in
@@ -46,6 +48,7 @@ from .syntax import (
     text,
 )
 from .tables import Tables
+from .tiles import loop_statements
 
 # From an op that publishes a value, and the code for that value, to the statements that do so.
 Publish = Callable[[Op, Code], list[Code]]
@@ -259,6 +262,26 @@ class Writer:
         self.fresh.clear()
         yield Statement(op, nodes)
 
+    def _tile(self, execution: Execution, given: Mapping[Buffer, Code]) -> list[Statement]:
+        ops = [op for op in execution.ops if not op.definition.declares]
+        layers = Layers(ops, {})
+        persistent = PersistentBuffers(self.outers, {}, layers, Buckets(execution), given)
+        buffers = Buffers(execution.ops, dict.fromkeys(execution.ops, "tile"))
+        writer = Writer(self.program, buffers, persistent, layers, self.tables, self.random_ids)
+        return [statement for op in ops for statement in writer._statements(op, None)]
+
+    def _tiles(self, op: Op) -> Iterator[Statement]:
+        results = [self._new_tensor(op, result) for result in op.results]
+        yield from loop_statements(op, self.code_for, results, self._tile)
+        self.fresh.clear()
+        for result in op.results:
+            yield from self._settled(op, result)
+
+    def _transfer(self, op: Op) -> Statement:
+        method = op.definition.short_name.removesuffix("_")
+        started = call(f"rank.host.{method}", *map(self.code_for, op.operand_values))
+        return self._statement(op, started, [self._new_tensor(op, op.results[0])], is_pure=False)
+
     def _statements(self, op: Op, publish: Publish | None) -> list[Statement]:
         try:
             statements = list(self._statements_of(op, publish))
@@ -285,6 +308,10 @@ class Writer:
                 yield self._statement(op, publishing, is_pure=False)
         elif isinstance(op, IfOp | WhileOp):
             yield from self._control_flow(op)
+        elif isinstance(op, TiledOp):
+            yield from self._tiles(op)
+        elif definition.moves_to:
+            yield self._transfer(op)
         elif isinstance(op, WaitOp):
             waiting = code("{started}.wait()", started=self.code_for(op.x))
             yield self._statement(op, waiting, [self._new_tensor(op, op.x)], is_pure=False)

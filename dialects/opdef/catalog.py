@@ -32,6 +32,7 @@ def load_definitions() -> None:
     for module in (
         "pir.ops",
         "pir.experts",
+        "pir.fitting",
         "pir.float8",
         "pir.gated",
         "pir.handing_over",

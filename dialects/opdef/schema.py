@@ -139,7 +139,7 @@ class OpSchema:
     precision: ClassVar[Literal["low", "high"] | None] = None
     # The operands and results, of this op and of its gradient op, that stay in float32 although the op is "low".
     wide_ports: ClassVar[Sequence[str]] = ()
-    # The emitted PyTorch program runs it as a whole, even if it has a formula. Only such an op has a `workspace`.
+    # The emitted PyTorch program runs it as a whole, even if it has a formula.
     is_fused: ClassVar[bool] = False
     # How PyTorch runs it and its gradient op, if not by their formulas: a template such as "{x}.erfc()".
     in_torch: ClassVar[str | None] = None
@@ -191,6 +191,8 @@ class OpSchema:
     # For a communication op of a dense program: all_reduce, all_gather, reduce_scatter, all_to_all, broadcast,
     # send, recv or exchange.
     communicates: ClassVar[str | None] = None
+    # For a transfer between a device and its host, where the tensor goes.
+    moves_to: ClassVar[Literal["host", "device"] | None] = None
     # For a gradient op, the op that it differentiates. For an in-place form, the op that it is a form of.
     forward: ClassVar[OpSchema | None] = None
     pure_form: ClassVar[OpSchema | None] = None

@@ -121,6 +121,13 @@ class ExpertFfnGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class FetchOp(DefinedOp):
+    """Starts a copy to the device, of a result of `pir.offload` or of a variable that is marked `on_host`."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
 class Float8ScaleOp(DefinedOp):
     """The largest magnitude along `axes`, or 1e-12 if that is more, over `largest`. Those dimensions get size 1."""
 
@@ -307,6 +314,13 @@ class NullOp(DefinedOp):
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class OffloadOp(DefinedOp):
+    """Starts a copy to the host's pinned memory. Only `pir.fetch` can read that."""
+
+    out: OpResult
+    x: SSAValue
+    def __init__(self, x: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
 class OrthogonalizeOp(DefinedOp):
     """Brings the singular values of each matrix of a stack near 1, by `steps` of Newton and Schulz's iteration."""
 
@@ -467,14 +481,39 @@ class StartupOp(DefinedOp):
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class TiledOp(DefinedOp):
+    """Runs its region in at most `count` pieces, for which each operand is cut along its entry of `dims`."""
+
+    count: int
+    dims: tuple[int, ...]
+    def __init__(
+        self,
+        *inputs: Operand | Sequence[Operand],
+        count: int,
+        dims: Sequence[int],
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class WaitOp(DefinedOp):
-    """Waits for a collective or a receive with `async_op`, which has only started. Nothing else may read its result."""
+    """Waits for an op with `async_op`, which has only started. Nothing else may read its result."""
 
     out: OpResult
     x: SSAValue
     source: SSAValue | None
     def __init__(
         self, x: Operand, source: Operand | None = ..., *, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class WriteBackInplaceOp(DefinedOp):
+    """Starts to write a fetched copy over its variable. `started` has no elements, and is there for the `pir.wait`."""
+
+    started: OpResult
+    variable_out: OpResult
+    x: SSAValue
+    variable: SSAValue
+    def __init__(
+        self, x: Operand, variable: Operand, *, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
 class YieldOp(DefinedOp):

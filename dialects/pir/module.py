@@ -22,7 +22,7 @@ from ..opdef.classes import as_attributes
 from ..opdef.operation import Op, kind_of, ops_of, set_ops, spec_of, walk
 from ..opdef.schema import NotConstant
 from ..pd_op import DataOp
-from . import ParameterOp, ProgramOp, ScheduleOp, StartupOp
+from . import ParameterOp, ProgramOp, ScheduleOp, StartupOp, TiledOp
 
 LEARNING_RATE = "learning_rate_0"
 MASTER_SUFFIX = "_fp32_master_0"
@@ -213,6 +213,14 @@ def bodies_of(op: Op) -> list[Block]:
     return [] if op.definition.is_isolated else [block for region in op.regions for block in region.blocks]
 
 
+def in_program(op: Op) -> Op:
+    """The op itself, or the loop over tiles that holds it."""
+    holder = op.parent_op()
+    if isinstance(holder, TiledOp):
+        return holder
+    return op
+
+
 def nested_blocks(ops: Sequence[Op]) -> list[Block]:
     return [block for op in walk([op for op in ops if op.regions]) for block in bodies_of(op)]
 
@@ -255,6 +263,16 @@ def is_random(op: Op) -> bool:
         return op.definition.is_random(call_of(op))
     except NotConstant:
         return True
+
+
+def draws(op: Op) -> bool:
+    """Whether the op's numbers depend on where its shard lies. A gradient op may draw its forward op's again."""
+    if not op.definition.may_be_random:
+        return False
+    if not op.definition.forward:
+        return is_random(op)
+    given = call_of(op).arguments
+    return bool(given.get("dropout", given.get("p")) and not given.get("is_test"))
 
 
 def require_layouts(module: ModuleOp) -> None:

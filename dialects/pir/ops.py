@@ -175,9 +175,9 @@ class Exchange(OpDef):
 
 
 class Wait(OpDef):
-    """Waits for a collective or a receive with `async_op`, which has only started. Nothing else may read its result.
+    """Waits for an op with `async_op`, which has only started. Nothing else may read its result.
 
-    `source` is what the collective is still reading, which must stay as it is until here.
+    `source` is what that op is still reading, which must stay as it is until here.
     """
 
     name = "pir.wait"

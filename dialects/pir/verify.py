@@ -100,7 +100,7 @@ def _verify_block(block: Block, visible: set[SSAValue], passed: set[object], dep
             if not visible.issuperset(op.operand_values):
                 raise PirError(f"{op.name} uses a value before its definition", hint="define the value first")
             _verify_op(op, passed)
-            if "async_op" in op.attributes or isinstance(op, WaitOp):
+            if "async_op" in op.attributes or isinstance(op, WaitOp) or op.definition.moves_to:
                 _verify_overlap(op)
             if type(op) in _STRUCTURE or isinstance(previous, ProgramOp):
                 _verify_structure(op, previous)
@@ -135,9 +135,11 @@ def _verify_op(op: Op, passed: set[object]) -> None:
 def _verify_overlap(op: Op) -> None:
     if isinstance(op, WaitOp):
         require(producer(op.x) and producer(op.x).flag("async_op"), "pir.wait needs a collective that has async_op")
-    elif op.flag("async_op"):
+    elif not op.flag("async_op"):
+        require(not op.definition.moves_to, f"{op.name} only starts a transfer, so it needs async_op")
+    else:
         can_start = op.definition.communicates not in (None, "send", "exchange") and not op.definition.inplace
-        require(can_start, f"{op.name} cannot have async_op")
+        require(can_start or op.definition.moves_to, f"{op.name} cannot have async_op")
         wait, *others = users_of(op.results[0]) or [None]
         # A receive has no operand that another job could overwrite, so it may be waited for in a later one.
         is_near = wait and wait.parent is op.parent and (wait.attr("job") == op.attr("job") or not op.operand_values)

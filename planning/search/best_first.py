@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ...core.diagnostics import PirError
+from ...core.units import with_prefix
 from ...transforms.layout.keys import ParallelLayout
 from .candidates import Fixed, refinements, with_narrow_accumulators
 from .estimate import Estimate
@@ -43,10 +44,17 @@ def _fastest_first(rough: Estimates, most_bytes: float) -> list[ParallelLayout]:
     return sorted((layout for layout in rough if rough[layout].needed_bytes < most_bytes), key=rough.__getitem__)
 
 
+def _too_much_for_the_host(estimator: Estimator, layout: ParallelLayout, estimate: Estimate) -> PirError:
+    needed = with_prefix(estimate.host_bytes, "B")
+    limit = with_prefix(estimator.cluster.host_memory(layout.devices), "B")
+    message = f"nothing fits: each rank would pin {needed} of its host's memory, and may pin {limit}"
+    return PirError(f"{message}\n  that layout is {layout}")
+
+
 class _BestFirst:
-    def __init__(self, estimator: Estimator, rough: Estimates) -> None:
+    def __init__(self, estimator: Estimator, rough: Estimates, limit: float) -> None:
         self.estimator = estimator
-        self.limit = estimator.cluster.usable_memory
+        self.limit = limit
         self.rough = rough
         self.estimated: Estimates = {}
         self.failures: list[PirError] = []
@@ -77,10 +85,14 @@ class _BestFirst:
         del self.guesses[layout]
         self.spent += self.estimator.effort(layout)
         try:
-            real = self.estimated[layout] = self.estimator.estimate(layout)
+            real = self.estimator.estimate(layout)
         except PirError as error:
             self.failures.append(error)
             return
+        if self.estimator.fits_host(layout, real):
+            self.estimated[layout] = real
+        else:
+            self.failures.append(_too_much_for_the_host(self.estimator, layout, real))
         for other in self.guesses:
             distance = _distance(other, layout)
             if distance <= self.distances[other]:
@@ -140,9 +152,10 @@ def _promising(estimator: Estimator, layouts: Sequence[ParallelLayout]) -> Seque
     return list(itertools.islice(itertools.chain(*ranked), _MOST_RANKED))
 
 
-def best_first(estimator: Estimator, layouts: Sequence[ParallelLayout], top: int, fixed: Fixed) -> Estimates:
+def best_first(
+    estimator: Estimator, layouts: Sequence[ParallelLayout], top: int, fixed: Fixed, limit: float
+) -> Estimates:
     """The layouts that were lowered and estimated. If none fits, they include the one that comes nearest."""
-    limit = estimator.cluster.usable_memory
     rough = {layout: estimator.rough_estimate(layout) for layout in _promising(estimator, layouts)}
     for layout in _fastest_first(rough, _MAY_FIT * limit)[: _SHORTLIST // 3]:
         for refined in refinements(estimator, layout, fixed)[1:]:
@@ -155,7 +168,7 @@ def best_first(estimator: Estimator, layouts: Sequence[ParallelLayout], top: int
             if 0.85 < estimate.needed_bytes / limit < 1.6 and (other := with_narrow_accumulators(estimator, layout)):
                 narrow[other] = estimator.rough_estimate(other)
 
-    search = _BestFirst(estimator, rough | narrow)
+    search = _BestFirst(estimator, rough | narrow, limit)
     search.explore(top)
     if not search.estimated:
         raise search.failures[0]

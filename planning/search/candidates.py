@@ -46,7 +46,7 @@ def _micro_batch_sizes(estimator: Estimator, dp: int, ranks_for_a_row: int) -> l
     return [size for size in sizes if size == 1 or size * estimator.tokens <= _MOST_TOKENS * ranks_for_a_row]
 
 
-def _variants(layout: ParallelLayout, choices: Mapping[str, Iterable[Any]], fixed: Fixed) -> list[ParallelLayout]:
+def variants(layout: ParallelLayout, choices: Mapping[str, Iterable[Any]], fixed: Fixed) -> list[ParallelLayout]:
     """The layout under each combination of the choices for keys that are not fixed."""
     free = {key: values for key, values in choices.items() if key not in fixed}
     return [layout._replace(**dict(zip(free, values))) for values in itertools.product(*free.values())]
@@ -74,7 +74,12 @@ def _degrees(estimator: Estimator, devices: int, fixed: Fixed) -> Iterator[Paral
                 "micro_batch": _micro_batch_sizes(estimator, dp, tp * cp),
                 "vpp": _chunk_counts(estimator.structure.layers, pp),
             }
-            yield from _variants(ParallelLayout(dp, tp, pp, cp)._replace(**fixed), choices, fixed)
+            yield from variants(ParallelLayout(dp, tp, pp, cp)._replace(**fixed), choices, fixed)
+
+
+def is_recompute_open(fixed: Fixed) -> bool:
+    """`auto` is never slower than another kind that fits, so without `keep` it stands for any."""
+    return fixed.get("recompute", "auto") == "auto" and "keep" not in fixed
 
 
 def why_no_micro_batches(estimator: Estimator, fixed: Fixed) -> str | None:
@@ -106,7 +111,10 @@ def candidates(estimator: Estimator, devices: int, fixed: Fixed) -> list[Paralle
             choices["zero"] = [1, 2, 3]
         elif degrees.dp * degrees.cp > 1:
             choices["zero"] = [0, 1, 2, 3]
-        layouts = _variants(degrees, choices, fixed)
+        free = fixed
+        if is_recompute_open(fixed):
+            free = {key: value for key, value in fixed.items() if key != "recompute"}
+        layouts = variants(degrees, choices, free)
         found += [layout for layout in layouts if not estimator.structure.objection_to_options(layout)]
     if not found:
         commonest = [reason for reason, _ in reasons.most_common(3)] or [f"dp * tp * pp * cp is not {devices}"]
@@ -133,7 +141,7 @@ def refinements(estimator: Estimator, layout: ParallelLayout, fixed: Fixed) -> l
             choices["schedule"].append("zero-bubble")
         elif layout.vpp == 2:
             choices["schedule"].append("zero-bubble-v")
-    return _variants(layout, choices, fixed)
+    return variants(layout, choices, fixed)
 
 
 def with_narrow_accumulators(estimator: Estimator, layout: ParallelLayout) -> ParallelLayout | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
-from ...analysis.cost.memory import groups_of, memory_profile
+from ...analysis.cost.memory import groups_of, host_peak, memory_profile
 from ...analysis.cost.timing import computing_of, play_traces, trace_of
 from ...analysis.execution.matching import Meetings
 from ...dialects.pir.module import inside, programs_of
@@ -29,6 +29,9 @@ class Estimate(NamedTuple):
     computing: float = 0.0
     communicating: float = 0.0
     is_host_bound: bool = False
+    # The pinned memory of the fullest rank, and the part of `communicating` that is with the host.
+    host_bytes: int = 0
+    offloading: float = 0.0
 
     @property
     def needed_bytes(self) -> int:
@@ -42,7 +45,8 @@ class Estimate(NamedTuple):
             work = "the host"
         seconds = {
             work: self.computing,
-            "communication": self.communicating,
+            "communication": self.communicating - self.offloading,
+            "offloading": self.offloading,
             "the bubble": self.step_seconds - self.computing - self.communicating,
         }
         largest_first = sorted(seconds, key=lambda name: -seconds[name])
@@ -65,4 +69,6 @@ def estimate_of(ranks: ModuleOp, cluster: Cluster) -> Estimate:
         computing=timings[busiest].compute,
         communicating=timings[busiest].communication,
         is_host_bound=traces[busiest].starved > HOST_BOUND_SHARE,
+        host_bytes=max(host_peak(own.execution) for own in computings.values()),
+        offloading=sum(timings[busiest].offloading.values()),
     )

@@ -62,6 +62,9 @@ class Estimator:
             return f"dp times micro-batch is not the program's batch of {self.model.fixed_rows}"
         return self.structure.objection(layout, self.global_batch)
 
+    def fits_host(self, layout: ParallelLayout, estimate: Estimate) -> bool:
+        return not self.cluster.host.memory or estimate.host_bytes <= self.cluster.host_memory(layout.devices)
+
     def rows(self, layout: ParallelLayout) -> int:
         """Those of the forward program that the layout's passes take."""
         if self.base_recipe.is_cut:

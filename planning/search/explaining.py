@@ -15,7 +15,10 @@ from .plans import TrainingPlan
 
 def _why_not_first(estimator: Estimator, best: TrainingPlan, fixed: Fixed) -> str:
     winner = ParallelLayout.of(best.layout)
-    unrefined = winner._replace(**{key: ParallelLayout._field_defaults[key] for key in REFINEMENTS})
+    refining = (*REFINEMENTS, "keep", "tiles", "offload", "offload_share")
+    unrefined = winner._replace(**{key: ParallelLayout._field_defaults[key] for key in refining})
+    if winner.recompute == "auto":
+        unrefined = unrefined._replace(recompute="full")
     limit = estimator.cluster.usable_memory
 
     def promise(layout: ParallelLayout) -> tuple[float, float]:
@@ -34,6 +37,18 @@ def _why_not_first(estimator: Estimator, best: TrainingPlan, fixed: Fixed) -> st
     return f"{estimate.step_seconds / best.step_seconds:.2f} of the first plan's time, with {estimate.bound}"
 
 
+def _costs_of_fitting(estimator: Estimator, winner: ParallelLayout) -> list[str]:
+    without = {"tiles": winner._replace(tiles=1), "offload": winner._replace(offload="none", offload_share=100)}
+    notes: list[str] = []
+    for key, layout in without.items():
+        if layout != winner:
+            own = estimator.estimate(winner)
+            other = estimator.estimate(layout)
+            saved = with_prefix(other.needed_bytes - own.needed_bytes, "B")
+            notes.append(f"{key}: {own.step_seconds / other.step_seconds:.2f} of the time without, and {saved} less")
+    return notes
+
+
 def obvious_layouts(best: TrainingPlan) -> list[str]:
     estimator = best.estimator
     assert estimator is not None
@@ -47,6 +62,7 @@ def obvious_layouts(best: TrainingPlan) -> list[str]:
         if devices % tp == 0:
             obvious[f"tp={tp} without a pipeline"] = plain | {"dp": devices // tp, "tp": tp}
         notes = [f"{name}: {_why_not_first(estimator, best, fixed)}" for name, fixed in obvious.items()]
+    notes += _costs_of_fitting(estimator, winner)
     if winner.micro_batches(estimator.global_batch) == 1 and (reason := why_no_micro_batches(estimator, {})):
         notes.append(reason)
     return notes
@@ -56,6 +72,8 @@ def plan_table(plans: Sequence[TrainingPlan], notes: Sequence[str] = ()) -> str:
     rows = [["", "step", "memory", "tokens/s", "MFU", "bound by"]]
     for number, one in enumerate(plans, 1):
         memory = with_prefix(one.peak_bytes, "B")
+        if one.host_bytes:
+            memory += f", and {with_prefix(one.host_bytes, 'B')} on the host"
         if not one.fits:
             memory += " (does not fit)"
         rate = with_prefix(one.tokens_per_second, "").strip()

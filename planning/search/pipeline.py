@@ -49,6 +49,12 @@ class JobCost(NamedTuple):
     forward_peak: float = 0.0
     backward_peak: float = 0.0
     update_peak: float = 0.0
+    # The pinned bytes that last through a step, and those of one micro-batch.
+    on_host: float = 0.0
+    offloaded: float = 0.0
+    # The parts of `exposed` and of `reducing` that are spent waiting for the link to the host.
+    offloading: float = 0.0
+    offloading_in_update: float = 0.0
 
     @property
     def seconds(self) -> float:
@@ -151,6 +157,18 @@ def _peak_bytes(
     return max(peak, in_update)
 
 
+def _host_bytes(jobs: Sequence[Job], chunks: Sequence[JobCost], stage: JobCost) -> float:
+    held = peak = stage.on_host
+    for job in jobs:
+        kind, _, place = job.name.partition(" ")
+        if kind == "forward":
+            held += chunks[int(place)].offloaded
+            peak = max(peak, held)
+        elif kind == "backward":
+            held -= chunks[int(place)].offloaded
+    return peak
+
+
 def _with_early_reductions(stage: JobCost, last: Job, chunks: Sequence[JobCost], contention: float) -> JobCost:
     """The last job hides some reductions, unless it is a send."""
     kind, _, place = last.name.partition(" ")
@@ -194,7 +212,7 @@ def pipeline_estimate(
 
     stages: list[JobCost] = []
     traces: list[TimedTrace] = []
-    peak = 0.0
+    peak = host_peak = 0.0
     for number, jobs in enumerate(orders):
         stage = reduce(JobCost.then, (chunks[place] for place in layout.places(number)))
         stage = _with_early_reductions(stage, jobs[-1], chunks, cluster.rates.contention)
@@ -204,6 +222,7 @@ def pipeline_estimate(
         )
         stages.append(stage)
         peak = max(peak, _peak_bytes(jobs, chunks, stage, micro_batches > 1, layout.splits_backward))
+        host_peak = max(host_peak, _host_bytes(jobs, chunks, stage))
 
     busiest = max(stages, key=lambda stage: stage.seconds)
     computing = micro_batches * (busiest.seconds - busiest.exposed) + busiest.updating
@@ -215,4 +234,6 @@ def pipeline_estimate(
         computing=computing,
         communicating=micro_batches * busiest.exposed + busiest.reducing,
         is_host_bound=micro_batches * busiest.starved > HOST_BOUND_SHARE * computing,
+        host_bytes=int(host_peak),
+        offloading=micro_batches * busiest.offloading + busiest.offloading_in_update,
     )

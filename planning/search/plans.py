@@ -15,15 +15,23 @@ from ...core.units import with_prefix
 from ...dialects.dist.mesh import MAX_RANKS
 from ...formats.decoder_config import MOST_POSITIONS
 from ...transforms.framework.base import Pass
-from ...transforms.layout.keys import ParallelLayout, fixed_keys
+from ...transforms.layout.keys import DEFINING, ParallelLayout, fixed_keys
 from ...transforms.layout.passes import Compiled, Recipe, optimizer_from
 from .best_first import Estimates, best_first
-from .candidates import Fixed, candidates, refinements, why_no_micro_batches, with_narrow_accumulators
+from .candidates import (
+    Fixed,
+    candidates,
+    is_recompute_open,
+    refinements,
+    why_no_micro_batches,
+    with_narrow_accumulators,
+)
 from .estimate import Estimate, estimate_of
 from .estimator import Estimator
 from .inputs import model_from
+from .squeezing import squeezed, tuned, with_least_recompute
 
-_FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu", "bound")
+_FIGURES = ("step_seconds", "peak_bytes", "fits", "tokens_per_second", "mfu", "bound", "host_bytes")
 
 
 @dataclass
@@ -38,6 +46,8 @@ class TrainingPlan:
     mfu: float
     # What the time goes to, as in `computing 80%, the bubble 15%`.
     bound: str
+    # The pinned memory that a rank takes on its host.
+    host_bytes: int = 0
     estimator: Estimator | None = field(default=None, repr=False)
     _compiled: Compiled | None = field(default=None, repr=False)
 
@@ -50,10 +60,11 @@ class TrainingPlan:
             layout=layout.to_dict(),
             step_seconds=estimate.step_seconds,
             peak_bytes=estimate.peak_bytes,
-            fits=estimate.needed_bytes <= cluster.usable_memory,
+            fits=estimate.needed_bytes <= cluster.usable_memory and estimator.fits_host(layout, estimate),
             tokens_per_second=estimator.global_batch * estimator.tokens / estimate.step_seconds,
             mfu=estimate.model_flops / estimate.step_seconds / cluster.flops / layout.devices,
             bound=estimate.bound,
+            host_bytes=estimate.host_bytes,
             estimator=estimator,
             _compiled=compiled,
         )
@@ -103,6 +114,20 @@ def _named_plan(estimator: Estimator, layout: ParallelLayout, fixed: Fixed, exac
     return wide
 
 
+def _named_plan_with_auto(estimator: Estimator, layout: ParallelLayout, fixed: Fixed, exact: bool) -> TrainingPlan:
+    """The fastest way to recompute that fits, or else the smallest."""
+    everything = _named_plan(estimator, layout._replace(recompute="auto", keep=100), fixed, exact)
+    if everything.fits:
+        return everything
+    least = layout._replace(recompute="auto", keep=0)
+    layouts = [*with_least_recompute(estimator, least, estimator.estimate(least)), least]
+    layouts += [layout._replace(recompute=kind) for kind in ("selective", "full")]
+    plans = [_named_plan(estimator, one, fixed, exact) for one in layouts]
+    if fitting := [one for one in plans if one.fits]:
+        return min(fitting, key=lambda one: one.step_seconds)
+    return min(plans, key=lambda one: one.peak_bytes)
+
+
 def _enough_devices(estimator: Estimator, devices: int, fixed: Fixed) -> int | None:
     """The first doubling of the devices at which the smallest layout fits."""
     fixed = {key: value for key, value in fixed.items() if key != "dp"}
@@ -140,11 +165,15 @@ def _searched_plans(
     estimator: Estimator, layouts: list[ParallelLayout], fixed: Fixed, top: int, exact: bool
 ) -> list[TrainingPlan]:
     """The leaders are compiled whole as far as that is quick or asked for, which may change their order."""
-    estimates = best_first(estimator, layouts, top, fixed)
+    limit = estimator.cluster.usable_memory
+    estimates = best_first(estimator, layouts, top, fixed, limit)
+    if all(estimate.needed_bytes > limit for estimate in estimates.values()):
+        estimates |= squeezed(estimator, layouts, top, fixed)
+    estimates |= tuned(estimator, estimates, fixed)
     model = estimator.model
     whole: dict[ParallelLayout, Compiled] = {}
     while True:
-        fitting = [layout for layout in estimates if estimates[layout].needed_bytes <= estimator.cluster.usable_memory]
+        fitting = [layout for layout in estimates if estimates[layout].needed_bytes <= limit]
         if not fitting:
             raise _nothing_fits(estimator, estimates, fixed)
         leaders = sorted(fitting, key=estimates.__getitem__)[:top]
@@ -165,7 +194,9 @@ def _searched_plans(
 
 def best_plans(estimator: Estimator, devices: int, fixed: Fixed, top: int, exact: bool) -> list[TrainingPlan]:
     layouts = candidates(estimator, devices, fixed)
-    if fixed and len(layouts) == 1 and len(refinements(estimator, layouts[0], fixed)) == 1:
+    if fixed.keys() >= set(DEFINING) and is_recompute_open(fixed) and len(layouts) > 1:
+        plans = [_named_plan_with_auto(estimator, layouts[0], fixed, exact)]
+    elif fixed and len(layouts) == 1 and len(refinements(estimator, layouts[0], fixed)) == 1:
         plans = [_named_plan(estimator, layouts[0], fixed, exact)]
     else:
         plans = _searched_plans(estimator, layouts, fixed, top, exact)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.computing import Computing
-from ...analysis.cost.memory import groups_of, memory_changes
+from ...analysis.cost.memory import groups_of, memory_changes, pinned_bytes
 from ...analysis.cost.timing import TimedTrace, Timing, computing_of, play_traces, trace_of
 from ...analysis.execution.matching import Meetings
 from ...analysis.layers import layer_names
 from ...dialects.opdef.operation import Op, producer, spec_of
+from ...dialects.pir import OffloadOp
 from ...dialects.pir.module import body_ops, is_weight, name_of, programs_of, ranks_of
 from ...transforms.layout.keys import ParallelLayout
 from ...transforms.layout.passes import Compiled
@@ -30,6 +31,8 @@ class _Variables(NamedTuple):
     trained: Counter[int]
     # The same for the weights that the head shares with an earlier unit, and the elements of those that are trained.
     tied: Counter[str]
+    # By unit, the pinned bytes of the variables that are on the host instead.
+    on_host: Counter[int]
 
 
 class _Memory(NamedTuple):
@@ -100,7 +103,7 @@ class Proxy:
         for op in computing.execution.ops:
             if op.definition.is_optimizer and producer(op.operand_values[0]).definition.declares:
                 updated.add(name_of(producer(op.operand_values[0])))
-        found = _Variables(Counter(), Counter(), Counter())
+        found = _Variables(Counter(), Counter(), Counter(), Counter())
         head = 2 * len(self.layers)
         for value, op in declarations.items():
             spec = spec_of(value)
@@ -108,11 +111,15 @@ class Proxy:
             units = self.units_of_weights.get(weight or "", [0])
             is_trained = is_weight(op) and weight in updated
             is_tied = min(units) < max(units) == head
-            found.held[min(units)] += spec.nbytes
+            held = spec.nbytes
+            if op.flag("on_host"):
+                held = 0
+                found.on_host[min(units)] += pinned_bytes(value)
+            found.held[min(units)] += held
             if is_trained:
                 found.trained[min(units)] += spec.nbytes
             if is_tied:
-                found.tied["held"] += spec.nbytes
+                found.tied["held"] += held
             if is_tied and is_trained:
                 found.tied.update(trained=spec.nbytes, elements=spec.size)
         return found
@@ -126,10 +133,12 @@ class Proxy:
         variables = self._variables(computing)
         busy: dict[str, float] = defaultdict(float)
         computed: dict[str, float] = defaultdict(float)
+        offloading: dict[str, float] = defaultdict(float)
         starting_early = 0.0
         for name, actions in trace.parts.items():
             segment = name.partition("/")[2]
             busy[segment] += timing.busy[name]
+            offloading[segment] += timing.offloading[name]
             computed[segment] += sum(action.computing for action in actions)
             starting_early += sum(a.seconds for a in actions if a.kind == "start" and a.op.flag("starts_early"))
         reducing = busy["update"] - computed["update"]
@@ -147,8 +156,13 @@ class Proxy:
                 late=early * share,
                 state=held + buckets * share,
                 reduced=memory.reduced * share,
+                offloading_in_update=offloading["update"] * share,
             )
 
+        offloaded: Counter[int] = Counter()
+        for op, place in places.items():
+            if isinstance(op, OffloadOp):
+                offloaded[place.unit] += pinned_bytes(op.out)
         costs: list[JobCost] = []
         for unit in range(2 * len(self.layers) + 1):
             segments = [_segment_of(UnitMoment(phase, unit)) for phase in PHASES]
@@ -168,6 +182,9 @@ class Proxy:
                 forward_peak=memory.peaks[UnitMoment("forward", unit)],
                 backward_peak=memory.peaks[UnitMoment("backward", unit)],
                 update_peak=(memory.peaks[_UPDATE] - memory.reduced) * share_of_largest,
+                on_host=variables.on_host[unit],
+                offloaded=offloaded[unit],
+                offloading=sum(offloading[segment] for segment in segments) / self.micro_batches,
             )
             costs.append(cost)
         tied = variables.tied

@@ -19,6 +19,11 @@ from .tallies import Tallies, Tally, scaled, seconds_in
 _UNSPLIT = 0.35
 # Recompute skips a layer's last matmul, whose result backward does not read.
 _RECOMPUTED = 0.85
+# The share of forward that lies inside the MLPs, which tiles compute again.
+_INSIDE_MLPS = 0.5
+# A layer in tiles holds so many tensors like its input whole, and so many copies of an MLP's inside for one tile.
+_WHOLE_IN_TILES = 7
+_COPIES_IN_A_TILE = 2
 # The share of a hidden collective's time that computing loses, at least.
 _LEAST_CONTENTION = 0.25
 # The weights' gradients are a third of the work, and fill all but a third of a pipeline's bubble.
@@ -36,7 +41,7 @@ _WIDENING = _LOW + _WIDE
 _UPDATING = 2 * (_WIDE + _STATE) + _WIDE + (_WIDE + _LOW) + _WIDE
 # Under `sp`, by the kind of recompute: how many of a layer's collectives in backward are exposed, and how many hidden.
 # An input's gradient is reduced beside the weight's, and without recompute a gather starts early too.
-_BACKWARD_COLLECTIVES = {"none": (1, 2), "selective": (2, 1), "full": (1, 1)}
+_BACKWARD_COLLECTIVES = {"none": (1, 2), "selective": (2, 1), "full": (1, 1), "auto": (1, 2)}
 # By ZeRO's stage: the traffic in forward, in backward, before the update and after it. It counts in gathers of the
 # 16-bit weights. To scatter float32 gradients takes two of those, and to all-reduce them four.
 _ZERO_TRAFFIC = {0: (0, 0, 4, 0), 1: (0, 0, 2, 1), 2: (0, 2, 0, 1), 3: (1, 3, 0, 0)}
@@ -55,6 +60,14 @@ class _Part(NamedTuple):
     working: float
     # The seconds of its communication that nothing hides at the ends of a chunk.
     edges: float
+
+
+class _Held(NamedTuple):
+    """The bytes of a part's variables."""
+
+    weights: float
+    state: float
+    gradients: float
 
 
 class _Shares(NamedTuple):
@@ -106,18 +119,49 @@ class RoughEstimator:
             backward += tally["cheap"] * shares.in_matmuls + keys
         elif recompute == "full":
             backward += _RECOMPUTED * forward
+        elif recompute == "auto":
+            # The quickest ops go first, so the time grows faster than the saving does.
+            backward += _RECOMPUTED * forward * (1 - layout.keep / 100) ** 2
+        if layout.tiles > 1 and tally is self.mean_layer:
+            if recompute != "full":
+                backward += _INSIDE_MLPS * forward
+            # Each tile launches the layer's kernels, and adds to its weights' gradients.
+            adding = tally["weights"] / layout.tp * 2 * _WIDE / self.cluster.rates.memory_bandwidth
+            forward += (layout.tiles - 1) * tally["forward launches"]
+            backward += (layout.tiles - 1) * tally["backward launches"] + layout.tiles * adding
         return forward, backward
 
     def _kept(self, tally: Tally, layout: ParallelLayout, shares: _Shares, recompute: str) -> float:
+        everything = tally["none"] * shares.in_others + tally["keys"] * shares.in_matmuls * (layout.cp - 1)
+        if layout.tiles > 1:
+            everything -= tally["inner"] * shares.in_others
         if recompute == "none":
-            gathered_keys = tally["keys"] * shares.in_matmuls * (layout.cp - 1)
-            return tally["none"] * shares.in_others + gathered_keys
+            return everything
         layer_input = self.tallies.boundary * shares.rows
         if layout.sp:
             layer_input /= layout.tp
         if recompute == "selective":
-            return layer_input + tally["selective"] * shares.in_others
+            return min(layer_input + tally["selective"] * shares.in_others, everything)
+        if recompute == "auto":
+            return layer_input + (everything - layer_input) * layout.keep / 100
         return layer_input
+
+    def _offloaded(self, part: _Part, layout: ParallelLayout, passes: tuple[float, float], held: _Held) -> _Part:
+        """A transfer counts where it takes longer than the pass that hides it. Nothing hides the update's."""
+        kinds = layout.offload.split("+")
+        shares = dict.fromkeys(kinds, 1.0) | {kinds[-1]: layout.offload_share / 100}
+        activations = part.kept * shares.get("activations", 0)
+        optimizer = (held.state + held.gradients) * shares.get("optimizer", 0)
+        weights = held.weights * shares.get("weights", 0)
+        moving = (activations + weights) / self.cluster.host.bandwidth
+        return part._replace(
+            seconds=part.seconds + sum(max(moving - seconds, 0) for seconds in passes),
+            update=part.update + (optimizer + weights) / self.cluster.host.bandwidth,
+            state=part.state - optimizer - weights,
+            kept=part.kept - activations,
+            # One section's tensors leave, and the next one's come, while a third is at work.
+            working=max(part.working + activations + 2 * weights, 2 * (optimizer + weights)),
+        )
 
     def _part(self, tally: Tally, layout: ParallelLayout, accumulates: bool) -> _Part:
         rates = self.cluster.rates
@@ -160,15 +204,22 @@ class RoughEstimator:
             seconds += weights * _WIDENING / rates.memory_bandwidth
         reducing = max(reducing - backward, rates.contention * reducing)
         # While it runs, it holds its activations again, and each weight with its gradient in both widths.
-        working = tally["none"] * shares.in_others * activation_copies + weights * (2 * _LOW + _WIDE)
-        return _Part(
+        activations = tally["none"] * shares.in_others * activation_copies
+        if layout.tiles > 1 and tally is self.mean_layer:
+            in_a_tile = _COPIES_IN_A_TILE * tally["inner"] * shares.in_others / layout.tiles
+            activations = min(activations, _WHOLE_IN_TILES * self.tallies.boundary * shares.in_others + in_a_tile)
+        held = _Held(with_value * _LOW, with_state * _STATE, with_gradient * gradient_size)
+        part = _Part(
             seconds=seconds,
             update=reducing + after_update + with_state * _UPDATING / rates.memory_bandwidth,
-            state=with_value * _LOW + with_state * _STATE + with_gradient * gradient_size,
+            state=sum(held),
             kept=self._kept(tally, layout, shares, recompute),
-            working=working,
+            working=activations + weights * (2 * _LOW + _WIDE),
             edges=(in_forward + in_backward) / 2,
         )
+        if layout.offload == "none":
+            return part
+        return self._offloaded(part, layout, (forward, backward), held)
 
     def _layer_embedding_head(self, layout: ParallelLayout, accumulates: bool) -> list[_Part]:
         key = (layout._replace(vpp=1, schedule=""), accumulates)
@@ -181,9 +232,10 @@ class RoughEstimator:
         """How many layers each chunk of the pipeline gets."""
         if layout.pp == 1:
             return (len(self.tallies.layers),)
-        key = (layout.pp, layout.vpp, layout.recompute, layout.v_shape)
+        alone = ParallelLayout(recompute=layout.recompute, keep=layout.keep)
+        key = (layout.pp, layout.vpp, alone, layout.v_shape)
         if key not in self._chunk_layers:
-            layer, embedding, head = self._layer_embedding_head(ParallelLayout(recompute=layout.recompute), False)
+            layer, embedding, head = self._layer_embedding_head(alone, False)
             mean_seconds = seconds_in(self.mean_layer) or 1
             layers = [seconds_in(tally) / mean_seconds for tally in self.tallies.layers]
             ends = (embedding.seconds / layer.seconds, head.seconds / layer.seconds)

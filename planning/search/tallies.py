@@ -18,14 +18,17 @@ from ...dialects.pd_op import FlashAttnOp
 from ...dialects.pir import ExpertFfnOp
 from ...dialects.pir.module import body_ops, inside, is_weight, name_of, programs_of
 from ...transforms.dist_to_dense import lower
+from ...transforms.editing.normal_form import normalize
 from ...transforms.layout.keys import ParallelLayout
 from ...transforms.recompute.segments import selectively_kept
+from ...transforms.recompute_mlps import mlp_interiors
 from .units import StandIns, boundary_bytes, layers_of, places_of, units_of_weights
 
 # Its keys:
 #   forward or backward, with matmuls, others or launches    seconds
 #   cheap                 the seconds of what selective recompute runs again
 #   none, selective       the bytes that are kept for backward under that kind of recompute
+#   inner                 the part of none that lies inside an MLP, and that a tile never holds whole
 #   keys, routed          the bytes of attention's keys and values, and of the tokens that go to experts
 #   weights, experts      the elements of all weights, and of the experts'
 #   tensors               the number of weights
@@ -56,7 +59,9 @@ def scaled(tally: Tally, factor: float, but: Collection[str] = ()) -> Tally:
 
 
 def _by_unit(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled: bool) -> dict[int, Tally]:
-    computing = Computing(Execution(inside(programs_of(lower(step))[0])), compiled)
+    block = inside(programs_of(lower(step))[0])
+    normalize(block)
+    computing = Computing(Execution(block), compiled)
     ops = computing.execution.ops
     places = places_of(ops, layers, layer_names(body_ops(step.body.block)))
     weight_units = units_of_weights(ops, places)
@@ -64,6 +69,7 @@ def _by_unit(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled
     seconds = computing.seconds(cluster, 0)
     read_in_backward = {views.owner(buffer) for op in ops if op.role == "backward" for buffer in views.read_by(op)}
     costly = selectively_kept([op for op in ops if op.role == "forward"])
+    inner = {op for interior in mlp_interiors(ops) for op in interior}
     tallies: dict[int, Tally] = defaultdict(Counter)
     for op in ops:
         if op.definition.is_plumbing or op.role == "optimize":
@@ -87,6 +93,8 @@ def _by_unit(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled
                     continue
                 if buffer in read_in_backward:
                     tally["none"] += spec.nbytes
+                if buffer in read_in_backward and op in inner:
+                    tally["inner"] += spec.nbytes
                 if op in costly:
                     tally["selective"] += spec.nbytes
         if isinstance(op, FlashAttnOp):

@@ -37,7 +37,10 @@ EMULATED = _emulated_types()
 
 
 def is_emulated(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype in LOW and (x.dtype in EMULATED or not torch._C._get_mkldnn_enabled())
+    if not x.is_cpu or x.dtype not in LOW:
+        return False
+    # A compiler cannot follow the question whether oneDNN is switched off.
+    return x.dtype in EMULATED or not (torch.compiler.is_compiling() or torch.backends.mkldnn.enabled)
 
 
 def widened_where_emulated(function: Function) -> Function:

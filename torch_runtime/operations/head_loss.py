@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..sizes import nearly_equal
 from .common import Compiled, rows_of, wide, wide_dtype
 from .matmuls import linear, matmul_into
 
@@ -73,12 +74,6 @@ def softmax_of_chunk(
     return top, total, picked, error.mul_(factor * head.logit_scale).to(product.dtype)
 
 
-def _chunks(rows: int, most: int) -> list[slice]:
-    """They are nearly equal, since a last one of a single row would be compiled apart."""
-    count = math.ceil(rows / most)
-    return [slice(index * rows // count, (index + 1) * rows // count) for index in range(count)]
-
-
 def _rows_in(column: Tensor | None, rows: slice) -> Tensor | None:
     if column is None:
         return None
@@ -107,7 +102,7 @@ def in_chunks(
     chunks: list[slice] = []
     allocate = x.new_zeros
     if len(labels) and len(by_class):
-        chunks = _chunks(len(labels), chunk)
+        chunks = nearly_equal(len(labels), math.ceil(len(labels) / chunk))
         allocate = x.new_empty
     x_grad = dtypes[0] and allocate(inputs.shape)
     weight_grad = dtypes[1] and allocate(weight.shape, dtype=parts.dtype)

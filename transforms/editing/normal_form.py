@@ -1,6 +1,7 @@
 """Brings a program to the form that whole-program passes rely on.
 
 - A buffer has one name: readers of an in-place result or a view read the operand, which has the same content.
+  Only what has been waited for has a second one.
 - A list operand comes from a `pir.combine` of its own, right before the op.
 - A list result has one user, a `pir.split` right after the op.
 - No op works on a rank's own tile, and none that has a decomposition is left.
@@ -13,6 +14,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import Block, SSAValue
 
+from ...analysis.slots import members_of
 from ...core.diagnostics import PirError
 from ...dialects import pir
 from ...dialects.opdef.classes import class_for
@@ -126,7 +128,8 @@ def _normal_ops(block: Block, null: SSAValue) -> list[Op]:
             for result in op.results:
                 if is_list(result):
                     members[result] = b.like(op).raw("pir.split", [result], specs_in([result])).results
-        for result, operand in () if _detaches(op) else op.definition.aliased_operands.items():
+        keeps_name = _detaches(op) or isinstance(op, pir.WaitOp)
+        for result, operand in () if keeps_name else op.definition.aliased_operands.items():
             if operand < len(operands) and spec_of(operands[operand]) is not None and not op.definition.is_reshard:
                 if op.results[result] in members:
                     members[op.results[result]] = members[operands[operand]]
@@ -149,3 +152,25 @@ def normalize(block: Block) -> list[Op]:
     ops = [null, *ops] if null.results[0].first_use is not None else ops
     set_body(block, ops)
     return ops
+
+
+def with_lists(op: Op) -> list[Op]:
+    """The op, between those that pack its operands and unpack its results."""
+    if not op.definition.has_lists:
+        return [op]
+    packing = [producer(value) for value in op.operand_values if is_list(value)]
+    return [*packing, op, *(users_of(result)[0] for result in op.results if is_list(result))]
+
+
+def set_normal_body(block: Block, ops: Sequence[Op]) -> None:
+    """The ops come without their plumbing. A constant that is not among them goes before its first reader."""
+    placed = set(ops)
+    body: list[Op] = []
+    for op in ops:
+        for value in (member for operand in inputs_of(op) for member in members_of(operand)):
+            maker = producer(value)
+            if maker not in placed and not maker.operand_values:
+                placed.add(maker)
+                body.append(maker)
+        body += with_lists(op)
+    set_body(block, body)

@@ -1,20 +1,25 @@
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ...analysis.cost.cluster import Cluster
+from ...analysis.cost.memory import memory_profile
+from ...analysis.cost.timing import computing_of
 from ...analysis.training import batch_feeds
 from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import MAX_RANKS
 from ...dialects.dist.tensors import DYNAMIC
-from ...dialects.pir.module import body_ops, layout_of
+from ...dialects.pir.module import body_ops, inside, layout_of, programs_of
 from ..framework.base import Pass, option
 from ..framework.driver import run_passes
 from ..fuse import Fuse
 from ..shard import strip_placements
 from .keys import ParallelLayout, fixed_keys
-from .passes import Recipe, optimizer_from, passes_for
+from .passes import Recipe, compile_layout, optimizer_from, passes_for
 from .structure import Structure, computes_in_16_bits, fix_sizes, unplaced_forward
 
 
@@ -39,7 +44,14 @@ class Layout(Pass):
     micro_batch: int | None = option(None, "one rank's rows in a micro-batch (default: what the program's batch gives)")
     sp: bool = option(False, "split the sequence over tp between the layers' matmuls")
     zero: int = option(0, "ZeRO's stage, from 0 to 3")
-    recompute: str = option("none", "none, selective or full")
+    recompute: str = option("none", "none, selective, full or auto")
+    keep: int | None = option(
+        None, "for auto, the percentage of activations that is kept (default: the most that fits)"
+    )
+    tiles: int = option(1, "the most pieces that a region runs in, as for `--tile`")
+    offload: str = option("none", "none, or the kinds of `--offload`")
+    offload_share: int = option(100, "the share of `--offload`")
+    cluster: str | Path | None = option(None, "whose memory recompute=auto has to fit, as for `pir-report`")
     fused_attention: bool = option(True, "fuse attention")
     compiled: bool = option(False, "estimate the step as `torch.compile` would run it")
     accumulate: str = option("f32", "f32 or bf16, for the sum of the micro-batches' gradients")
@@ -74,6 +86,16 @@ class Layout(Pass):
             raise PirError(f"dp times micro-batch is not the program's batch of {rows}", feed)
         return layout
 
+    def _most_that_fits(self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe) -> int:
+        limit = Cluster.load(self.cluster).usable_memory
+
+        def fits(keep: int) -> bool:
+            programs = programs_of(compile_layout(forward, layout._replace(keep=keep), recipe).ranks)
+            return all(memory_profile(inside(one), computing=computing_of(one)).peak <= limit for one in programs)
+
+        percentages = range(100, 0, -10)
+        return [*percentages, 0][bisect_left(percentages, True, key=fits)]
+
     def run(self, module: ModuleOp) -> None:
         fused = unplaced_forward(module)
         layout = self._layout_for(fused)
@@ -90,6 +112,8 @@ class Layout(Pass):
             optimizer=optimizer_from(self.optimizer),
             is_low_already=computes_in_16_bits(module),
         )
+        if layout.recompute == "auto" and self.keep is None:
+            layout = layout._replace(keep=self._most_that_fits(module, layout, recipe))
         passes = passes_for(layout, recipe)
         run_passes(module, passes.to_step)
         if self.lower:

@@ -9,6 +9,7 @@ from ...analysis.sharding.stages import place_of
 from ...core.diagnostics import UsageError, nearest
 from ...dialects.dist.mesh import Mesh
 from ..editing.meshes import stage_mesh
+from ..offload.choosing import KINDS
 from ..pipeline.schedules import SCHEDULES, W, Work, schedule_named, zero_bubble_v
 
 # These keys change what one device computes, so they are never searched.
@@ -21,7 +22,7 @@ RECOMPUTE = ("none", "selective", "full")
 _CHOICES: dict[str, tuple[int | str, ...]] = {
     "sp": (0, 1),
     "zero": (0, 1, 2, 3),
-    "recompute": RECOMPUTE,
+    "recompute": (*RECOMPUTE, "auto"),
     "fused_attention": (0, 1),
     "compiled": (0, 1),
     "fused_loss": (0, 1),
@@ -32,7 +33,8 @@ _CHOICES: dict[str, tuple[int | str, ...]] = {
     "dtype": ("f32", "bf16"),
 }
 # These keys are not printed while they have their defaults.
-_RARE = ("accumulate", "dtype", "fp8", "unpad", *REFINEMENTS)
+_RARE = ("accumulate", "dtype", "fp8", "unpad", *REFINEMENTS, "keep", "tiles", "offload", "offload_share")
+_PERCENTAGES = {"keep": range(101), "offload_share": range(1, 101)}
 
 
 class ParallelLayout(NamedTuple):
@@ -60,6 +62,12 @@ class ParallelLayout(NamedTuple):
     # The empty name stands for 1f1b, or with chunks for the interleaved schedule.
     schedule: str = ""
     unpad: int = 1
+    # Under `recompute=auto`, the percentage of a layer's activations that is not computed again.
+    keep: int = 0
+    tiles: int = 1
+    offload: str = "none"
+    # The percentage that moves of the last kind in `offload`.
+    offload_share: int = 100
 
     @staticmethod
     def of(given: str | Mapping[str, Any]) -> ParallelLayout:
@@ -69,7 +77,8 @@ class ParallelLayout(NamedTuple):
     def to_dict(self) -> dict[str, int | str]:
         shown: dict[str, int | str] = {}
         for key, value in self._asdict().items():
-            if key not in _RARE or value != self._field_defaults[key]:
+            is_asked_for = key == "keep" and self.recompute == "auto"
+            if key not in _RARE or value != self._field_defaults[key] or is_asked_for:
                 shown[key.replace("_", "-")] = value
         return shown
 
@@ -131,11 +140,24 @@ class ParallelLayout(NamedTuple):
         return global_batch // self.rows
 
 
+def _offload_of(text: str) -> str:
+    kinds = text.split("+")
+    if not set(kinds) <= set(KINDS):
+        raise UsageError(f"in a layout, offload is none, or some of {', '.join(KINDS)} joined by +, not '{text}'")
+    return "+".join(kind for kind in KINDS if kind in kinds)
+
+
 def _value_of(key: str, name: str, text: str) -> int | str:
     value = {"true": 1, "false": 0}.get(text, text)
     if text.isdecimal() and len(text) < 10:
         value = int(text)
     if value == ParallelLayout._field_defaults[name]:
+        return value
+    if name == "offload":
+        return _offload_of(text)
+    if name in _PERCENTAGES:
+        if value not in _PERCENTAGES[name]:
+            raise UsageError(f"in a layout, {key} lies from {_PERCENTAGES[name][0]} to 100, and is not '{text}'")
         return value
     choices = _CHOICES.get(name)
     if name == "schedule":
@@ -162,4 +184,8 @@ def fixed_keys(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
         value = _value_of(key, name, str(text).lower())
         if fixed.setdefault(name, value) != value:
             raise UsageError(f"the layout gives {key} twice")
+    if fixed.get("keep") and fixed.get("recompute") != "auto":
+        raise UsageError("in a layout, keep needs recompute=auto")
+    if fixed.get("offload_share", 100) < 100 and fixed.get("offload", "none") == "none":
+        raise UsageError("in a layout, offload-share needs offload")
     return fixed

@@ -22,6 +22,7 @@ from ..framework.driver import transform
 from ..fuse import Fuse
 from ..gradient_merge import GradientMerge
 from ..master_weights import MasterWeights
+from ..offload import Offload
 from ..optimize_collectives import OptimizeCollectives
 from ..optimizer import Optimizer
 from ..overlap import Overlap
@@ -29,12 +30,14 @@ from ..own_rows import OwnRows
 from ..pipeline import Pipeline
 from ..recompute import Recompute
 from ..recompute_cheap import RecomputeCheap
+from ..recompute_mlps import RecomputeMlps
 from ..regather import Regather
 from ..shard import ShardByPlan
 from ..shard_layers import ShardLayers
 from ..split_context import SplitContext
 from ..split_stages import SplitStages
 from ..stack_ranks import StackRanks
+from ..tile import Tile
 from ..tune_for_torch import TuneForTorch
 from ..unpack_weights import UnpackWeights
 from ..unpad import Unpad
@@ -134,12 +137,17 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         to_step += _zero(layout, recipe)
         to_step.append(ForwardOnly())
     else:
-        if layout.recompute != "none":
+        if layout.tiles > 1 and layout.recompute != "full":
+            to_ranks.append(RecomputeMlps())
+        if layout.recompute == "auto":
+            to_ranks.append(Recompute(layers=True, keep=layout.keep))
+        elif layout.recompute != "none":
             to_ranks.append(Recompute(layers=True, selective=layout.recompute == "selective"))
-        elif layout.sp:
+        keeps_most = layout.recompute in ("none", "auto")
+        if keeps_most and layout.sp:
             # Backward gathers the sequence again, so that only its shards are kept.
             to_ranks.append(Regather())
-        if layout.recompute == "none" and is_lean:
+        if keeps_most and is_lean:
             to_ranks.append(RecomputeCheap())
         to_ranks += _zero(layout, recipe)
         if recipe.micro_batches > 1:
@@ -160,6 +168,12 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     if recipe.is_cut:
         to_ranks.append(CutAtOutputs())
     to_ranks.append(TuneForTorch(compiled=bool(layout.compiled)))
+
+    # 6. Fit each rank's program into its device. Offloading comes last, since it needs the final order of the ops.
+    if layout.tiles > 1:
+        to_ranks.append(Tile(count=layout.tiles))
+    if layout.offload != "none":
+        to_ranks.append(Offload(kinds=layout.offload, share=layout.offload_share))
     return Passes(to_step, to_ranks)
 
 

@@ -8,6 +8,7 @@ from ...dialects.pir.module import body_ops, inside, set_body, startup_of, witho
 from ...formats.paddle.sizes import read_sizes_at_run_time
 from ..dist_to_dense import dist_to_dense
 from ..dist_to_dense.binding import Binder
+from ..editing.fitting import without_loops_and_transfers
 from ..editing.formulas import expand_formulas, runs_in_paddle
 from ..framework.base import Pass
 from ..framework.patterns import LoweringRewriter, rewrite_block
@@ -50,6 +51,7 @@ PATTERNS = (
 def legalize(program: Op) -> Op:
     """Changes one rank's program in place, and returns it."""
     for block in filter(None, (startup_of(inside(program)), inside(program))):
+        without_loops_and_transfers(block)
         expand_formulas(block, runs_in_paddle)
         rewrite_block(block, SPELLINGS, LoweringRewriter)
         rewrite_block(block, PATTERNS, LoweringRewriter)
@@ -70,7 +72,7 @@ class LegalizeForPaddle(Pass):
 
     An average becomes a sum, booleans are sent as integers, narrow or high-dimensional pads and slices are spelt
     otherwise, broadcasts are made explicit, optimizers update the master weight itself, and empty results become
-    constants.
+    constants. Loops over tiles run in one piece, and nothing is offloaded.
     """
 
     name = "legalize-for-paddle"

@@ -9,6 +9,7 @@ from ...dialects.pir.module import body_ops
 from ..editing.editor import Editor
 from ..framework.base import Pass, option
 from .budget import within_budget
+from .cheapest import Cheapest
 from .cloning import clone_segment, segments_in
 from .segments import layer_spans, marked_spans, named_spans, read_patterns
 
@@ -30,12 +31,16 @@ class Recompute(Pass):
     segments: str | None = option(None, "mark the layers whose struct_name matches these globs, in place of any marks")
     budget: int | str | None = option(None, "recompute only enough for the busiest rank's peak to fit, as in 40GB")
     selective: bool = option(False, "keep the results of fused attention and of most matmuls with weights")
+    keep: int | None = option(None, "keep up to this percentage of each segment's bytes, and repeat the quickest ops")
     layers: bool = option(False, "where nothing is marked, make each repeated layer a segment")
 
     def __post_init__(self) -> None:
         if self.budget is not None:
             parse_bytes(self.budget)
         self.check(self.budget is None or not self.selective, "a budget decides by itself what to keep")
+        if self.keep is not None:
+            self.check(0 <= self.keep <= 100, "keep lies from 0 to 100")
+            self.check(self.budget is None and not self.selective, "keep goes with neither budget nor selective")
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -51,6 +56,9 @@ class Recompute(Pass):
             segments = within_budget(module, editor, spans, patterns, parse_bytes(self.budget))
         elif spans:
             segments = segments_in(editor, spans, patterns, self.selective)
+            if self.keep is not None:
+                cheapest = Cheapest(module, editor)
+                segments = [cheapest.part_of(segment, self.keep) for segment in segments]
         else:
             hint = "mark ops with fwd_recompute_id, or give segments=GLOB or budget=BYTES"
             raise PirError("the program has no segment to recompute", editor.ops[0], hint)

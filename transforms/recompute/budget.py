@@ -8,12 +8,8 @@ from xdsl.ir import Block
 
 from ...analysis.cost.memory import memory_profile
 from ...analysis.sharding.cuts import balanced_cuts, spine_of
-from ...analysis.slots import result_slots
-from ...analysis.training import content_inputs, readers_of
 from ...core.diagnostics import PirError, without_warnings
 from ...dialects.dist.mesh import Mesh
-from ...dialects.opdef.calls import flops_of
-from ...dialects.opdef.operation import spec_of
 from ...dialects.pir.module import (
     clone_module,
     inside,
@@ -22,8 +18,12 @@ from ...dialects.pir.module import (
 )
 from ..dist_to_dense import dist_to_dense
 from ..editing.editor import Editor
+from .cheapest import Cheapest
 from .cloning import Segment, clone_segment, segments_in
 from .segments import Pattern, Spans, layer_spans
+
+# A percentage of what a segment keeps for backward.
+_STEP = 10
 
 
 def _apply(block: Block, segments: Sequence[Segment]) -> None:
@@ -42,33 +42,19 @@ def _peaks(module: ModuleOp, segments: Sequence[Segment]) -> dict[int, int]:
     return {ranks_of(program)[0]: memory_profile(inside(program)).peak for program in programs_of(trial)}
 
 
-def _steps(editor: Editor, segments: Sequence[Segment]) -> list[Segment]:
-    """What to recompute, the cheapest first: each segment without its matrix products, then each one whole."""
-
-    def cost(segment: Segment) -> float:
-        ops = [editor.ops[index] for index in segment.positions]
-        results = (value for op in ops for value in result_slots(op))
-        saved = (v for v in results if any(u.role == "backward" and v in content_inputs(u) for u in readers_of(v)))
-        return sum(flops_of(op) for op in ops) / (1 + sum(spec_of(v).nbytes for v in saved))
-
-    def light(segment: Segment) -> Segment:
-        return segment._replace(
-            positions=tuple(i for i in segment.positions if not editor.ops[i].definition.is_product)
-        )
-
-    return [*sorted((s for s in map(light, segments) if s.positions), key=cost), *sorted(segments, key=cost)]
+def _steps(cheapest: Cheapest, segments: Sequence[Segment]) -> list[Segment]:
+    """All segments in turn keep a little less. A step takes the place of its segment's earlier ones."""
+    steps = (cheapest.part_of(segment, keep) for keep in range(100 - _STEP, -1, -_STEP) for segment in segments)
+    return [step for step in dict.fromkeys(steps) if step.positions]
 
 
 def _taken(steps: Sequence[Segment], counts: dict[Mesh | None, int]) -> list[Segment]:
-    """The first steps of each stage. A whole segment takes the place of its light form."""
-    chosen: list[Segment] = []
-    covered: set[int] = set()
+    """The first steps of each stage."""
+    latest: dict[object, Segment] = {}
     for mesh, count in counts.items():
-        for step in reversed([step for step in steps if step.mesh is mesh][:count]):
-            if covered.isdisjoint(step.positions):
-                covered.update(step.positions)
-                chosen.append(step)
-    return sorted(chosen, key=lambda step: step.positions)
+        for step in [step for step in steps if step.mesh is mesh][:count]:
+            latest[step.number, mesh, step.chunk] = step
+    return sorted(latest.values(), key=lambda step: step.positions)
 
 
 def _fit(
@@ -109,7 +95,9 @@ def within_budget(
         return []
     for segmentation in [spans] if spans else filter(None, _own_spans(editor)):
         outcome = _fit(
-            _steps(editor, segments_in(editor, segmentation, patterns)), budget, lambda taken: _peaks(module, taken)
+            _steps(Cheapest(module, editor), segments_in(editor, segmentation, patterns)),
+            budget,
+            lambda taken: _peaks(module, taken),
         )
         if not isinstance(outcome, int):
             return outcome

@@ -33,6 +33,7 @@ class Segment(NamedTuple):
     # The positions of the ops to clone, so that the segment also applies to a copy of the program.
     positions: tuple[int, ...]
     mesh: Mesh | None
+    chunk: int = -1
 
 
 def _can_clone(op: Op, editor: Editor, written: set[SSAValue]) -> bool:
@@ -66,18 +67,22 @@ def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern], selec
                 unknown.setdefault(op.name, op)
             if _can_clone(op, editor, written) and op not in kept:
                 groups.setdefault((editor.meshes.get(op), chunk), []).append(editor.position[op])
-        found += [Segment(number, tuple(positions), mesh) for (mesh, _), positions in groups.items()]
+        found += [Segment(number, tuple(positions), *place) for place, positions in groups.items()]
     for name, op in unknown.items():
         warn(f"{name} is unknown and may be random or have effects, so it is not recomputed", op, "define it")
     return found
 
 
-def segments_of_one(editor: Editor, ops: Sequence[Op]) -> list[Segment]:
-    """One for each of the ops that can be cloned."""
+def segments_of(editor: Editor, groups: Sequence[Sequence[Op]]) -> list[Segment]:
+    """One for each group, with those of its ops that can be cloned."""
     written = {value for op in editor.ops if op.role != "optimize" for value in written_values(op)}
     first = 1 + max((op.attr("fwd_recompute_id", -1) for op in editor.ops), default=-1)
-    own = (op for op in ops if _can_clone(op, editor, written))
-    return [Segment(number, (editor.position[op],), editor.meshes.get(op)) for number, op in enumerate(own, first)]
+    found: list[Segment] = []
+    for group in groups:
+        ops = [op for op in group if _can_clone(op, editor, written)]
+        if len(meshes := {editor.meshes.get(op) for op in ops}) == 1:
+            found.append(Segment(first + len(found), tuple(editor.position[op] for op in ops), meshes.pop()))
+    return found
 
 
 def _share_seed(editor: Editor, dropout: Op) -> None:

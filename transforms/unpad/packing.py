@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
+from ...analysis.copying import copy_op
 from ...analysis.sharding.strategies import space_of
 from ...analysis.slots import operand_places, operand_slots, result_slots
 from ...core.sizes import sliced_range
@@ -18,7 +19,6 @@ from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op.attention import has_segments
 from ...dialects.pir import LinearCrossEntropyOp
-from ..editing.copying import copy_op
 from .liveness import Liveness, PackedOp, is_broadcasting
 from .positions import Axes, Masks, Positions, length_of
 

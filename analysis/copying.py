@@ -7,12 +7,12 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from ...analysis.slots import members_of
-from ...dialects.dist.tensors import Spec
-from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, is_list
-from ...dialects.opdef.terms import Term
-from ...dialects.pd_op import ExpandOp
+from ..dialects.dist.tensors import Spec
+from ..dialects.opdef.emit import Emitter
+from ..dialects.opdef.operation import Op, is_list
+from ..dialects.opdef.terms import Term
+from ..dialects.pd_op import ExpandOp
+from .slots import members_of
 
 
 def copy_op(b: Emitter, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec | None]) -> list[SSAValue]:
