@@ -23,6 +23,8 @@ from .settings import LayoutChoice, Settings, say
 
 # If the best layout does not compile or cannot be proved, so many are tried in all.
 _TRIES = 4
+# Above this share of the memory, the unpadded step is estimated too before it is taken.
+_NEARLY_FULL = 0.7
 
 
 class Start(NamedTuple):
@@ -48,7 +50,8 @@ def _choice(plan: TrainingPlan, chunk_layers: Sequence[int], settings: Settings)
     layout = ParallelLayout.of(plan.layout)
     # The memory grows no faster than the rows do.
     most_rows = int(layout.micro_batch * settings.cluster.usable_memory / max(plan.peak_bytes, 1))
-    return LayoutChoice(layout, tuple(chunk_layers), most_rows)
+    is_nearly_full = plan.fits and plan.peak_bytes > _NEARLY_FULL * settings.cluster.usable_memory
+    return LayoutChoice(layout, tuple(chunk_layers), most_rows, is_nearly_full)
 
 
 def _choices(compiler: Compiler, estimator: Estimator, key: str) -> Iterator[tuple[LayoutChoice, TrainingPlan | None]]:

@@ -236,13 +236,14 @@ class Compiler:
             recipe = recipe._replace(micro_batches=count)
             traced.for_micro_batches(imported.module, count)
 
-        key = digest(write_mlir(imported.module), layout, recipe, request.fixed, self.settings.key)
+        is_nearly_full = self.choice.is_nearly_full
+        key = digest(write_mlir(imported.module), layout, recipe, request.fixed, self.settings.key, is_nearly_full)
         if request.finds_anomalies:
             # Its messages name the model's lines.
             key = digest(key, write_mlir(imported.module, debug_info=True))
         entry = read_entry(key)
         if entry is None:
-            entry = Lowering(imported.module, request, layout, recipe, estimator, self.settings).entry()
+            entry = Lowering(imported.module, request, layout, recipe, estimator, self.settings, is_nearly_full).entry()
             write_entry(key, entry)
         say(f"{entry['proof']} ({time.monotonic() - began:.0f} s)")
         sizes = {name: VaryingSize(*fields) for name, fields in entry["sizes"].items()}

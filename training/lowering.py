@@ -13,6 +13,7 @@ from ..checking.check import check
 from ..codegen.torch.export import program_text
 from ..core.diagnostics import PirError, require
 from ..core.sizes import Symbol, as_linear, bounds
+from ..core.units import with_prefix
 from ..dialects.dist.placement import TensorDistAttr
 from ..dialects.dist.tiles import tile
 from ..dialects.pir.module import body_ops, is_variable, layout_of, meshes_in, name_of
@@ -57,7 +58,10 @@ class Lowering:
         recipe: Recipe,
         estimator: Estimator,
         settings: Settings,
+        is_nearly_full: bool,
     ) -> None:
+        """`is_nearly_full` says whether the plan leaves little of the memory."""
+        self.is_nearly_full = is_nearly_full
         self.forward = forward
         self.request = request
         self.layout = layout
@@ -149,6 +153,17 @@ class Lowering:
         except PirError as error:
             raise PirError(error.message, error.position, "try another layout, or pass prove=False") from None
 
+    def _require_room(self, ranks: ModuleOp) -> None:
+        """The plan is of the padded step. To pack a batch in which all positions are live takes copies on top."""
+        lengths = [symbol.example for symbol in self.sizes if symbol.name != ROWS]
+        values = {symbol: symbol.example for symbol in symbols_of(ranks)}
+        if self.settings.longest and lengths:
+            for symbol in (symbol for symbol in values if symbol.name != ROWS):
+                values[symbol] = min(symbol.example * self.settings.longest // max(lengths), symbol.most)
+        cluster = self.settings.cluster
+        needed = estimate_of(with_values(ranks, values), cluster).needed_bytes
+        require(needed <= cluster.usable_memory, f"a full batch would need {with_prefix(needed, 'B')}")
+
     def _lowered(self, fixed: Collection[Symbol], unpads: bool, reason: str) -> dict[str, Any] | None:
         """None if there is nothing to unpad. `reason` is why an earlier attempt has failed."""
         values = {symbol: self._value(symbol, symbol in fixed) for symbol in self.sizes}
@@ -161,6 +176,8 @@ class Lowering:
             unpad, unpadding = found
             recipe = recipe._replace(unpad=unpad)
         step, ranks = compile_layout(forward, self.layout, recipe)
+        if unpads and self.is_nearly_full:
+            self._require_room(ranks)
         proof = self._proof(step, ranks)
         if self.request.finds_anomalies:
             text = program_text(transform(ranks, CheckFinite()))

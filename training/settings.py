@@ -50,6 +50,7 @@ class LayoutChoice(NamedTuple):
     chunk_layers: tuple[int, ...]
     # So many rows in a micro-batch are sure to fit.
     most_rows: int
+    is_nearly_full: bool = False
 
 
 def say(text: str) -> None:

@@ -106,6 +106,9 @@ class Computing:
                 large = {views.owner(b) for b in views.read_by(op) if 8 * _size(views.owner(b)) > _size(result)}
                 if chains <= {chain_of[op]}:
                     self.unstored.add(result)
+                elif any(_size(owner) > 8 * _size(result) for owner in large):
+                    # It is the copy of a small part, which is there to free the rest.
+                    continue
                 elif None not in chains and len(large) == 1 and is_elementwise(op) and large.isdisjoint(views.written):
                     # Each reader works it out again, from the one tensor behind it.
                     views.owners[result] = large.pop()

@@ -67,12 +67,19 @@ def _rows(buffer: Buffer, spec: Spec) -> int:
     return 1 if spec.is_known or isinstance(buffer, tuple) else producer(buffer).attr("rows", 1)
 
 
+class Allocation(NamedTuple):
+    category: int
+    size: int
+    # None for a workspace.
+    owner: Buffer | None
+
+
 class MemoryChange(NamedTuple):
-    """The bytes that an op takes and then gives back, each with its category."""
+    """What an op takes, and what it then gives back."""
 
     op: Op
-    made: list[tuple[int, int]]
-    freed: list[tuple[int, int]]
+    made: list[Allocation]
+    freed: list[Allocation]
 
 
 def workspace_of(op: Op, computing: Computing) -> int:
@@ -92,20 +99,20 @@ def _changes(
     """For the jobs of one micro-batch. Memory is freed with the last of its views."""
     views, names = computing.views, Counter[Buffer]()
 
-    def counted(buffers: Sequence[Buffer], step: int) -> list[tuple[int, int]]:
-        found: list[tuple[int, int]] = []
+    def counted(buffers: Sequence[Buffer], step: int) -> list[Allocation]:
+        found: list[Allocation] = []
         for owner in map(views.owner, buffers):
             spec = owner and buffer_spec(owner)
             is_lasting = owner in computing.execution.variables or owner in views.lasting
             if owner and spec and not (is_lasting or owner in computing.unstored or owner in computing.borrowed):
                 names[owner] += step
                 if names[owner] == (step > 0):
-                    found.append((kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec)))
+                    found.append(Allocation(kinds.get(owner, _ACTIVATIONS), spec.nbytes * _rows(owner, spec), owner))
         return found
 
     def change(op: Op, makes: Sequence[Buffer], frees: Sequence[Buffer]) -> MemoryChange:
         size = workspace_of(op, computing)
-        workspace = [(_ACTIVATIONS, size)] if size else []
+        workspace = [Allocation(_ACTIVATIONS, size, None)] if size else []
         return MemoryChange(op, counted(makes, 1) + workspace, counted(frees, -1) + workspace)
 
     return [[change(*instruction) for instruction in part] for part in parts]
@@ -142,7 +149,7 @@ def _profile(held: list[int], jobs: Sequence[tuple[Job, list[MemoryChange]]], ke
     highest = sum(held)
     for job, changes in jobs:
         for op, made, freed in changes:
-            for category, size in made:
+            for category, size, _ in made:
                 held[category] += size
                 if held[category] > most[category]:
                     most[category] = held[category]
@@ -150,7 +157,7 @@ def _profile(held: list[int], jobs: Sequence[tuple[Job, list[MemoryChange]]], ke
                 peak, highest = Moment(job, op, tuple(held)), sum(held)
             if keep_series and made:
                 series.append(tuple(held))
-            for category, size in freed:
+            for category, size, _ in freed:
                 held[category] -= size
     return MemoryProfile(peak, tuple(most), series or [tuple(held)])
 

@@ -72,7 +72,7 @@ def _needs_its_place(op: Op, space: Space, factor: str) -> bool:
     port, dim = forward.counts_along(space.call) or ("", 0)
     if any(slot.port.name in (port, f"{port}_grad") and factor_at(slot, dim) == factor for slot in slots):
         return True
-    if localizer_of(op.definition) is None or _is_reshape(op) or op.name == "pd_op.expand":
+    if localizer_of(op.definition) is None or _is_reshape(op) or op.name in ("pd_op.expand", "pd_op.take_along_axis"):
         return False
     if forward.name == "pd_op.flash_attn":
         return space.call.in_blocks

@@ -94,11 +94,6 @@ class ModelCosts(NamedTuple):
         chunks[-1] = chunks[-1].then(self.head)
         if copies_tied_weight:
             chunks[-1] = chunks[-1].then(self.tied)
-        # All through backward, the buffers of one layer's collectives are in flight. In the proxy they are first made
-        # in the head and last freed in the embedding. A chunk without the head has to be charged for them.
-        in_flight = max(-self.embedding.gained - self.embedding.kept, 0)
-        for index, cost in enumerate(chunks[:-1]):
-            chunks[index] = cost._replace(backward_peak=cost.backward_peak + in_flight)
         return chunks
 
 

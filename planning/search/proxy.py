@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.computing import Computing
-from ...analysis.cost.memory import groups_of, memory_changes, pinned_bytes
+from ...analysis.cost.memory import MemoryChange, groups_of, memory_changes, pinned_bytes
 from ...analysis.cost.timing import TimedTrace, Timing, computing_of, play_traces, trace_of
 from ...analysis.execution.matching import Meetings
+from ...analysis.execution.storage import Buffer
 from ...analysis.layers import layer_names
 from ...dialects.opdef.operation import Op, producer, spec_of
-from ...dialects.pir import OffloadOp
+from ...dialects.pir import FetchOp, OffloadOp
 from ...dialects.pir.module import body_ops, is_weight, name_of, programs_of, ranks_of
 from ...transforms.layout.keys import ParallelLayout
 from ...transforms.layout.passes import Compiled
@@ -46,27 +47,50 @@ class _Memory(NamedTuple):
     flops: dict[int, float]
 
 
+def _lasting(
+    steps: Sequence[MemoryChange], computing: Computing, places: Mapping[Op, UnitMoment]
+) -> set[Buffer | None]:
+    """The tensors that add up with the depth: those that stay for a later phase, and the update's reduced gradients."""
+    made_in: dict[Buffer | None, str] = {}
+    lasting: set[Buffer | None] = set()
+    for op, made, freed in steps:
+        if not isinstance(op, FetchOp):
+            made_in.update((one.owner, places[op].phase) for one in made)
+            lasting.update(one.owner for one in made if places[op].phase == "update")
+        if isinstance(op, OffloadOp):
+            made_in.pop(computing.views.owner(computing.views.storage.of(op.x)), None)
+        lasting.update(one.owner for one in freed if made_in.get(one.owner, places[op].phase) != places[op].phase)
+    return lasting - {None}
+
+
 def _memory_of(program: Op, computing: Computing, places: Mapping[Op, UnitMoment]) -> _Memory:
-    """Follows the last micro-batch and the update."""
+    """Follows the last micro-batch and the update.
+
+    What only passes between neighbouring units counts in their peaks alone, as do gathers and transfers that run ahead.
+    """
     held, jobs = memory_changes(computing)
     last_micro_batch = jobs[-1][0].micro_batch
+    steps = [step for job, own in jobs if job.micro_batch == last_micro_batch for step in own]
+    lasting = _lasting(steps, computing, places)
     changes: Counter[UnitMoment] = Counter()
     peaks: Counter[UnitMoment] = Counter()
     flops: dict[int, float] = defaultdict(float)
+    passing = 0
     reduced = None
-    for job, steps in jobs:
-        if job.micro_batch != last_micro_batch:
-            continue
-        for op, made, freed in steps:
-            place = places[op]
-            flops[place.unit] += flops_of(op, program)
-            if place.phase == "update":
-                place = _UPDATE
-            if reduced is None and op.definition.is_optimizer:
-                reduced = changes[place]
-            changes[place] += sum(size for _, size in made)
-            peaks[place] = max(peaks[place], changes[place])
-            changes[place] -= sum(size for _, size in freed)
+    for op, made, freed in steps:
+        place = places[op]
+        flops[place.unit] += flops_of(op, program)
+        if place.phase == "update":
+            place = _UPDATE
+        if reduced is None and op.definition.is_optimizer:
+            reduced = changes[place]
+        for sign, allocations in ((1, made), (-1, freed)):
+            for _, size, owner in allocations:
+                if owner in lasting:
+                    changes[place] += sign * size
+                else:
+                    passing += sign * size
+            peaks[place] = max(peaks[place], changes[place] + passing)
     return _Memory(sum(held), changes, peaks, reduced or 0, flops)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -21,7 +23,7 @@ from ...dialects.pir.module import is_weight
 # A tensor takes one section to leave and one to come back, so it frees nothing unless its uses are this far apart.
 LEAST_GAP = 3
 # Three sections of the update are on the device at once, so a larger layer is updated in several.
-_BYTES_IN_A_SECTION = 2 << 30
+_BYTES_IN_A_SECTION = 4 << 30
 
 
 def bytes_in(value: SSAValue) -> int:
@@ -33,21 +35,33 @@ class Section(NamedTuple):
     ops: Sequence[Op]
 
 
+def _is_heavy(op: Op) -> bool:
+    return op.definition.is_product or op.definition.is_optimizer or isinstance(op, SquaredL2NormOp | TiledOp)
+
+
+def _ends_in_the_update(ops: Sequence[Op]) -> list[Op]:
+    """The sections are nearly equal, since one travels to the host while another comes from there."""
+    updates = [op for op in ops if op.definition.is_optimizer]
+    totals = list(accumulate(sum(map(bytes_in, content_inputs(op))) for op in updates))
+    count = math.ceil(max(totals, default=0) / _BYTES_IN_A_SECTION)
+    ends: list[Op] = []
+    for number in range(1, count):
+        distances = [abs(total - number * totals[-1] / count) for total in totals]
+        ends.append(updates[distances.index(min(distances))])
+    return ends
+
+
 def _cut(run: Run) -> Iterator[list[Op]]:
     """A layer's forward or backward pass stays in one piece, so that it is compiled as one."""
+    ends = set(_ends_in_the_update(run.ops))
+    if run.layer == OUTSIDE:
+        ends = set(filter(_is_heavy, run.ops))
     ops: list[Op] = []
-    size = 0
     for op in run.ops:
         ops.append(op)
-        if op.definition.is_optimizer:
-            size += sum(map(bytes_in, content_inputs(op)))
-        is_heavy = op.definition.is_product or op.definition.is_optimizer or isinstance(op, SquaredL2NormOp | TiledOp)
-        if is_heavy and (run.layer == OUTSIDE or size >= _BYTES_IN_A_SECTION):
+        if op in ends or op is run.ops[-1]:
             yield ops
             ops = []
-            size = 0
-    if ops:
-        yield ops
 
 
 def _computes(ops: Sequence[Op]) -> bool:

@@ -6,10 +6,13 @@ from collections import defaultdict
 
 from xdsl.ir import Block, SSAValue
 
+from ...analysis.slots import result_slots
 from ...analysis.training import maker_of, tensors_read
+from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, spec_of, walk
 from ...dialects.pir.module import body_ops, clone_op, set_body, without_dead_ops
+from ..editing.editor import redirect
 from ..editing.normal_form import set_normal_body, with_lists
 from .timetable import Stay, Tensor, Timetable
 
@@ -24,6 +27,7 @@ class Transfers:
         self.ops: dict[tuple[int, int], list[Op]] = defaultdict(list)
         # The fetches for a job's first section, which go before those for its second.
         self.urgent: dict[int, list[Op]] = defaultdict(list)
+        self.offloaded: set[SSAValue] = set()
 
     def _emitter(self, ops: list[Op], index: int) -> Emitter:
         like = self.timetable.sections[index].ops[-1]
@@ -83,17 +87,29 @@ class Transfers:
         if tensor.value in self.timetable.execution.variables:
             self._add_variable(tensor)
             return
+        self.offloaded.add(tensor.value)
         first, *later = tensor.stays
         on_host = self._sent("pir.offload", [tensor.value], first.first)
         for stay in later:
             self._read_from(self._fetched(on_host, stay), tensor, stay)
+
+    def _copies_of_what_stays(self, op: Op) -> list[Op]:
+        """A part that stays would keep the memory of the parts that leave, as in a bucket."""
+        b = Emitter().like(op)
+        if op.definition.strides and not self.offloaded.isdisjoint(result_slots(op)):
+            for part in (part for part in result_slots(op) if part not in self.offloaded and spec_of(part)):
+                if len(self.timetable.tensor(part).stays) > 1 and not is_overwritten(part):
+                    redirect(part, b.cast(part, dtype=spec_of(part).dtype), lambda _: True)
+        return b.ops
 
     def finish(self, block: Block) -> None:
         """The jobs then stand in the order in which they run."""
         ops = list(self.timetable.execution.variables.values())
         for index, section in enumerate(self.timetable.sections):
             ops += [*self.urgent[index], *self.ops[index, _FETCHES], *self.ops[index, _ARRIVALS]]
-            ops += [*section.ops, *self.ops[index, _DEPARTURES], *self.ops[index, _LEFT]]
+            for op in section.ops:
+                ops += [op, *self._copies_of_what_stays(op)]
+            ops += [*self.ops[index, _DEPARTURES], *self.ops[index, _LEFT]]
         if any(op.definition.moves_to and op.role == "optimize" for op in ops):
             # A reduction that started early would take the transfers before it along.
             for op in ops:

@@ -23,6 +23,8 @@ from .cloning import Segment
 _DEVICE = "h100"
 # Of two choices that take equally long, the one with fewer ops wins. This is a share of the segment's time.
 _TIE_BREAK = 1e-5
+# The solver refuses a smaller share of the bytes.
+_NEGLIGIBLE = 1e-8
 
 
 class _Saved(NamedTuple):
@@ -89,8 +91,8 @@ def _solved(problem: _Problem, keep: int) -> tuple[bool, ...]:
             solver.addConstr(is_kept + repeats[one.maker] >= 1)
         for reader in one.readers:
             solver.addConstr(is_kept + repeats[one.maker] >= repeats[reader])
-    shares = [is_kept * (one.size / problem.all_bytes) for one, is_kept in zip(problem.saved, kept)]
-    solver.addConstr(solver.qsum(shares) <= keep / 100)
+    shares = [one.size / problem.all_bytes for one in problem.saved]
+    solver.addConstr(solver.qsum(x * share for x, share in zip(kept, shares) if share > _NEGLIGIBLE) <= keep / 100)
     solver.run()
     # A process that is forked later would wait for the solver's threads, which it does not have.
     highspy.Highs.resetGlobalScheduler(True)
