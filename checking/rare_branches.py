@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.training import readers_of
 from ..dialects.opdef.operation import Op, producer
 from ..dialects.pd_op import (
     CheckFiniteAndUnscaleInplaceOp,
@@ -42,13 +43,22 @@ def _update_of(rank: InterpretedRank) -> int:
     return rank.step // rank.program.main.micro_batches
 
 
+def _serves_update(op: Op) -> bool:
+    """`--offload` has backward take the gradients' norms, before they leave the device."""
+    if op.role == "backward" and isinstance(op, SquaredL2NormOp):
+        return all(reader.role == "optimize" for reader in readers_of(op.out))
+    return op.role == "optimize"
+
+
 def _in_update(module: ModuleOp, kind: type[Op]) -> list[Op]:
-    return [op for op in all_ops(module) if isinstance(op, kind) and op.role == "optimize"]
+    return [op for op in all_ops(module) if isinstance(op, kind) and _serves_update(op)]
 
 
 def _scaling(kind: type[Op], factor: float) -> OperandHook:
     def hook(rank: InterpretedRank, op: Op, operands: list[Any]) -> list[Any]:
-        return [operands[0] * factor, *operands[1:]] if isinstance(op, kind) and op.role == "optimize" else operands
+        if isinstance(op, kind) and _serves_update(op):
+            return [operands[0] * factor, *operands[1:]]
+        return operands
 
     return hook
 

@@ -135,7 +135,7 @@ def test_stages_count_the_embedding_and_the_head():
 
 def test_when_nothing_fits_it_says_what_would():
     with pytest.raises(api.PirError, match=r"nothing fits on 1 device.* more than") as error:
-        api.plan(LLAMA_8B, 1, 4, seq=1024, layout="recompute=full")
+        api.plan(LLAMA_8B, 1, 4, seq=1024, layout="recompute=full tiles=1 offload=none")
     assert error.value.hint == "2 devices would do"
     (plan,) = api.plan(LLAMA_8B, 1, 4, seq=1024, layout=WHOLE)
     assert not plan.fits and plan.peak_bytes > 16 * 8e9

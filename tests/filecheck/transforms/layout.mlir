@@ -2,6 +2,9 @@
 // RUN: pir-opt %s --layout="dp=2 tp=2 zero=1 dtype=f32 lower=false" -o %t.step
 // RUN: pir-opt %s --layout="dp=2 tp=2 zero=1 dtype=f32" -o %t.ranks
 // RUN: pir-check --strict %t.step %t.ranks
+// RUN: pir-opt %s --layout="dp=2 tp=2 zero=1 dtype=f32 tiles=2 offload=optimizer" -o %t.fitted
+// RUN: filecheck %s --check-prefix FITTED < %t.fitted
+// RUN: pir-check --strict %t.step %t.fitted
 // RUN: not pir-opt %s --layout="dp=3" 2>&1 | filecheck %s --check-prefix ROWS
 // RUN: not pir-opt %s --layout="dp=2 ep=2" 2>&1 | filecheck %s --check-prefix EXPERTS
 
@@ -26,5 +29,7 @@ pir.shadow_output(%loss) {output_name = "loss"}
 // CHECK: pd_op.reduce_scatter{{.*}}[dp]
 // CHECK: pd_op.adamw_
 // CHECK: pd_op.all_gather{{.*}}[dp]
+// FITTED: pir.tiled
+// FITTED: pir.write_back_
 // ROWS: error: dp times micro-batch is not the program{{.}}s batch of 4
 // EXPERTS: error: the layout does not suit the program: the model has no experts
