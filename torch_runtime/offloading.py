@@ -29,6 +29,11 @@ def zeros_on_host(shape: Sequence[int], dtype: torch.dtype, device: torch.device
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape).zero_()
 
 
+def is_on_host(x: Tensor) -> bool:
+    """Whether it is a CUDA tensor of `zeros_on_host`."""
+    return hasattr(x.untyped_storage(), "pinned")
+
+
 def _pinned(x: Tensor) -> Tensor:
     """As a CPU tensor, for which PyTorch uses the GPU's copy engines."""
     if x.is_cuda:

@@ -20,12 +20,14 @@ from ..torch_runtime.world import World
 from .batches import BatchForm, OwnRows, Shapes, longest_of
 from .choosing import start
 from .compiling import Compiler, Executable
+from .hosting import host_state_of
 from .live import LiveModel, Noticed
 from .loading import Loader, local_folder, take_generation_config
 from .optimizers import Optimizers
 from .programs import Programs
 from .settings import say
 from .shaping import ShapedBatch
+from .stepping import follow_all_optimizers
 
 
 def unwrapped(model: Any) -> Any:
@@ -88,6 +90,10 @@ class Runner:
         self._programs = Programs(self._live, options)
         self._live.start(self._programs.started(executable, None), loader, options["seed"], self._changing)
         self._programs.add(compiler, executable)
+        share = compiler.choice.layout.offloaded_share("optimizer")
+        if optimizers.hands_over and share:
+            host_state_of((weight for weight in self._model.parameters() if weight.requires_grad), share)
+            follow_all_optimizers()
         return plan, executable
 
     def _agreed(self, form: BatchForm, batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[Shapes]]:

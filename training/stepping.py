@@ -3,6 +3,7 @@
 # pyright: reportPrivateImportUsage=false
 from __future__ import annotations
 
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .hosting import state_on_host
 from .split_tensors import Shards, SplitTensor, written_by
 
 
@@ -72,22 +74,27 @@ def _has_split_weights(optimizer: Any) -> bool:
 
 
 def _begin(optimizer: Any, *_: Any) -> None:
+    stack = ExitStack()
+    _STEPS.append(stack)
     if _has_split_weights(optimizer):
         _place_state(optimizer)
-        _MODE.__enter__()
+        stack.enter_context(_AsIfWhole())
+    stack.enter_context(state_on_host(optimizer))
 
 
 def _end(optimizer: Any, *_: Any) -> None:
-    if _has_split_weights(optimizer):
-        _MODE.__exit__(None, None, None)
+    # The hooks may have been registered during this very step, in its closure.
+    if _STEPS:
+        _STEPS.pop().close()
 
 
-_MODE = _AsIfWhole()
+# An optimizer's step may call another's.
+_STEPS: list[ExitStack] = []
 OWN_HOOKS = (_begin, _end)
 
 
 @cache
 def follow_all_optimizers() -> None:
-    """The user may make one at any time. Those without split weights are left alone."""
+    """The user may make one at any time. Those without split weights or state on the host are left alone."""
     register_optimizer_step_pre_hook(_begin)
     register_optimizer_step_post_hook(_end)

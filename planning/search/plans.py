@@ -151,6 +151,9 @@ def _nothing_fits(estimator: Estimator, estimates: Estimates, fixed: Fixed) -> P
     hint = "more devices would not help with this batch and these keys"
     if enough := _enough_devices(estimator, smallest.devices, fixed):
         hint = f"{enough} devices would do"
+    if "offload" not in fixed and not fixed.keys() >= set(DEFINING):
+        host = with_prefix(estimator.cluster.host_memory(smallest.devices), "B")
+        hint += f"; each rank may offload {host} to its host"
     if reason := why_no_micro_batches(estimator, fixed):
         hint += f"; {reason}"
     return PirError(

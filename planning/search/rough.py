@@ -148,11 +148,9 @@ class RoughEstimator:
 
     def _offloaded(self, part: _Part, layout: ParallelLayout, passes: tuple[float, float], held: _Held) -> _Part:
         """A transfer counts where it takes longer than the pass that hides it. Nothing hides the update's."""
-        kinds = layout.offload.split("+")
-        shares = dict.fromkeys(kinds, 1.0) | {kinds[-1]: layout.offload_share / 100}
-        activations = part.kept * shares.get("activations", 0)
-        optimizer = (held.state + held.gradients) * shares.get("optimizer", 0)
-        weights = held.weights * shares.get("weights", 0)
+        activations = part.kept * layout.offloaded_share("activations") / 100
+        optimizer = (held.state + held.gradients) * layout.offloaded_share("optimizer") / 100
+        weights = held.weights * layout.offloaded_share("weights") / 100
         moving = (activations + weights) / self.cluster.host.bandwidth
         return part._replace(
             seconds=part.seconds + sum(max(moving - seconds, 0) for seconds in passes),

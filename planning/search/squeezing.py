@@ -82,7 +82,7 @@ def tuned(estimator: Estimator, estimates: Estimates, fixed: Fixed) -> Estimates
         if key == "keep":
             is_open = best.recompute != "none" and is_recompute_open(fixed)
         else:
-            is_open = best.offload != "none"
+            is_open = best.offload != "none" and "offload" not in fixed
         if is_open:
             found |= turn(estimator, best, known[best])
     return found
@@ -99,6 +99,13 @@ def _squeezed(estimator: Estimator, base: ParallelLayout, fixed: Fixed) -> Itera
         yield from variants(layout, shares, fixed)
 
 
+def _may_fit_host(estimator: Estimator, layout: ParallelLayout) -> bool:
+    """The host holds at least what the device is rid of."""
+    without = estimator.rough_estimate(layout._replace(offload="none", offload_share=100))
+    moved = without.needed_bytes - estimator.rough_estimate(layout).needed_bytes
+    return moved <= estimator.cluster.host_memory(layout.devices)
+
+
 def squeezed(estimator: Estimator, layouts: Sequence[ParallelLayout], top: int, fixed: Fixed) -> Estimates:
     """For when none of the layouts fits as it is."""
     if fixed.keys() >= set(DEFINING) or fixed.keys() >= {"tiles", "offload"}:
@@ -109,6 +116,7 @@ def squeezed(estimator: Estimator, layouts: Sequence[ParallelLayout], top: int, 
     if is_recompute_open(fixed):
         bases += [layout._replace(recompute="auto", keep=30) for layout in bases if layout.recompute == "full"]
     others = set(itertools.chain(*(_squeezed(estimator, base, fixed) for base in bases))) - set(layouts)
+    others = {layout for layout in others if _may_fit_host(estimator, layout)}
     estimates: Estimates = {}
     if others:
         with suppress(PirError):

@@ -93,6 +93,15 @@ class ParallelLayout(NamedTuple):
     def devices(self) -> int:
         return self.stage_size * self.pp
 
+    def offloaded_share(self, kind: str) -> int:
+        """The percentage of that kind of tensors that is kept on the host."""
+        kinds = self.offload.split("+")
+        if kind == kinds[-1]:
+            return self.offload_share
+        if kind in kinds:
+            return 100
+        return 0
+
     @property
     def rows(self) -> int:
         """The rows of one micro-batch, over all data-parallel ranks."""

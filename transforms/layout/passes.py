@@ -173,7 +173,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     if layout.tiles > 1:
         to_ranks.append(Tile(count=layout.tiles))
     if layout.offload != "none":
-        to_ranks.append(Offload(kinds=layout.offload, share=layout.offload_share))
+        to_ranks.append(Offload(kinds=layout.offload, share=layout.offload_share, gradients=not recipe.hands_over))
     return Passes(to_step, to_ranks)
 
 

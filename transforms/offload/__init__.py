@@ -30,6 +30,7 @@ class Offload(Pass):
 
     kinds: str = option("activations+optimizer", "activations, optimizer or weights, or several joined by +")
     share: int = option(100, "the percentage that moves, in each layer, of the kind that is last in that list")
+    gradients: bool = option(True, "whether the gradients leave the device with the optimizer's state")
 
     def __post_init__(self) -> None:
         self.check(set(self.kinds.split("+")) <= set(KINDS), f"the kinds are {', '.join(KINDS)}")
@@ -44,10 +45,10 @@ class Offload(Pass):
         for program in programs_of(module):
             block = inside(program)
             normalize(block)
-            if "optimizer" in kinds:
+            if "optimizer" in kinds and self.gradients:
                 measure_gradients_early(block)
             timetable = Timetable(Execution(block))
             transfers = Transfers(timetable)
-            for tensor in chosen(timetable, shares):
+            for tensor in chosen(timetable, shares, self.gradients):
                 transfers.add(tensor)
             transfers.finish(block)

@@ -97,10 +97,12 @@ def _within_share(candidates: list[_Candidate], share: int) -> Iterator[Tensor]:
         yield taken.tensor
 
 
-def chosen(timetable: Timetable, shares: Mapping[str, int]) -> list[Tensor]:
+def chosen(timetable: Timetable, shares: Mapping[str, int], gradients: bool) -> list[Tensor]:
     """`shares` has the percentage of each kind."""
     groups: dict[tuple[str, object], list[_Candidate]] = {}
     for one in (*_variables(timetable), *_results(timetable)):
+        if not gradients and one.cost in (_GRADIENT, _ACCUMULATOR):
+            continue
         if one.kind in shares and one.tensor.stays:
             layer = timetable.layers.of(maker_of(one.tensor.value))
             groups.setdefault((one.kind, layer), []).append(one)
