@@ -18,9 +18,9 @@ from .segments import layer_spans, marked_spans, named_spans, read_patterns
 class Recompute(Pass):
     """Runs segments of the forward pass again in backward, so that their activations need not be kept.
 
-    A segment runs from the first to the last op with one `fwd_recompute_id`. Ops with no user inside it,
-    random ops and ops near an in-place write are kept. A dropout and its clone share a `seed` op. `budget`
-    counts the program as it stands, so give it after the other passes that change memory.
+    A segment runs from the first to the last op with one `fwd_recompute_id`. Ops with no user inside it or
+    with one in another, random ops and ops near an in-place write are kept. A dropout and its clone share a `seed` op.
+    `budget` counts the program as it stands, so give it after the other passes that change memory.
     """
 
     name = "recompute"

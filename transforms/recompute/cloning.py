@@ -47,18 +47,28 @@ def _can_clone(op: Op, editor: Editor, written: set[SSAValue]) -> bool:
     return not draws_afresh and not is_seed and written.isdisjoint((*tensor_inputs(op), *result_slots(op)))
 
 
+def _inner_ops(span: Sequence[Op], in_spans: set[Op]) -> list[Op]:
+    """Those whose results the span reads, and no other span.
+
+    What a later span reads too is kept for that one anyway, and its clone would bring all others forward to there.
+    """
+    members = set(span)
+    inner: list[Op] = []
+    for op in (op for op in span if not op.definition.is_plumbing):
+        users = in_spans.intersection(users_of_op(op))
+        if users and users <= members:
+            inner.append(op)
+    return inner
+
+
 def segments_in(editor: Editor, spans: Spans, patterns: Sequence[Pattern], selective: bool = False) -> list[Segment]:
     """A span over several stages gives a segment on each."""
     written = {value for op in editor.ops if op.role != "optimize" for value in written_values(op)}
     found: list[Segment] = []
     unknown: dict[str, Op] = {}
+    in_spans = {op for first, last in spans.values() for op in editor.ops[first : last + 1]}
     for number, (first, last) in spans.items():
-        members = set(editor.ops[first : last + 1])
-        inner = [
-            op
-            for op in editor.ops[first : last + 1]
-            if not op.definition.is_plumbing and not members.isdisjoint(users_of_op(op))
-        ]
+        inner = _inner_ops(editor.ops[first : last + 1], in_spans)
         groups: dict[tuple[Mesh | None, int], list[int]] = {}
         chunk, kept = -1, selectively_kept(editor.ops[first : last + 1]) if selective else ()
         for op in refine(inner, patterns):
