@@ -26,15 +26,35 @@ def gather_grad(index: Tensor, out_grad: Tensor, axis: int, shape: Shape) -> Ten
     return rows.new_zeros(shape).index_add_(axis, places, rows).to(out_grad.dtype)
 
 
+def _as_vector(indices: Tensor, axis: int, shape: Shape) -> Tensor | None:
+    """Indices that are only expanded along the other dimensions pick whole slices, which is much quicker."""
+    if torch.compiler.is_compiling() or not indices.ndim or not indices.numel():
+        return None
+    axis %= indices.ndim
+    for dim, size in enumerate(indices.shape):
+        if dim != axis and (size != shape[dim] or (size > 1 and indices.stride(dim))):
+            return None
+    return from_front(indices.as_strided([indices.shape[axis]], [indices.stride(axis)]), shape[axis])
+
+
 def take_along_axis(arr: Tensor, indices: Tensor, axis: int) -> Tensor:
+    vector = _as_vector(indices, axis, arr.shape)
+    if vector is not None:
+        return arr.index_select(axis, vector)
     return arr.gather(axis, from_front(indices, arr.shape[axis]))
 
 
 def take_along_axis_grad(indices: Tensor, out_grad: Tensor, axis: int, shape: Shape) -> Tensor:
-    places = indices
-    if shape:
-        places = from_front(indices, shape[axis])
-    return wide(out_grad).new_zeros(shape).scatter_add_(axis, places, wide(out_grad)).to(out_grad.dtype)
+    added = wide(out_grad)
+    total = added.new_zeros(shape)
+    vector = _as_vector(indices, axis, shape)
+    if vector is not None:
+        total.index_add_(axis, vector, added)
+    elif shape:
+        total.scatter_add_(axis, from_front(indices, shape[axis]), added)
+    else:
+        total.scatter_add_(axis, indices, added)
+    return total.to(out_grad.dtype)
 
 
 def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int, reduce: str, include_self: bool) -> Tensor:
