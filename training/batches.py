@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ Shapes = dict[str, tuple[int, ...]]
 # The name of the symbol for the rows.
 ROWS = "rows"
 _SAMPLED = 4096
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Request(NamedTuple):
@@ -37,6 +38,14 @@ class Request(NamedTuple):
     has_own_cut: bool = False
     # Whether it notes the first op whose result is not finite.
     finds_anomalies: bool = False
+    # Whether a batch has had a negative integer so far, as an ignored label is.
+    has_negatives: bool = True
+
+
+def has_negatives(tensors: Iterable[Any]) -> bool:
+    """A tensor without values may have some."""
+    integers = (x for x in tensors if torch.is_tensor(x) and x.dtype in _SIGNED and x.numel())
+    return any(x.is_meta or bool(x.min() < 0) for x in integers)
 
 
 def rows_in(shapes: Shapes) -> int:

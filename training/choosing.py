@@ -90,7 +90,7 @@ def _searched_shapes(compiler: Compiler) -> Shapes:
     }
 
 
-def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, trains: bool = True) -> Start:
+def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, trains: bool, has_negatives: bool) -> Start:
     """`everyones` are the shapes of the ranks' examples."""
     settings = compiler.settings
     say(f"tracing {type(compiler.model).__name__}")
@@ -106,7 +106,7 @@ def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, train
         shapes = longest_of(everyones)
         if not settings.is_cut:
             shapes = with_rows(shapes, settings.global_batch // choice.layout.dp)
-        request = Request(shapes, trains, compiler.form.varying(everyones, ()))
+        request = Request(shapes, trains, compiler.form.varying(everyones, ()), has_negatives=has_negatives)
         try:
             executable = compiler.compile(request, groups, estimator)
         except PirError as error:

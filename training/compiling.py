@@ -67,6 +67,8 @@ class Executable(NamedTuple):
     is_per_rank: bool
     is_row_wise: bool
     unpadding: Unpadding | None
+    # Whether it is padded only because no label has been ignored so far.
+    is_for_full_batches: bool
     # For a program that is cut at its outputs: how those make the model's result, and what else a forward pass does.
     result: Skeleton | None
     reach: Reach | None
@@ -237,7 +239,8 @@ class Compiler:
             traced.for_micro_batches(imported.module, count)
 
         is_nearly_full = self.choice.is_nearly_full
-        key = digest(write_mlir(imported.module), layout, recipe, request.fixed, self.settings.key, is_nearly_full)
+        about = (layout, recipe, request.fixed, request.has_negatives, self.settings.key, is_nearly_full)
+        key = digest(write_mlir(imported.module), *about)
         if request.finds_anomalies:
             # Its messages name the model's lines.
             key = digest(key, write_mlir(imported.module, debug_info=True))
@@ -270,6 +273,7 @@ class Compiler:
             is_per_rank=traced.is_per_rank,
             is_row_wise=not traced.why_uncut,
             unpadding=entry["unpadding"] and Unpadding(*entry["unpadding"]),
+            is_for_full_batches=entry["is_for_full_batches"],
             result=self.calling and self.calling.result,
             reach=self.calling and reach_of(imported.module),
             draws=bool(random_ids(imported.module)),

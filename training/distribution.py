@@ -218,7 +218,7 @@ class Distribution(Runner):
                 hint = "leave weights= out when you resume or load a state_dict"
                 raise PirError("weights= would overwrite what the model has loaded since distribute", hint=hint)
             optimizers = NoOptimizers(self._model, self._world.size)
-            self.plan, _ = self._start(compiler, optimizers, self._weights, self.arguments.options(), trains)
+            self.plan, _ = self._start(compiler, optimizers, self._weights, self.arguments.options(), trains, batch)
             self._choice = compiler.choice
             if self.is_split:
                 follow_all_optimizers()

@@ -28,6 +28,7 @@ from ..transforms.layout.keys import ParallelLayout
 from ..transforms.layout.passes import OVERLAP_IN_CHUNKS, Recipe, compile_layout, passes_for
 from ..transforms.shard_layers import ShardLayers
 from ..transforms.unpad import SLOTS, Unpad, live_sets
+from ..transforms.unpad.flow import fill_for
 from .batches import ROWS, Request
 from .padding import VaryingSize, fused_program, varying_size
 from .settings import Settings, say
@@ -49,6 +50,12 @@ def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
     return [found[rank] for rank in range(devices)]
 
 
+def _reads_only_labels(masks: ModuleOp, fused: ModuleOp) -> bool:
+    """Whether only a negative number in the batch can make a position dead."""
+    read = {name_of(feed) for feed in feeds_in(masks)}
+    return bool(read) and all(fill_for(feed.results[0]) < 0 for feed in feeds_in(fused) if name_of(feed) in read)
+
+
 class Lowering:
     def __init__(
         self,
@@ -68,6 +75,7 @@ class Lowering:
         self.recipe = recipe
         self.estimator = estimator
         self.settings = settings
+        self.is_for_full_batches = False
         self.sizes: dict[Symbol, VaryingSize] = {}
         if symbols := symbols_of(forward):
             fused = fused_program(forward)
@@ -138,8 +146,13 @@ class Lowering:
     def _unpadding(self, forward: ModuleOp) -> tuple[Unpad, Unpadding] | None:
         layout = self.layout
         earlier = takewhile(lambda one: not isinstance(one, ShardLayers), passes_for(layout, self.recipe).to_step)
-        sets = live_sets(transform(forward, *earlier), self.settings.packed_attention)
+        fused = transform(forward, *earlier)
+        sets = live_sets(fused, self.settings.packed_attention)
         if not sets.costs:
+            return None
+        if not self.request.has_negatives and _reads_only_labels(sets.masks, fused):
+            # Packing would cost a little and save nothing, as in pretraining.
+            self.is_for_full_batches = True
             return None
         multiple = self._ways_of_tokens
         unpad = Unpad(layout.dp, self.settings.packed_attention, fed=True, multiple=multiple)
@@ -209,6 +222,7 @@ class Lowering:
             "estimates": estimates,
             "proof": proof,
             "unpadding": unpadding,
+            "is_for_full_batches": self.is_for_full_batches,
             "sizes": {symbol.name: self._taken(symbol, step, symbol.name in own) for symbol in self.sizes},
         }
 

@@ -25,7 +25,9 @@ _MOST_STATES = 8
 
 
 class Programs:
-    def __init__(self, live: LiveModel, options: Mapping[str, Any]) -> None:
+    def __init__(self, live: LiveModel, options: Mapping[str, Any], has_negatives: bool) -> None:
+        # As in a `Request`.
+        self.has_negatives = has_negatives
         self.live = live
         self.world = live.world
         self.options = options
@@ -77,6 +79,8 @@ class Programs:
             for one in reversed(self._executables(compiler))
             if (one.request.trains, one.request.finds_anomalies) == kind
         ]
+        if self.has_negatives:
+            found = [one for one in found if not one.is_for_full_batches]
         holding = [one.dependence.holds(numbers) for one in found]
         if numbers and found:
             least, most = self.world.ranges(holding)
@@ -105,7 +109,8 @@ class Programs:
             except Misfit as misfit:
                 request = request or misfit.request
         varying = compiler.form.varying(everyones, [one.request.varying for one in self.all])
-        return request or Request(longest_of(everyones), trains, varying, finds_anomalies=self.live.finds_anomalies)
+        request = request or Request(longest_of(everyones), trains, varying, finds_anomalies=self.live.finds_anomalies)
+        return request._replace(has_negatives=self.has_negatives)
 
     def _compile(self, compiler: Compiler, request: Request) -> None:
         live = self.live

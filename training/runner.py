@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..core.diagnostics import PirError, require
 from ..formats.torch.changing import Changing
+from ..formats.torch.nesting import flattened
 from ..planning.search.explaining import plan_table
 from ..planning.search.plans import TrainingPlan
 from ..torch_runtime.program import BaseProgram
 from ..torch_runtime.rank import Anomaly
 from ..torch_runtime.world import World
-from .batches import BatchForm, OwnRows, Shapes, longest_of
+from .batches import BatchForm, OwnRows, Shapes, has_negatives, longest_of
 from .choosing import start
 from .compiling import Compiler, Executable
 from .hosting import host_state_of
@@ -74,6 +75,7 @@ class Runner:
         weights: str | PathLike[str] | None,
         options: Mapping[str, Any],
         trains: bool,
+        example: Mapping[str, Any],
     ) -> tuple[TrainingPlan, Executable]:
         """Chooses the layout, and makes the module's tensors those of a program for the compiler's example."""
         world = self._world
@@ -81,13 +83,14 @@ class Runner:
         examples = world.all_gather(compiler.form.shapes)
         forms = {tuple((key, len(shape)) for key, shape in shapes.items()) for shapes in examples}
         require(len(forms) == 1, "the ranks' examples have different tensors")
+        was_seen = any(world.all_gather(has_negatives(flattened(example).values())))
         compiler.choice, plan, executable = world.from_rank_0(
-            lambda: start(compiler, examples, optimizers.groups, trains)
+            lambda: start(compiler, examples, optimizers.groups, trains, was_seen)
         )
         if world.leads:
             say(f"on {compiler.settings.cluster.name}:\n{plan_table([plan])}")
         self._live = LiveModel(self._model, optimizers, world, options["device"])
-        self._programs = Programs(self._live, options)
+        self._programs = Programs(self._live, options, was_seen)
         self._live.start(self._programs.started(executable, None), loader, options["seed"], self._changing)
         self._programs.add(compiler, executable)
         share = compiler.choice.layout.offloaded_share("optimizer")
@@ -100,15 +103,16 @@ class Runner:
         """The ranks' one exchange before a step: the sizes of their batches, and whether anything has changed."""
         error = None
         tensors: dict[str, Tensor] = {}
+        was_seen = self._programs.has_negatives
         try:
             tensors = form.tensors_of(batch)
-            own = [False, *self._live.check(), *form.sizes_of(tensors)]
+            own = [False, was_seen or has_negatives(tensors.values()), *self._live.check(), *form.sizes_of(tensors)]
         except PirError as caught:
             error = caught
-            own = [True, *[0] * (len(Noticed._fields) + form.count)]
+            own = [True, was_seen, *[0] * (len(Noticed._fields) + form.count)]
         everyones = self._world.numbers(own)
-        count = 1 + len(Noticed._fields)
-        has_failed, *findings = map(any, zip(*(numbers[:count] for numbers in everyones)))
+        count = 2 + len(Noticed._fields)
+        has_failed, self._programs.has_negatives, *findings = map(any, zip(*(numbers[:count] for numbers in everyones)))
         if has_failed:
 
             def fail() -> None:

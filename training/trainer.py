@@ -56,7 +56,7 @@ class Trainer(Runner):
         self._optimizers = world.together(lambda: kind(model, optimizer))
         form = world.together(lambda: BatchForm(example))
         self._compiler = Compiler(model, form, settings, self._changing)
-        self.plan, executable = self._start(self._compiler, self._optimizers, weights, options, trains=True)
+        self.plan, executable = self._start(self._compiler, self._optimizers, weights, options, True, example)
         layout = self._compiler.choice.layout
         self.data_rank: int = executable.data_ranks[world.rank]
         self.data_ranks: int = layout.dp

@@ -158,7 +158,8 @@ class _Adam(NamedTuple):
             _write_unless(self.skips, old, new)
 
     def count_step(self) -> None:
-        if self.skips is None:
+        # A compiler does better with the plain products.
+        if self.skips is None and not torch.compiler.is_compiling():
             torch._foreach_mul_(list(self.powers), list(self.betas))
             return
         for power, beta in zip(self.powers, self.betas):
