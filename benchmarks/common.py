@@ -27,14 +27,12 @@ def paddle_times():
     return json.loads(done.stdout.strip().splitlines()[-1])
 
 
-def ratio(label, ours, theirs, target, unit="s"):
-    is_met = ours <= target * theirs * (1 + 1e-9)
+def ratio(label, ours, theirs, target, unit="s", least=0):
+    is_met = least * theirs <= ours <= target * theirs * (1 + 1e-9)
     missed.extend([] if is_met else [label])
     figures = f"{ours:.4g} / {theirs:.4g} {unit}"
-    print(
-        f"{label:<62}{figures:>24}  = {ours / theirs:5.2f}  (at most {target}){'' if is_met else '  MISSED'}",
-        flush=True,
-    )
+    wanted = f"{least} to {target}" if least else f"at most {target}"
+    print(f"{label:<62}{figures:>24}  = {ours / theirs:5.2f}  ({wanted}){'' if is_met else '  MISSED'}", flush=True)
 
 
 def finish():

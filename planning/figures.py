@@ -54,6 +54,8 @@ class RankClass:
     # The pinned memory at its peak, and the part of `communication_seconds` that goes to the link to the host.
     host_bytes: int = 0
     offload_seconds: float = 0.0
+    # The kernels, copies and collectives that a GPU is asked for.
+    launches: int = 0
 
     @property
     def label(self) -> str:

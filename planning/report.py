@@ -138,6 +138,7 @@ def _rank_class(program: Op, computing: Computing, timing: Timing, step_seconds:
         timing.spans,
         host_peak(computing.execution),
         sum(timing.offloading.values()),
+        sum(count * runs[op] for op, count in computing.launches().items()),
     )
 
 

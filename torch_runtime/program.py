@@ -8,7 +8,7 @@ import os
 import sys
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -90,12 +90,13 @@ class BaseProgram(ProgramState):
                 raise ValueError(f"'{name}' holds {len(feeds[name])} micro-batches, but a step has {count}")
         return self.gathered(self.run(feeds, count), count)
 
-    def gathered(self, shards: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+    def gathered(self, shards: Mapping[str, Tensor], count: int, unread: Collection[str] = ()) -> dict[str, Tensor]:
         """The global outputs of the last `count` micro-batches. Those of the update come once for each step."""
         counts = {"micro-batch": count, "update": -((self.accumulated - count) // self.plan.micro_batches)}
         return {
             output.name: self.rank.whole(output.layout, shards.get(output.name), counts[output.kind])
             for output in self.plan.outputs.values()
+            if output.name not in unread
         }
 
     def _fed(self, feeds: Mapping[str, Any]) -> set[str]:

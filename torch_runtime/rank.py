@@ -48,6 +48,15 @@ class Anomaly(NamedTuple):
     what: str
 
 
+# Inductor then updates many weights with one kernel, as it does for PyTorch's own `foreach` optimizers.
+SIDE_BY_SIDE: dict[str, Any] = {
+    "combo_kernels": True,
+    "combo_kernels_pointwise_only": True,
+    "combo_kernels_autotune": 0,
+    "combo_kernel_max_num_nodes": 32,
+}
+
+
 class Rank:
     def __init__(
         self, plan: Manifest, device: torch.device, seed: int, compile: bool | str, pool: MutableMapping[Any, Tensor]
@@ -113,7 +122,12 @@ class Rank:
         return own
 
     def compiled(
-        self, function: Any, dynamic: bool = False, always: bool = False, varying: Sequence[tuple[int, int]] = ()
+        self,
+        function: Any,
+        dynamic: bool = False,
+        always: bool = False,
+        varying: Sequence[tuple[int, int]] = (),
+        is_update: bool = False,
     ) -> Any:
         if not (self.compile or always):
             return function
@@ -127,7 +141,12 @@ class Rank:
             if varying:
                 # An offset that follows from a size then becomes dynamic once it has changed.
                 is_dynamic = None
-            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=is_dynamic, backend=backend)
+            options = None
+            if is_update and backend == "inductor" and self.device.type == "cuda":
+                options = SIDE_BY_SIDE
+            self._compiled[function] = torch.compile(
+                function, fullgraph=True, dynamic=is_dynamic, backend=backend, options=options
+            )
         if varying:
             return marking(self._compiled[function], varying)
         return self._compiled[function]

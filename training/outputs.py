@@ -74,7 +74,10 @@ class OwnOutputs:
 
 
 def of_a_step(program: BaseProgram, executable: Executable, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    outputs = program.gathered(shards, program.plan.micro_batches)
+    count = program.plan.micro_batches
+    # The counts only weigh several micro-batches against each other, and to add them up takes a collective.
+    unread = [LABEL_COUNT] if count == 1 else []
+    outputs = program.gathered(shards, count, unread)
     counts = outputs.pop(LABEL_COUNT, None)
     return {name: merged(x, executable.merging.get(name, "same"), counts) for name, x in outputs.items()}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
@@ -21,6 +21,10 @@ from ..execution.views import is_elementwise, is_view
 from ..layers import layer_names
 from .cluster import Cluster
 from .kernels import kernel_seconds, kernels_of, op_seconds
+from .launches import launches_of
+
+# A compiler splits a sum over more elements than this into two kernels.
+_LONG_SUM = 256
 
 
 def is_priced(op: Op) -> bool:
@@ -82,6 +86,7 @@ class Computing:
         """The `borrowed` feeds are views of what another program holds."""
         self.execution, self.views = execution, Buckets(execution).views()
         self.borrowed = set(borrowed)
+        self.is_compiled = is_compiled
         self.loops = {op: TileComputing(op, is_compiled) for op in execution.ops if isinstance(op, TiledOp)}
         # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
         self.chains: list[list[Op]] = []
@@ -136,6 +141,40 @@ class Computing:
             arithmetic = sum(op.definition.flops(call_of(op)) for op in chain)
             found[chain[-1]] = min(apart, kernel_seconds(Kernel(self._traffic(chain), 0, arithmetic), cluster))
         return found
+
+    def launches(self) -> dict[Op, int]:
+        """The kernels of each op. A chain's stand at its last op."""
+        ops = (op for ops in self.execution.parts.values() for op in ops)
+        found = {op: self._kernels(op) for op in ops}
+        for chain in self.chains:
+            for op in chain:
+                del found[op]
+            found[chain[-1]] = self._fused_kernels(chain)
+        return found
+
+    def _kernels(self, op: Op) -> int:
+        if op in self.loops:
+            return self.loops[op].count * sum(self.loops[op].computing.launches().values())
+        if op.definition.communicates or op.definition.moves_to:
+            return 1
+        if self._is_free(op) or not op.operand_values or not op.definition.is_known:
+            return 0
+        return launches_of(call_of(op), self.is_compiled)
+
+    def _fused_kernels(self, chain: Sequence[Op]) -> int:
+        """One for each result that reaches memory, and two for a long sum. The weights' updates share a few."""
+        count = 0
+        updates = 0
+        for op in (op for op in chain if self._kernels(op)):
+            stored = [buffer for buffer in self.views.made_by(op) if buffer not in self.unstored and _size(buffer)]
+            largest = max(map(_size, self.views.read_by(op)), default=0)
+            if op.definition.is_optimizer:
+                updates += 1
+            elif stored or op.definition.inplace:
+                count += 1
+            if op.role != "forward" and "bwd_recompute_id" not in op.attributes and not op.definition.is_optimizer:
+                count += sum(_LONG_SUM * _size(buffer) < largest for buffer in self.views.made_by(op) if _size(buffer))
+        return count + min(3 * updates, 5)
 
     def with_host(self, seconds: Mapping[Op, float], cluster: Cluster) -> Mapping[Op, float]:
         """A GPU's host runs ahead, so it counts only in a layer for which it takes longer than the device does."""

@@ -88,6 +88,8 @@ def workspace_of(op: Op, computing: Computing) -> int:
         tile = computing.loops[op]
         held, jobs = memory_changes(tile.computing)
         return _profile(held, jobs, False).peak - sum(held) + tile.widened
+    if op.definition.is_fused and computing.is_compiled:
+        return op.definition.compiled_workspace(call_of(op))
     if op.definition.is_fused:
         return op.definition.workspace(call_of(op))
     return 0

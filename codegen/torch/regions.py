@@ -160,5 +160,7 @@ class Regions:
         wanted = text(name)
         if varying := tuple(self._varying(parameters)):
             wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
+        if sum(statement.op.definition.is_optimizer for statement in statements) > 1:
+            wanted = code("{name}, is_update=True", name=wanted)
         value = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
         return Statement.assigning(statements[0].op, results, value, unpacks=False, is_pure=False)

@@ -89,6 +89,9 @@ class Gradient(OpSchema):
     def workspace(self, c: Call) -> int:
         return self._forward.workspace(c)
 
+    def compiled_workspace(self, c: Call) -> int:
+        return self._forward.compiled_workspace(c)
+
     def needs_host(self, c: Call) -> bool:
         return self._forward.grad_needs_host(c)
 

@@ -242,6 +242,10 @@ class OpSchema:
         """The bytes that the op, or its gradient op, holds only while it runs."""
         return 0
 
+    def compiled_workspace(self, c: Call) -> int:
+        """The same under `torch.compile`."""
+        return self.workspace(c)
+
     def counts_along(self, c: Call) -> tuple[str, int] | None:
         """The operand and the dimension on whose positions the result depends, also for the gradient op's call."""
         return None

@@ -164,6 +164,10 @@ class _Head(OpDef):
         size = wide_size * (2 if c.soft_cap else 1) + (2 * c.x.itemsize if c.x.itemsize < wide_size else 0)
         return example(smaller(chunk_rows(c), c.label.size)) * _classes(c) * size
 
+    def compiled_workspace(self, c: Call) -> int:
+        """Only a chunk's logits and their gradient."""
+        return example(smaller(chunk_rows(c), c.label.size)) * _classes(c) * 2 * c.x.itemsize
+
     def kernels(self, c: Call) -> list[Kernel]:
         """For each chunk of rows: the logits, a softmax that reads them twice, and a product for each gradient."""
         rows = chunk_rows(c)

@@ -28,6 +28,8 @@ class _Started:
     read: set[Buffer] = field(default_factory=set)
     written: set[Buffer] = field(default_factory=set)
     is_overlapped: bool = False
+    # Whether its bytes count against the limit.
+    is_counted: bool = True
 
 
 def _only_unpacks(op: Op) -> bool:
@@ -71,10 +73,14 @@ class _Sinker:
 
     def start(self, op: Op, read: set[Buffer]) -> None:
         size = max(spec_of(value).nbytes for value in (op.operand_values[0], op.results[0]))
-        while (own := [s for s in self.started if job_of(s.op) == job_of(op)]) and sum(
-            s.size for s in own[1:]
-        ) + size > self.limit:
-            self.finish(own[:1])
+        own = [started for started in self.started if job_of(started.op) == job_of(op) and started.is_counted]
+        while own and sum(started.size for started in own[1:]) + size > self.limit:
+            oldest = own.pop(0)
+            if oldest.op.definition.communicates == "all_gather":
+                # Its result stays anyway, so to wait for it early would free nothing.
+                oldest.is_counted = False
+            else:
+                self.finish([oldest])
         self.started.append(_Started(op, size, read=set(read), is_overlapped=op.flag("starts_early")))
         self.pending[op.results[0]] = self.started[-1]
 
