@@ -5,7 +5,7 @@ NULL_GPU := $(or $(PIR_OPT_SHARED),../shared)/gpu/null_gpu.py
 QUICK := tests/dialects tests/kernels tests/api/test_builder.py tests/checking/test_proof.py \
 	tests/transforms/test_sharded_ops.py tests/transforms/test_hard_cases.py tests/transforms/test_training.py
 
-.PHONY: example test null-gpu sweep quick lint benchmark reference
+.PHONY: example test null-gpu gpu sweep quick lint benchmark reference
 
 example: .venv/.core
 	$(BIN)/pir-opt --dist-to-dense examples/mlp.mlir
@@ -19,6 +19,9 @@ null-gpu: .cuda/.installed
 	for arch in 90 80; do \
 		NULLGPU_ARCH=$$arch $(CUDA_BIN)/python $(NULL_GPU) $(CUDA_BIN)/pytest -q -n 2 --dist worksteal tests/null_gpu || exit; \
 	done
+
+gpu: .cuda/.installed
+	PIR_OPT_TEST_DEVICE=cuda $(CUDA_BIN)/pytest -q -n 4 --dist worksteal tests/gpu tests/codegen/test_torch_ops.py
 
 sweep: .venv/.all
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --sweep -m sweep

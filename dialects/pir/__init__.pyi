@@ -482,7 +482,7 @@ class StartupOp(DefinedOp):
     ) -> None: ...
 
 class TiledOp(DefinedOp):
-    """Runs its region in at most `count` pieces, for which each operand is cut along its entry of `dims`."""
+    """Runs its region in at most `count` pieces. In each, it sees a piece of each operand, cut along `dims`."""
 
     count: int
     dims: tuple[int, ...]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from exporting import DEVICE
 from op_case import all_cases, case_ids
 from op_evaluation import TOLERANCES, program_for
 
@@ -28,7 +29,7 @@ def test_pytorch_gives_the_same_numbers(case):
     exec(text, names)
     # Dynamo has to follow each op without a break.
     is_traced = case is next(one for one in CASES if one.op == case.op)
-    actual = names["Program"](compile=is_traced and "eager").step(
+    actual = names["Program"](DEVICE, compile=is_traced and "eager").step(
         {name: storable(array) for name, array in feeds.items()}
     )
     for name, ours in expected.outputs.items():
@@ -36,7 +37,7 @@ def test_pytorch_gives_the_same_numbers(case):
         if not random_ids(module):
             tolerance = TOLERANCES.get(ours.dtype.name, 0)
             theirs = actual[name].float() if storable(ours).dtype != ours.dtype else actual[name]
-            np.testing.assert_allclose(theirs.numpy(), storable(ours), tolerance, tolerance, err_msg=name)
+            np.testing.assert_allclose(theirs.cpu().numpy(), storable(ours), tolerance, tolerance, err_msg=name)
 
 
 def test_every_op_can_be_written():

@@ -1,5 +1,6 @@
 """Runs exported PyTorch programs without paying for a new interpreter each time."""
 
+import os
 import runpy
 
 import pytest
@@ -8,6 +9,8 @@ from pir_opt import api
 from pir_opt.runtime.backends.torch import launch, worker
 
 torch = pytest.importorskip("torch")
+# `make gpu` sets it, for the tests that can run on either.
+DEVICE = os.environ.get("PIR_OPT_TEST_DEVICE", "cpu")
 
 
 @pytest.fixture
