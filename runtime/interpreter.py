@@ -54,7 +54,8 @@ class InterpretedProgram:
         refuse_ops(lacking, "no kernel", "register them with pir_opt.api.kernel")
         self.kernels = {op: BoundKernel(op, random_ids.get(op, 0), inputs.exact) for op in ops if needs_kernel(op)}
         self.read = {op: set(read_values(op)) for op in self.kernels}
-        self.loops = {op: BoundLoop(op, inputs.exact) for op in ops if isinstance(op, pir.TiledOp)}
+        loops: list[Op] = [op for op in ops if isinstance(op, pir.TiledOp)]
+        self.loops = {op: BoundLoop(op, inputs.exact) for op in loops}
         check_residency(self.main)
         # One name may be declared once for each mesh. Each of those is a variable of its own.
         self.variables: dict[str, dict[Any, Op]] = {}

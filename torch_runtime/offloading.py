@@ -26,7 +26,8 @@ def zeros_on_host(shape: Sequence[int], dtype: torch.dtype, device: torch.device
     storage: Any = torch._C._construct_storage_from_data_pointer(pinned.data_ptr(), device, size)
     # The storage owns nothing, so this keeps the memory for as long as any tensor has it.
     storage.pinned = pinned
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape).zero_()
+    empty: Any = torch.empty(0, dtype=dtype, device=device)
+    return empty.set_(storage, 0, shape).zero_()
 
 
 def is_on_host(x: Tensor) -> bool:

@@ -87,7 +87,8 @@ class Computing:
         self.execution, self.views = execution, Buckets(execution).views()
         self.borrowed = set(borrowed)
         self.is_compiled = is_compiled
-        self.loops = {op: TileComputing(op, is_compiled) for op in execution.ops if isinstance(op, TiledOp)}
+        loops: list[Op] = [op for op in execution.ops if isinstance(op, TiledOp)]
+        self.loops = {op: TileComputing(op, is_compiled) for op in loops}
         # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
         self.chains: list[list[Op]] = []
         self.unstored: set[Buffer] = set()

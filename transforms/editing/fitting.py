@@ -56,7 +56,7 @@ def without_loops_and_transfers(block: Block) -> None:
             replace_uses(op.results[0], _stand_in(op, b))
             op.discard()
         elif op in waits:
-            replace_uses(op.out, op.x)
+            replace_uses(op.results[0], op.operand_values[0])
             op.discard()
         else:
             b.ops.append(op)

@@ -47,7 +47,7 @@ class Transfers:
     def _sent(self, name: str, operands: list[SSAValue], after: int) -> SSAValue:
         """The wait keeps the source alive, and the next section hides the transfer."""
         b = self._at(after, _DEPARTURES)
-        b.emit(name, *operands, **_STARTED)
+        b.emit(name, *operands, async_op=True)
         started = b.ops[-1].results[0]
         b = self._at(self.timetable.neighbour(after, 1), _LEFT)
         return b.raw("pir.wait", [started, operands[0]], [spec_of(started)]).results[0]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir import Region as IrRegion
 
 from ...analysis.sharding.strategies import space_of
 from ...analysis.slots import operand_places, operand_slots, result_slots
 from ...analysis.training import maker_of, readers_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, set_ops, spec_of
+from ...dialects.opdef.operation import Op, set_ops, spec_of, users_of
 from ..editing.normal_form import with_lists
 from .regions import Region
 
@@ -68,8 +68,8 @@ def as_loop(region: Region) -> Op:
     return loop
 
 
-def _owner(op: Op) -> Op:
+def _owner(op: Operation) -> Operation:
     """A list goes with the op that it is made for."""
-    if op.definition.packs:
-        return next(iter(op.results[0].uses)).operation
+    if isinstance(op, Op) and op.definition.packs:
+        return users_of(op.results[0])[0]
     return op
