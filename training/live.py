@@ -88,6 +88,8 @@ class LiveModel:
         self.adam_steps = AdamSteps(self.program, self.optimizers)
         self.adam_steps.follow_betas()
         self.masters = Masters(self.binding)
+        # Only the masters have been given their values.
+        self.masters.round(are_exposed=True)
         self.binding.remember()
         self._sharers = WeakSet([self.program])
 
@@ -154,7 +156,6 @@ class LiveModel:
             if moves:
                 self._bind(program)
                 self._fits_program = True
-                self.masters.round(True)
             program.unset.difference_update(program.plan.names("weight", "buffer"))
             self._sharers.add(program)
         if program is not self.program:

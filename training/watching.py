@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -30,6 +31,9 @@ from ..torch_runtime.world import World
 _SMALL_TENSOR = 256
 # An array has no version. A larger one than this is a data set.
 _LARGEST_ARRAY = 1 << 20
+# These differ between any two processes, and only loading and saving read them: the numbers of PyTorch's hooks, and a
+# hash in the configs of `transformers`. Each rank would otherwise trace the model once more, to compare.
+_OWN_TO_A_PROCESS = re.compile(r"\._load_state_dict_pre_hooks\[|\._original_object_hash$")
 _AUTOGRAD = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -161,7 +165,8 @@ class Watch:
             }
             places.clear()
             places.update(found)
-        text = repr(look.described) + repr(sorted(self.changing.tensors))
+        common = {label: value for label, value in look.described.items() if not _OWN_TO_A_PROCESS.search(label)}
+        text = repr(common) + repr(sorted(self.changing.tensors))
         addresses = hash(tuple(look.described.values()))
         digests = self.world.all_gather((hashlib.sha256(text.encode()).hexdigest(), addresses))
         # All ranks have the same key, so they agree on whether a program exists for it.

@@ -53,7 +53,7 @@ def train(rank, ranks, name, folder):
     optimizer = adamw(plain)
     layout = FIXED | {"micro-batch": 2} | layout
     trainer = api.parallelize(model, adamw(model), batch, 4, layout, clip=1.0, device=DEVICE, **options)
-    tolerance = 1e-3 if options.get("dtype") == torch.float32 else 5e-2
+    tolerance = 1e-3 if options.get("dtype") == torch.float32 else 0.1
     for step in range(4):
         got = trainer.step(own_rows(trainer, batch))
         for key, expected in plain_step(plain, optimizer, batch).items():

@@ -122,6 +122,12 @@ def test_sixteen_bits_stay_near_float32(dtype):
     assert_trains(model, [batch] * 3, tolerance=0.05, dtype=dtype)
 
 
+@pytest.mark.parametrize("layout", [{"dp": 2, "zero": 1}, {"dp": 2, "zero": 3}, {"tp": 2}, {"pp": 2}], ids=str)
+def test_sixteen_bits_with_split_masters(layout, tmp_path):
+    model, batch = llama()
+    on_ranks(2, tmp_path, lambda _: assert_trains(model, [batch] * 2, layout, tolerance=0.05, dtype=torch.bfloat16))
+
+
 def test_a_schedule_that_cycles_the_momentum_warns_of_nothing():
     model, batch = llama(layers=1)
     plain = copy.deepcopy(model)
