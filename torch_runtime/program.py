@@ -61,7 +61,10 @@ class BaseProgram(ProgramState):
         device = _own_device(device)
         needs_host = next((stage.needs_host for stage in self.plan.stages if stage.needs_host), None)
         if cuda_graph and (needs_host or device.type != "cuda"):
-            raise ValueError(f"a CUDA graph cannot hold {needs_host or 'a step that runs on a CPU'}")
+            what = needs_host or "a step that runs on a CPU"
+            if what in ("pir.fetch", "pir.offload"):
+                what += ", which offloading needs"
+            raise ValueError(f"a CUDA graph cannot hold {what}")
         if cuda_graph and self.plan.symbols:
             raise ValueError("a CUDA graph needs fixed sizes")
         pool: Any = WeakValueDictionary()

@@ -91,6 +91,8 @@ def why_no_micro_batches(estimator: Estimator, fixed: Fixed) -> str | None:
 
 def candidates(estimator: Estimator, devices: int, fixed: Fixed) -> list[ParallelLayout]:
     """Raises an error with the reasons if there is none."""
+    if is_recompute_open(fixed):
+        fixed = {key: value for key, value in fixed.items() if key != "recompute"}
     found: list[ParallelLayout] = []
     reasons: Counter[str] = Counter()
     for degrees in _degrees(estimator, devices, fixed):
@@ -111,10 +113,7 @@ def candidates(estimator: Estimator, devices: int, fixed: Fixed) -> list[Paralle
             choices["zero"] = [1, 2, 3]
         elif degrees.dp * degrees.cp > 1:
             choices["zero"] = [0, 1, 2, 3]
-        free = fixed
-        if is_recompute_open(fixed):
-            free = {key: value for key, value in fixed.items() if key != "recompute"}
-        layouts = variants(degrees, choices, free)
+        layouts = variants(degrees, choices, fixed)
         found += [layout for layout in layouts if not estimator.structure.objection_to_options(layout)]
     if not found:
         commonest = [reason for reason, _ in reasons.most_common(3)] or [f"dp * tp * pp * cp is not {devices}"]

@@ -45,7 +45,9 @@ def _costs_of_fitting(estimator: Estimator, winner: ParallelLayout) -> list[str]
             own = estimator.estimate(winner)
             other = estimator.estimate(layout)
             saved = with_prefix(other.needed_bytes - own.needed_bytes, "B")
-            notes.append(f"{key}: {own.step_seconds / other.step_seconds:.2f} of the time without, and {saved} less")
+            notes.append(
+                f"{key}: {own.step_seconds / other.step_seconds:.2f} times as long as without, in {saved} less"
+            )
     return notes
 
 

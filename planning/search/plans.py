@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -201,6 +202,10 @@ def best_plans(estimator: Estimator, devices: int, fixed: Fixed, top: int, exact
         plans = [_named_plan_with_auto(estimator, layouts[0], fixed, exact)]
     elif fixed and len(layouts) == 1 and len(refinements(estimator, layouts[0], fixed)) == 1:
         plans = [_named_plan(estimator, layouts[0], fixed, exact)]
+        if not plans[0].fits and not fixed.keys() >= set(DEFINING):
+            # The keys that are open leave only tiles and offloading to try.
+            with suppress(PirError):
+                plans = _searched_plans(estimator, layouts, fixed, top, exact)
     else:
         plans = _searched_plans(estimator, layouts, fixed, top, exact)
     if "accumulate" not in fixed and any("accumulate" in one.layout for one in plans):

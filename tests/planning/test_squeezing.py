@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from side_by_side import FIXED
+from tiny_models import causal_model
 
 from pir_opt import api
 from pir_opt.analysis.cost.cluster import Host
@@ -32,6 +33,17 @@ def test_less_memory_moves_more_and_costs_more():
 def test_a_long_sequence_is_tiled():
     plan = best(12e9, 1 << 17, "recompute=full")
     assert plan.fits and plan.layout["tiles"] > 1 and "activations" in plan.layout["offload"]
+
+
+def test_one_fixed_key_leaves_offloading_open():
+    plan = best(12e9, layout="recompute=full")
+    assert plan.fits and plan.host_bytes
+
+
+def test_auto_needs_no_layers():
+    model, batch = causal_model("llama", layers=1)
+    (plan,) = api.plan(model, 1, 1, example=batch, layout=FIXED | {"recompute": "auto"})
+    assert plan.layout["recompute"] == "none"
 
 
 def test_a_plan_must_fit_the_host():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from exporting import on_ranks, torch
-from side_by_side import adamw, llama, plain_step, trainer_for
+from side_by_side import adamw, assert_trains, llama, plain_step, trainer_for
 from tiny_models import SIZES, causal_model
 
 from pir_opt import api
@@ -219,6 +219,12 @@ def test_a_length_is_padded_only_if_the_program_shows_that_nothing_notices(name)
         torch.testing.assert_close(trainer.step(batch), plain_step(plain, optimizer, batch), rtol=5e-4, atol=0)
     (size,) = only(trainer._programs.all).sizes
     assert bool(size.why_not) == (name in NOTICED)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_label_behind_left_padding_is_read_from_a_query_whose_keys_a_bias_hides(kind):
+    model, batch = causal_model(kind, rows=4, padded=True)
+    assert_trains(model, [batch] * 2, {"micro-batch": 4})
 
 
 def test_a_query_that_sees_no_key_under_a_finite_mask_sees_no_added_one():

@@ -18,6 +18,8 @@ from .common import wide_dtype
 
 # A block's scores, or only its bias, stay within some hundred megabytes.
 _MOST_SCORES = 1 << 25
+# Beside a float32 of this size, a score is lost in the rounding.
+_ABSORBING = 2.0**24
 
 
 class _Part(NamedTuple):
@@ -93,6 +95,21 @@ def _sequences(use: AttentionUse) -> list[tuple[slice, bool]] | None:
     seen = is_seen.cumsum(0)[ends - 1].diff(prepend=ends.new_zeros(1))
     spans = zip(ends.tolist(), lengths.tolist(), seen.tolist())
     return [(slice(end - length, end), count == length) for end, length, count in spans if count]
+
+
+def _shared_among_hidden_keys(grad: Tensor, block: AttentionBlock) -> Tensor:
+    """A query whose keys are all hidden by a huge finite bias attends to them equally.
+
+    Its log-sum-exp is too large to hold the logarithm of their count, so a kernel would give each the whole weight.
+    """
+    assert block.bias is not None
+    bias = block.bias.expand(*block.bias.shape[:3], block.k.shape[2])
+    if block.is_causal:
+        is_seen = torch.ones(block.q.shape[2], block.k.shape[2], dtype=torch.bool, device=bias.device).tril_()
+        bias = torch.where(is_seen, bias, -math.inf)
+    top = bias.amax(3, keepdim=True)
+    count = torch.where(top < -_ABSORBING, (bias == top).sum(3, keepdim=True), 1)
+    return grad.clone().div_(count)
 
 
 class InBlocks:
@@ -177,7 +194,10 @@ class InBlocks:
             random = torch.Generator(out.device).manual_seed(int(seed[0]))
         totals: list[Tensor] = []
         for kernel, queries, keys, block in self._parts(random):
-            found = kernel.backward(block, out[:, :, queries], lse[:, :, queries], grad[:, :, queries])
+            own_grad = grad[:, :, queries]
+            if use.mask is not None and use.mask.is_floating_point() and kernel is self.kernel:
+                own_grad = _shared_among_hidden_keys(own_grad, block)
+            found = kernel.backward(block, out[:, :, queries], lse[:, :, queries], own_grad)
             if (queries, keys) == (slice(0, use.queries), slice(0, use.keys)):
                 return found
             totals = totals or [torch.zeros_like(x, dtype=wide_dtype(x)) for x in (use.q, use.k, use.v)]
