@@ -43,7 +43,7 @@ def test_auto_needs_no_layers():
 
 def test_a_plan_must_fit_the_host():
     with pytest.raises(api.PirError, match="nothing fits") as error:
-        best(6e9, layout="recompute=full tiles=1", host=Host(memory=2 * 10**9))
+        best(6e9, layout="tiles=1", host=Host(memory=2 * 10**9))
     assert "may offload 1.8" in error.value.hint
 
 
