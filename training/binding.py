@@ -195,7 +195,8 @@ class Binding:
         if self.world.is_alone:
             return tensor.detach().contiguous()
         value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
-        if self.world.rank == 0:
+        # Every rank copies its own, so that a simulated collective, which moves nothing, leaves no garbage.
+        if not tensor.is_meta:
             value.copy_(tensor.detach())
         dist.broadcast(as_bytes(value), 0)
         return value
