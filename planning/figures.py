@@ -93,7 +93,7 @@ class Figures:
     @property
     def fits(self) -> bool:
         ranks = sum(len(one.ranks) for one in self.classes)
-        if self.cluster.host.memory and self.host_bytes > self.cluster.host_memory(ranks):
+        if not self.cluster.fits_host(self.host_bytes, ranks):
             return False
         return self.peak_bytes + self.groups * self.cluster.group_reserve <= self.cluster.usable_memory
 

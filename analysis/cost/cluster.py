@@ -59,6 +59,10 @@ class Cluster:
         """What each rank of a job on so many devices may pin. A tenth stays for the processes and the system."""
         return int(0.9 * self.host.memory) // min(devices, self.devices_per_node)
 
+    def fits_host(self, pinned: int, devices: int) -> bool:
+        """Whether each rank may pin so many bytes. A host of unknown size sets no limit."""
+        return not self.host.memory or pinned <= self.host_memory(devices)
+
     def link_among(self, ranks: Sequence[int]) -> Link:
         """A ring that leaves a node can use the network card of each of its members there."""
         per_node = Counter(rank // self.devices_per_node for rank in ranks)

@@ -25,6 +25,9 @@ from .launches import launches_of
 
 # A compiler splits a sum over more elements than this into two kernels.
 _LONG_SUM = 256
+# A compiled update has a kernel for the weight and one for each power of a beta. Several updates share theirs.
+_KERNELS_OF_AN_UPDATE = 3
+_KERNELS_OF_MANY_UPDATES = 5
 
 
 def is_priced(op: Op) -> bool:
@@ -175,7 +178,7 @@ class Computing:
                 count += 1
             if op.role != "forward" and "bwd_recompute_id" not in op.attributes and not op.definition.is_optimizer:
                 count += sum(_LONG_SUM * _size(buffer) < largest for buffer in self.views.made_by(op) if _size(buffer))
-        return count + min(3 * updates, 5)
+        return count + min(_KERNELS_OF_AN_UPDATE * updates, _KERNELS_OF_MANY_UPDATES)
 
     def with_host(self, seconds: Mapping[Op, float], cluster: Cluster) -> Mapping[Op, float]:
         """A GPU's host runs ahead, so it counts only in a layer for which it takes longer than the device does."""

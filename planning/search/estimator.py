@@ -63,7 +63,7 @@ class Estimator:
         return self.structure.objection(layout, self.global_batch)
 
     def fits_host(self, layout: ParallelLayout, estimate: Estimate) -> bool:
-        return not self.cluster.host.memory or estimate.host_bytes <= self.cluster.host_memory(layout.devices)
+        return self.cluster.fits_host(estimate.host_bytes, layout.devices)
 
     def rows(self, layout: ParallelLayout) -> int:
         """Those of the forward program that the layout's passes take."""
