@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.execution.matching import check_communication
@@ -17,6 +20,7 @@ from ..transforms.framework.driver import transform
 from . import proof
 from .numeric import CheckResult, compare_runs, placed, why_not_run, with_sizes_of
 from .paddle_layouts import borrow_layouts, lacks_layouts
+from .proof.unpadding import is_unpadded, prove_unpadding
 from .static import unset_variables, unshared_randomness
 
 
@@ -34,7 +38,14 @@ def check(
     With `strict`, a check that could not be made is a fault too. With `prove`, nothing runs, and a proof must hold.
     """
     result = CheckResult()
-    source, lowered = runnable(adopted(source)), runnable(adopted(lowered))
+    source = adopted(source)
+    lowered = adopted(lowered)
+    if prove and is_unpadded(lowered):
+        with _not_proved():
+            result.proved = prove_unpadding(source, lowered)
+        return result
+    source = runnable(source)
+    lowered = runnable(lowered)
     if lacks_layouts(lowered):
         lowered = transform(lowered)
         result.warnings += borrow_layouts(placed(source), lowered)
@@ -67,9 +78,15 @@ def check(
     return result
 
 
-@without_collection()
-def _proof(source: ModuleOp, lowered: ModuleOp) -> str:
+@contextmanager
+def _not_proved() -> Iterator[None]:
     try:
-        return proof.prove(with_sizes_of(source, lowered), lowered)
+        yield
     except PirError as error:
         raise PirError(f"not proved: {error.message}", error.position) from None
+
+
+@without_collection()
+def _proof(source: ModuleOp, lowered: ModuleOp) -> str:
+    with _not_proved():
+        return proof.prove(with_sizes_of(source, lowered), lowered)

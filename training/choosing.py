@@ -19,6 +19,7 @@ from ..transforms.shard.plans import read_plan
 from .batches import Request, Shapes, longest_of, with_rows
 from .cache import digest, read_entry, write_entry
 from .compiling import Compiler, Executable, Groups
+from .live_shares import live_percentages
 from .settings import LayoutChoice, Settings, say
 
 # If the best layout does not compile or cannot be proved, so many are tried in all.
@@ -98,7 +99,15 @@ def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, train
     traced = compiler.traced(Request(searched, trains=True), groups)
     estimator = compiler.estimator(traced, groups)
     weights = [(name, tuple(weight.shape)) for name, weight in compiler.model.named_parameters()]
-    key = digest(write_mlir(traced.shallow), weights, groups, settings.key)
+    live = ()
+    # With `longest`, or in a plan file, the example is not the batch that is estimated.
+    if trains and searched == compiler.form.shapes and not settings.has_fixed_sizes and settings.plan_file is None:
+        live = live_percentages(estimator, compiler.form.tensors, settings.packed_attention)
+    if live:
+        estimator.unpadded_recipe = estimator.base_recipe._replace(
+            packed_attention=settings.packed_attention, live=live
+        )
+    key = digest(write_mlir(traced.shallow), weights, groups, settings.key, live)
 
     errors: list[PirError] = []
     for choice, plan in _choices(compiler, estimator, key):

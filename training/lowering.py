@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import takewhile
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.execution.own_sizes import own_symbols
+from ..analysis.training import batch_feeds
 from ..checking.check import check
 from ..codegen.torch.export import program_text
 from ..core.diagnostics import PirError, require
@@ -16,7 +16,7 @@ from ..core.sizes import Symbol, as_linear, bounds
 from ..core.units import with_prefix
 from ..dialects.dist.placement import TensorDistAttr
 from ..dialects.dist.tiles import tile
-from ..dialects.pir.module import body_ops, is_variable, layout_of, meshes_in, name_of
+from ..dialects.pir.module import body_ops, layout_of, meshes_in, name_of
 from ..dialects.pir.sizes import at_example, feeds_in, symbols_of, with_values
 from ..planning.search.estimate import estimate_of
 from ..planning.search.estimator import Estimator
@@ -25,10 +25,10 @@ from ..transforms.check_finite import CheckFinite
 from ..transforms.editing.sizes import as_multiple
 from ..transforms.framework.driver import transform
 from ..transforms.layout.keys import ParallelLayout
-from ..transforms.layout.passes import OVERLAP_IN_CHUNKS, Recipe, compile_layout, passes_for
-from ..transforms.shard_layers import ShardLayers
-from ..transforms.unpad import SLOTS, Unpad, live_sets
+from ..transforms.layout.passes import Recipe, length_multiple, passes_for
+from ..transforms.unpad import SLOTS
 from ..transforms.unpad.flow import fill_for
+from ..transforms.unpad.live_sets import live_sets
 from .batches import ROWS, Request
 from .padding import VaryingSize, fused_program, varying_size
 from .settings import Settings, say
@@ -36,9 +36,10 @@ from .unpadding import Unpadding, own_masks
 
 
 def _data_ranks(step: ModuleOp, devices: int) -> list[int]:
-    """Every stage splits the rows as the first feed's does."""
+    """Every stage splits the rows as that of the first placed feed does."""
     ops = body_ops(step.body.block)
-    feed = next(layout_of(op) for op in ops if op.definition.declares and not is_variable(op) and layout_of(op).ndim)
+    feeds = list(map(layout_of, batch_feeds(ops)))
+    feed = next((feed for feed in feeds if feed.dist), feeds[0])
     dist = feed.dist or TensorDistAttr.replicated(next(iter(meshes_in(ops))))
     starts = [tile(feed.shape, dist, rank)[0][0] for rank in dist.mesh.ranks]
     order = {start: index for index, start in enumerate(dict.fromkeys(starts))}
@@ -88,22 +89,10 @@ class Lowering:
         return 1
 
     def _multiple(self, symbol: Symbol) -> int:
-        """A sequence that is split must split evenly, and context parallelism gives each rank two parts of it."""
         multiple = self._ranks_along(symbol)
         if any(dim == 1 for _, dim in self.sizes[symbol].dims):
-            if self.layout.cp > 1:
-                multiple *= 2 * self.layout.cp
-            multiple *= self._ways_of_tokens
+            multiple *= length_multiple(self.layout)
         return multiple
-
-    @property
-    def _ways_of_tokens(self) -> int:
-        """Into so many parts tensor parallelism cuts a sequence."""
-        if not self.layout.sp:
-            return 1
-        if self.layout.tp_overlap:
-            return self.layout.tp * OVERLAP_IN_CHUNKS.chunks
-        return self.layout.tp
 
     def _value(self, symbol: Symbol, is_fixed: bool) -> Any:
         if is_fixed or not set(self.request.fixed).isdisjoint(self.sizes[symbol].dims):
@@ -112,10 +101,8 @@ class Lowering:
 
     @property
     def _may_unpad(self) -> bool:
-        # A split sequence has its own order of the positions, and a scale for 8 bits depends on all of them.
-        is_suited = self.layout.cp == 1 and not self.layout.fp8 and self.settings.plan_file is None
         has_few_outputs = self.request.trains or self.recipe.is_cut
-        return bool(self.layout.unpad) and is_suited and has_few_outputs and not self.settings.has_fixed_sizes
+        return bool(self.layout.unpad) and has_few_outputs and not self.settings.has_fixed_sizes
 
     def _attempts(self) -> Iterator[tuple[Collection[Symbol], bool]]:
         """The symbols that are fixed, and whether to unpad. The most general comes first."""
@@ -143,20 +130,18 @@ class Lowering:
         assert entry is not None
         return entry
 
-    def _unpadding(self, forward: ModuleOp) -> tuple[Unpad, Unpadding] | None:
-        layout = self.layout
-        earlier = takewhile(lambda one: not isinstance(one, ShardLayers), passes_for(layout, self.recipe).to_step)
-        fused = transform(forward, *earlier)
-        sets = live_sets(fused, self.settings.packed_attention)
+    def _unpadding(self, fused: ModuleOp, unpadded: ModuleOp) -> Unpadding | None:
+        sets = live_sets(unpadded)
         if not sets.costs:
             return None
         if not self.request.has_negatives and _reads_only_labels(sets.masks, fused):
             # Packing would cost a little and save nothing, as in pretraining.
             self.is_for_full_batches = True
             return None
-        multiple = self._ways_of_tokens
-        unpad = Unpad(layout.dp, self.settings.packed_attention, fed=True, multiple=multiple)
-        return unpad, Unpadding(own_masks(sets.masks, layout.dp), sets.costs, multiple, is_complete=sets.is_complete)
+        if self.settings.prove:
+            check(fused, unpadded, prove=True)
+        masks = own_masks(sets.masks, self.layout.dp)
+        return Unpadding(masks, sets.costs, length_multiple(self.layout), is_complete=sets.is_complete)
 
     def _proof(self, step: ModuleOp, ranks: ModuleOp) -> str:
         if not self.settings.prove:
@@ -180,15 +165,20 @@ class Lowering:
     def _lowered(self, fixed: Collection[Symbol], unpads: bool, reason: str) -> dict[str, Any] | None:
         """None if there is nothing to unpad. `reason` is why an earlier attempt has failed."""
         values = {symbol: self._value(symbol, symbol in fixed) for symbol in self.sizes}
-        forward = with_values(self.forward, values)
         recipe = self.recipe
+        if unpads:
+            recipe = recipe._replace(packed_attention=self.settings.packed_attention)
+        passes = passes_for(self.layout, recipe)
+        fused = transform(with_values(self.forward, values), *passes.to_fused)
+        forward = fused
         unpadding = None
         if unpads:
-            if not (found := self._unpadding(forward)):
+            forward = transform(fused, *passes.to_unpadded)
+            unpadding = self._unpadding(fused, forward)
+            if unpadding is None:
                 return None
-            unpad, unpadding = found
-            recipe = recipe._replace(unpad=unpad)
-        step, ranks = compile_layout(forward, self.layout, recipe)
+        step = transform(forward, *passes.to_step)
+        ranks = transform(step, *passes.to_ranks)
         if unpads and self.is_nearly_full:
             self._require_room(ranks)
         proof = self._proof(step, ranks)

@@ -19,6 +19,7 @@ from ...dialects.dist.placement import REPLICATE, OpDistAttr, Partial, Placement
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import flat_cuts
 from ...dialects.opdef.calls import call_of
+from ...dialects.opdef.definition import localizer_of
 from ...dialects.opdef.operation import Op, kinds_of, spec_of, written_operands
 from ...dialects.opdef.rule import WHOLE
 from ...dialects.opdef.rule_text import RULE, given_rule
@@ -255,3 +256,18 @@ def choices_behind(space: Space, annotation: OpDistAttr) -> tuple[Choice, ...] |
             return None
         found.append(choice)
     return tuple(found) if space.allows(found, mesh) else None
+
+
+def treats_alike(op: Op, factor: str) -> bool:
+    """Whether the op does the same at each index of that factor, by itself. The indices can then come in any order."""
+    space = space_of(op)
+    definition = op.definition
+    if factor not in space.splits or len(space.sizes[factor]) > 1:
+        return False
+    if factor in space.rule.exchanged or factor in space.rule.along:
+        return False
+    if counted_along := definition.counts_along(space.call):
+        port, axis = counted_along
+        if any(slot.port.name == port and slot.dims and slot.dims[axis] == factor for slot in space.operands):
+            return False
+    return not localizer_of(definition) or definition.is_proved_split or definition.is_fused

@@ -38,6 +38,8 @@ def load_definitions() -> None:
         "pir.handing_over",
         "pir.head_loss",
         "pir.muon",
+        "pir.packing",
+        "pir.positions",
         "pir.rotate",
         "dist.ops",
         *(f"pd_op.{family.name}" for family in families),

@@ -1569,6 +1569,7 @@ class FlashAttnOp(DefinedOp):
     mask_value: float | None
     in_blocks: bool
     has_sink: bool
+    sequences: int
     out: OpResult
     softmax: OpResult
     softmax_lse: OpResult
@@ -1599,6 +1600,7 @@ class FlashAttnOp(DefinedOp):
         mask_value: float | None = ...,
         in_blocks: bool = ...,
         has_sink: bool = ...,
+        sequences: int = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...
@@ -1616,6 +1618,7 @@ class FlashAttnGradOp(DefinedOp):
     mask_value: float | None
     in_blocks: bool
     has_sink: bool
+    sequences: int
     q_grad: OpResult
     k_grad: OpResult
     v_grad: OpResult
@@ -1648,6 +1651,7 @@ class FlashAttnGradOp(DefinedOp):
         mask_value: float | None = ...,
         in_blocks: bool = ...,
         has_sink: bool = ...,
+        sequences: int = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

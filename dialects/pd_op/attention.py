@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.caching import bounded_cache
 from ...core.diagnostics import require
-from ...core.sizes import Size, example
+from ...core.sizes import Size, example, is_at_most
 from ..dist.tensors import DYNAMIC, Spec, wide
 from ..dist.tiles import Offset
 from ..opdef.definition import Emitted, Gradients, OpDef
@@ -33,6 +33,7 @@ EXTENSIONS = {
     "mask_value": Attr("f64", None),
     "in_blocks": Attr("bool", False),
     "has_sink": Attr("bool", False),
+    "sequences": Attr("i64", 1),
 }
 
 
@@ -67,9 +68,14 @@ def _visible_pairs(c: Call) -> int:
     """For the rank that has the most."""
     queries, keys, offset = abs(c.q.shape[1]) // blocks_of(c), abs(c.k.shape[1]) // blocks_of(c), c.query_offset
     first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
-    return blocks_of(c) * _pairs(
-        *map(example, (first, queries, keys)), *reach(c.causal, c.window_size_left, c.window_size_right)
-    )
+    left, right = reach(c.causal, c.window_size_left, c.window_size_right)
+    pairs = _pairs(*map(example, (first, queries, keys)), left, right)
+    if c.sequences != 1:
+        within_sequences = example(queries * keys) // example(c.sequences)
+        if 0 in (left, right):
+            within_sequences //= 2
+        pairs = min(pairs, within_sequences)
+    return blocks_of(c) * pairs
 
 
 @bounded_cache
@@ -83,8 +89,10 @@ class FlashAttn(OpDef):
 
     Neighbouring heads of `q` may share one of `k` and `v`. A boolean mask says which keys are seen. An integer mask
     numbers the packed sequences by position, and a query sees the keys of its own. It may have a second row, which
-    then numbers the queries. `causal` and the windows count from
-    a query's position, and `query_offset` is the first one's. A query that sees no key gets zeros, unless hiding only
+    then numbers the queries, and may be longer than the keys. Estimates take a row for so many `sequences` of one
+    length. `causal` and the windows count from a query's position, and `query_offset` is the first one's.
+
+    A query that sees no key gets zeros, unless hiding only
     adds the finite `mask_value`. With `soft_cap`, the scores pass through `soft_cap * tanh(scores / soft_cap)` first.
     With `in_blocks`, the sequences of `q`, `k` and `v` are cut into a block for each row of the mask, and each block
     attends by itself. So the keys can be split too. With `has_sink`, `q` has one more channel. That is the score of a
@@ -107,6 +115,7 @@ class FlashAttn(OpDef):
     wide_ports = ("softmax_lse",)
     grad_redraws = may_be_redefined = True
     position = "query_offset"
+    restated = ("sequences",)
     is_proved_split = True
 
     def infer(self, c: Call) -> Inferred:
@@ -130,13 +139,15 @@ class FlashAttn(OpDef):
             )
             queries, keys = queries // rows, keys // rows
         if numbers_queries_apart(c):
+            require(is_at_most(keys, c.attn_mask.shape[-1]), f"attn_mask is {c.attn_mask}, but there are {keys} keys")
             rows = 2
+            keys = c.attn_mask.shape[-1]
         if c.attn_mask is not None:
             scores = (batch, heads, rows, keys)
             fits = c.attn_mask.ndim == 4 and all(n == 1 or same_size(n, m) for n, m in zip(c.attn_mask.shape, scores))
             require(fits, f"attn_mask is {c.attn_mask}, which does not broadcast to {list(scores)}")
         if c.attn_mask and has_segments(c):
-            first = first_position(c.query_offset, queries, keys)
+            first = first_position(c.query_offset, queries, c.k.shape[1] // blocks_of(c))
             is_within = isinstance(first, Offset) or 0 <= first <= keys - queries
             fits = c.attn_mask.shape[1:] == (1, blocks_of(c) + numbers_queries_apart(c), keys) and is_within
             require(fits, "an attn_mask of integers has the shape [batch, 1, 1, keys], and each query a key's position")

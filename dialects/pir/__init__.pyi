@@ -31,6 +31,23 @@ class AllToAllVOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class AttendedPositionsOp(DefinedOp):
+    """The `queries`, the keys that they may see, and all positions in between."""
+
+    causal: bool
+    out: OpResult
+    queries: SSAValue
+    mask: SSAValue | None
+    def __init__(
+        self,
+        queries: Operand,
+        mask: Operand | None = ...,
+        *,
+        causal: bool = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class CheckFiniteOp(DefinedOp):
     """Has the PyTorch runtime note `what` if `x`, which is computed from `sources`, is the first that is not finite."""
 
@@ -284,6 +301,23 @@ class LinearCrossEntropyGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class LivePlacesOp(DefinedOp):
+    """For each rank's slots, their places among all positions of its rows. No place comes twice."""
+
+    ranks: int
+    places: OpResult
+    live: SSAValue
+    fed: SSAValue | None
+    def __init__(
+        self,
+        live: Operand,
+        fed: Operand | None = ...,
+        *,
+        ranks: int = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class MomentumDirectionInplaceOp(DefinedOp):
     """Moves `velocity` towards `grad` by `1 - mu`, unless `skip_update` holds, and yields a step's direction."""
 
@@ -340,12 +374,41 @@ class OrthogonalizeOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class PackOp(DefinedOp):
+    """For each slot, what `x` holds at its place. `axes` are the dimensions of the rows and the positions."""
+
+    axes: tuple[int, ...]
+    out: OpResult
+    x: SSAValue
+    live: SSAValue
+    places: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        live: Operand,
+        places: Operand,
+        *,
+        axes: Sequence[int] = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class ParameterOp(DefinedOp):
     """A variable that lives from step to step."""
 
     parameter_name: str
     out: OpResult
     def __init__(self, *, parameter_name: str, results: ResultTypes = ..., attributes: Attributes = ...) -> None: ...
+
+class PickedPositionsOp(DefinedOp):
+    """In each row, the positions that this row of `indices` names."""
+
+    shape: tuple[int, ...]
+    out: OpResult
+    indices: SSAValue
+    def __init__(
+        self, indices: Operand, *, shape: Sequence[int], results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
 
 class ProgramOp(DefinedOp):
     """Holds the program that the listed `ranks` run. `jobs` is its schedule, and `rings` its concrete groups."""
@@ -362,6 +425,31 @@ class QuantizeOp(DefinedOp):
     scale: SSAValue
     def __init__(
         self, x: Operand, scale: Operand, *, format: str = ..., results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class RepackOp(DefinedOp):
+    """Takes a packed tensor to the slots of another set, whose rows are a slice of its own that begins at `start`."""
+
+    axes: tuple[int, ...]
+    start: int
+    out: OpResult
+    x: SSAValue
+    live: SSAValue
+    places: SSAValue
+    new_live: SSAValue
+    new_places: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        live: Operand,
+        places: Operand,
+        new_live: Operand,
+        new_places: Operand,
+        *,
+        axes: Sequence[int] = ...,
+        start: int = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
     ) -> None: ...
 
 class RotateOp(DefinedOp):
@@ -406,6 +494,27 @@ class ScheduleOp(DefinedOp):
         self, *inputs: Operand | Sequence[Operand], results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
+class SegmentsOp(DefinedOp):
+    """The mask for attention on slots, under which a live query sees the live keys of its own padded row."""
+
+    out: OpResult
+    live: SSAValue
+    places: SSAValue
+    mask: SSAValue | None
+    live_keys: SSAValue | None
+    places_of_keys: SSAValue | None
+    def __init__(
+        self,
+        live: Operand,
+        places: Operand,
+        mask: Operand | None = ...,
+        live_keys: Operand | None = ...,
+        places_of_keys: Operand | None = ...,
+        *,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class SetParameterOp(DefinedOp):
     """Gives a variable its value."""
 
@@ -422,6 +531,17 @@ class ShadowOutputOp(DefinedOp):
     x: SSAValue
     def __init__(
         self, x: Operand, *, output_name: str, results: ResultTypes = ..., attributes: Attributes = ...
+    ) -> None: ...
+
+class ShiftedPositionsOp(DefinedOp):
+    """The positions `x` of a slice that begins at `start`, in the rows of `length` that it is cut from."""
+
+    start: int
+    length: int
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self, x: Operand, *, start: int = ..., length: int, results: ResultTypes = ..., attributes: Attributes = ...
     ) -> None: ...
 
 class SliceOp(DefinedOp):
@@ -491,6 +611,44 @@ class TiledOp(DefinedOp):
         *inputs: Operand | Sequence[Operand],
         count: int,
         dims: Sequence[int],
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class UnequalPositionsOp(DefinedOp):
+    """The positions at which `x` is not `number`. It has an element for each position of all rows, or of one."""
+
+    number: float
+    shape: tuple[int, ...]
+    out: OpResult
+    x: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        *,
+        number: float = ...,
+        shape: Sequence[int],
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class UnpackOp(DefinedOp):
+    """The padded rows of a packed tensor. A position that is not live holds another's values, or with `zeros` zeros."""
+
+    axes: tuple[int, ...]
+    zeros: bool
+    out: OpResult
+    x: SSAValue
+    live: SSAValue
+    places: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        live: Operand,
+        places: Operand,
+        *,
+        axes: Sequence[int] = ...,
+        zeros: bool = ...,
         results: ResultTypes = ...,
         attributes: Attributes = ...,
     ) -> None: ...

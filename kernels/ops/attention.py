@@ -59,7 +59,7 @@ class _Scores:
         is_seen = (-self.reach[0] <= ahead) & (ahead <= self.reach[1])
         if self.mask is not None and self.mask.dtype.kind in "iu":
             segments = _by_head(self.mask, 1)
-            is_seen = is_seen & (segments[..., :1, :] == segments[..., -1:, places].swapaxes(-1, -2))
+            is_seen = is_seen & (segments[..., :1, : scores.shape[-1]] == segments[..., -1:, places].swapaxes(-1, -2))
         elif self.mask is not None:
             mask = self.mask[:, :, rows] if self.mask.shape[2] > 1 else self.mask
             mask = _by_head(mask, 1 if mask.shape[1] == 1 else scores.shape[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...analysis.cost.cluster import Cluster
-from ...core.diagnostics import without_warnings
+from ...core.diagnostics import PirError, without_warnings
 from ...dialects.pir.module import body_ops
 from ...transforms.framework.driver import transform
 from ...transforms.fuse import Fuse
@@ -41,7 +41,9 @@ class Estimator:
         self.base_recipe = recipe._replace(
             is_low_already=model.is_low, packed=model.packed, is_per_rank=model.is_per_rank
         )
-        self._costs: dict[tuple[ParallelLayout, bool], ModelCosts] = {}
+        # For batches with padding, what `--unpad` makes of a typical one. The time is then that of such a batch.
+        self.unpadded_recipe: Recipe | None = None
+        self._costs: dict[object, ModelCosts] = {}
 
         fused = transform(model.proxy(model.fewest_rows), Fuse())
         self.structure = Structure.of(fused)
@@ -88,39 +90,56 @@ class Estimator:
     def rough(self) -> RoughEstimator:
         one_device = ParallelLayout(micro_batch=self.model.fewest_rows, **self.arithmetic)
         with without_warnings():
-            step = transform(self.model.proxy(one_device.rows), *passes_for(one_device, self.base_recipe).to_step)
+            step = transform(
+                self.model.proxy(one_device.rows), *passes_for(one_device, self.base_recipe).from_forward_to_step
+            )
         tallies = tallies_of(step, self.model.stand_ins, self.structure.layers, one_device, self.cluster)
         return RoughEstimator(tallies, self.cluster)
 
     def rough_estimate(self, layout: ParallelLayout) -> Estimate:
         return self.rough.estimate(layout, layout.micro_batches(self.global_batch))
 
-    def proxy(self, layout: ParallelLayout) -> Proxy:
+    def proxy(self, layout: ParallelLayout, recipe: Recipe | None = None) -> Proxy:
         # Two micro-batches show all that more of them would.
-        recipe = self.base_recipe._replace(micro_batches=min(layout.micro_batches(self.global_batch), 2))
+        recipe = (recipe or self.base_recipe)._replace(micro_batches=min(layout.micro_batches(self.global_batch), 2))
         with without_warnings():
             compiled = compile_layout(self.model.proxy(self.rows(layout)), layout.on_one_stage(), recipe)
         return Proxy(compiled, self.model.stand_ins, layout, recipe.micro_batches)
 
-    def _proxy_key(self, layout: ParallelLayout) -> tuple[ParallelLayout, bool]:
+    def _proxy_key(self, layout: ParallelLayout, recipe: Recipe) -> object:
         """Layouts that differ only in their pipelines share a proxy."""
-        return layout.on_one_stage(), layout.micro_batches(self.global_batch) > 1
+        return layout.on_one_stage(), layout.micro_batches(self.global_batch) > 1, recipe.live
+
+    def _estimate(self, layout: ParallelLayout, recipe: Recipe) -> Estimate:
+        micro_batches = layout.micro_batches(self.global_batch)
+        if not self.model.stand_ins:
+            with without_warnings():
+                forward = self.model.proxy(self.rows(layout))
+                compiled = compile_layout(forward, layout, recipe._replace(micro_batches=micro_batches))
+            return estimate_of(compiled.ranks, self.cluster)
+        key = self._proxy_key(layout, recipe)
+        if key not in self._costs:
+            self._costs[key] = self.proxy(layout, recipe).costs(self.cluster)
+        return pipeline_estimate(self._costs[key], self.rough.chunk_layers(layout), layout, micro_batches, self.cluster)
 
     def estimate(self, layout: ParallelLayout) -> Estimate:
         """Lowers a proxy model, and so raises the error of a layout that does not compile."""
-        if not self.model.stand_ins:
-            with without_warnings():
-                compiled = compile_layout(self.model.proxy(self.rows(layout)), layout, self.recipe(layout))
-            return estimate_of(compiled.ranks, self.cluster)
-        key = self._proxy_key(layout)
-        if key not in self._costs:
-            self._costs[key] = self.proxy(layout).costs(self.cluster)
-        micro_batches = layout.micro_batches(self.global_batch)
-        return pipeline_estimate(self._costs[key], self.rough.chunk_layers(layout), layout, micro_batches, self.cluster)
+        padded = self._estimate(layout, self.base_recipe)
+        if self.unpadded_recipe is None:
+            return padded
+        try:
+            unpadded = self._estimate(layout, self.unpadded_recipe)
+        except PirError:
+            # The step itself then stays padded too.
+            return padded
+        # Any batch may be full, so the memory is that of the padded step.
+        return unpadded._replace(peak_bytes=padded.peak_bytes, host_bytes=padded.host_bytes)
 
     def effort(self, layout: ParallelLayout) -> float:
         """How long `estimate` would take, in lowerings."""
         effort = layout.micro_batches(self.global_batch) * layout.pp * layout.vpp / _JOBS_IN_A_LOWERING
-        if self._proxy_key(layout) not in self._costs:
+        if self._proxy_key(layout, self.base_recipe) not in self._costs:
             effort += 1 + layout.stage_size / _RANKS_IN_A_LOWERING
+        if self.unpadded_recipe is not None:
+            effort *= 2
         return effort

@@ -85,8 +85,9 @@ def test_layouts(layout, collective):
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="an A100 has no matmul in 8 bits")
-def test_matmuls_in_8_bits():
-    assert ops_of(step_of("llama", {"fp8": 1}))["_scaled_mm"] == 2 * 7 * 3
+@pytest.mark.parametrize("padded", [False, True])
+def test_matmuls_in_8_bits(padded):
+    assert ops_of(step_of("llama", {"fp8": 1}, padded=padded))["_scaled_mm"] == 2 * 7 * 3
 
 
 EXPERTS = dict(num_local_experts=4, sliding_window=40)

@@ -9,6 +9,7 @@ from side_by_side import adamw, assert_trains, llama, plain_step, trainer_for
 from tiny_models import SIZES, causal_model
 
 from pir_opt import api
+from pir_opt.transforms.layout.passes import passes_for
 
 transformers = pytest.importorskip("transformers")
 F = torch.nn.functional
@@ -79,6 +80,7 @@ LAYOUTS = [
     {"dp": 2, "zero": 3, "recompute": "full"},
     {"tp": 2, "sp": 1, "micro-batch": 2},
     {"pp": 2},
+    {"cp": 2, "micro-batch": 2},
     {"tp": 2, "micro-batch": 4},
 ]
 
@@ -87,7 +89,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("seed", range(40))
 def test_any_masks_and_labels_give_pytorchs_numbers_in_one_unpadded_program(seed, tmp_path):
     draw = random.Random(seed)
-    name, layout = list(MODELS)[(seed + seed // 5) % 5], LAYOUTS[seed // 5 % 5 - seed // 25]
+    name, layout = list(MODELS)[(seed + seed // 5) % 5], LAYOUTS[seed // 5 % len(LAYOUTS)]
     side = draw.choice(["right", "left", "right" if name == "bert" else "packed"])
     ranks = layout.get("dp", 1)
     steps = [[drawn_batch(draw, 4 // ranks, side) for _ in range(ranks)] for _ in range(3)]
@@ -133,35 +135,56 @@ def test_the_matmuls_see_only_live_tokens_and_the_head_only_labels():
 
 
 def test_attention_may_stay_padded_as_on_a_gpu(monkeypatch):
-    from pir_opt.training import settings
+    from pir_opt.training import lowering
 
-    class Padded(settings.Settings):
-        packs_attention = False
+    def with_padded_attention(layout, recipe):
+        return passes_for(layout, recipe._replace(packed_attention=recipe.packed_attention and "none"))
 
-    monkeypatch.setattr(settings, "Settings", Padded)
+    monkeypatch.setattr(lowering, "passes_for", with_padded_attention)
     draw = random.Random(0)
-    programs = assert_trains_on(
-        MODELS["llama"](), [[drawn_batch(draw, 4, "left")] for _ in range(2)], {"micro-batch": 2}
+    steps = [[drawn_batch(draw, 4, "left")] for _ in range(2)]
+    (program,) = assert_trains_on(MODELS["llama"](), steps, {"micro-batch": 2})
+    assert program.unpadding and not program.unpadding.is_complete
+
+
+def test_a_plan_file_is_unpadded_too(tmp_path):
+    plan = tmp_path / "plan.toml"
+    plan.write_text(
+        "[mesh]\ndp = 2\n[tensors]\n"
+        + "".join(f'{key} = ["shard(0)"]\n' for key in ("input_ids", "attention_mask", "labels"))
     )
-    assert all(program.unpadding for program in programs)
+    draw = random.Random(5)
+    steps = [[drawn_batch(draw, 2, "right") for _ in range(2)] for _ in range(2)]
+    model = MODELS["llama"]()
+
+    def work(rank):
+        assert only(assert_trains_on(model, steps, plan=plan)).unpadding.is_complete
+
+    on_ranks(2, tmp_path, work)
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("model", "is_complete"),
     [
-        lambda: seq2seq("t5", d_kv=8, d_ff=32, num_layers=1, num_heads=2),
-        lambda: seq2seq("bart", encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8),
+        # Its attention has a bias, and so stays padded.
+        (lambda: seq2seq("t5", d_kv=8, d_ff=32, num_layers=1, num_heads=2), False),
+        (lambda: seq2seq("bart", encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8), True),
     ],
     ids=["t5", "bart"],
 )
-def test_two_sequences_are_padded_apart(model, tmp_path):
+def test_two_sequences_are_padded_apart(model, is_complete, tmp_path):
     draw, model = random.Random(1), model()
 
     def pair():
         return drawn_batch(draw, 2, "right") | {"labels": drawn_batch(draw, 2, "right")["labels"]}
 
     steps = [[pair(), pair()] for _ in range(2)]
-    on_ranks(2, tmp_path, lambda _: assert_trains_on(model, steps, {"dp": 2, "micro-batch": 2}, shift=0))
+
+    def work(rank):
+        program = only(assert_trains_on(model, steps, {"dp": 2, "micro-batch": 2}, shift=0))
+        assert program.unpadding.is_complete == is_complete
+
+    on_ranks(2, tmp_path, work)
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
@@ -333,3 +356,26 @@ def test_whisper_takes_labels_up_to_the_end_of_its_table():
     model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**config))
     steps = [[{"input_features": torch.randn(4, 8, 20), "labels": torch.randint(3, 40, (4, n))}] for n in (12, 49)]
     assert_trains_on(model, steps, {"micro-batch": 4}, shift=0)
+
+
+def test_the_plan_has_the_time_of_the_examples_live_positions_and_the_memory_of_a_full_batch():
+    model, batch = llama(layers=2, seq=512)
+    batch["attention_mask"] = (torch.arange(512) < torch.tensor([512, 64, 64, 64])[:, None]).long()
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    plans = []
+    for unpad in 1, 0:
+        own = copy.deepcopy(model)
+        plans.append(trainer_for(own, adamw(own), batch, {"micro-batch": 4, "unpad": unpad}).plan)
+    unpadded, padded = plans
+    assert unpadded.peak_bytes == padded.peak_bytes
+    assert 0.1 < unpadded.mfu * unpadded.step_seconds / (padded.mfu * padded.step_seconds) < 0.4
+    assert unpadded.step_seconds < padded.step_seconds
+
+
+def test_a_matmul_in_8_bits_is_unpadded():
+    model = causal_model("llama", hidden_size=32, intermediate_size=32, head_dim=16)[0]
+    batch = drawn_batch(random.Random(6), 4, "right")
+    exact = model(**batch).loss.item()
+    trainer = trainer_for(model, adamw(model), batch, {"micro-batch": 4, "fp8": 1})
+    assert 0 < abs(trainer.step(batch)["loss"].item() - exact) < 0.01
+    assert only(trainer._programs.all).unpadding.is_complete

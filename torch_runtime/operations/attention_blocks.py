@@ -80,21 +80,33 @@ def _bias(use: AttentionUse, queries: slice, keys: slice, with_band: bool, dtype
     return torch.where(is_seen, added, added + use.scores.mask_value)
 
 
-def _sequences(use: AttentionUse) -> list[tuple[slice, bool]] | None:
-    """On a CPU, the sequences that follow each other in a single row, and whether all keys of each are seen."""
-    is_one_row = len(use.q) == 1 and use.q.is_cpu and use.queries == use.keys and not use.scores.first
+class _Sequence(NamedTuple):
+    queries: slice
+    # From the first key that they see to the last, and whether they see all of those.
+    keys: slice
+    is_all_seen: bool
+
+
+def _sequences(use: AttentionUse) -> list[_Sequence] | None:
+    """On a CPU, the sequences that follow each other in a single row."""
+    is_one_row = len(use.q) == 1 and use.q.is_cpu
     if use.mask is None or not use.has_segments or not is_one_row or use.scores.mask_value is not None:
         return None
-    of_keys = use.mask[0, 0, 0]
-    of_queries = use.mask[0, 0, -1]
+    of_keys = use.mask[0, 0, 0, : use.keys]
+    of_queries = use.mask[0, 0, -1].narrow(0, use.scores.first, use.queries)
     numbers, lengths = of_queries.unique_consecutive(return_counts=True)
-    is_seen = of_keys == of_queries
-    if len(numbers.unique()) < len(numbers) or torch.isin(of_keys[~is_seen], numbers).any():
+    if len(numbers) * use.keys > _MOST_SCORES:
         return None
-    ends = lengths.cumsum(0)
-    seen = is_seen.cumsum(0)[ends - 1].diff(prepend=ends.new_zeros(1))
-    spans = zip(ends.tolist(), lengths.tolist(), seen.tolist())
-    return [(slice(end - length, end), count == length) for end, length, count in spans if count]
+    is_seen = (numbers[:, None] == of_keys).byte()
+    starts = is_seen.argmax(1).tolist()
+    stops = (use.keys - is_seen.flip(1).argmax(1)).tolist()
+    found: list[_Sequence] = []
+    end = 0
+    for length, start, stop, count in zip(lengths.tolist(), starts, stops, is_seen.sum(1).tolist()):
+        end += length
+        if count:
+            found.append(_Sequence(slice(end - length, end), slice(start, stop), count == stop - start))
+    return found
 
 
 def _shared_among_hidden_keys(grad: Tensor, block: AttentionBlock) -> Tensor:
@@ -135,22 +147,26 @@ class InBlocks:
         queries = slice(0, use.queries)
         sequences = _sequences(use)
         if sequences is not None:
-            for span, is_all_seen in sequences:
-                yield from self._parts_of_sequence(span, is_all_seen, random)
+            for sequence in sequences:
+                yield from self._parts_of_sequence(sequence, random)
         elif self.kernel is None or use.has_band or use.has_segments:
             yield from self._strips(queries, slice(0, use.keys), random)
         else:
             bias = _bias(use, queries, use.seen, False, use.q.dtype)
             yield _Part(self.kernel, queries, use.seen, self._block(queries, use.seen, bias, use.is_causal))
 
-    def _parts_of_sequence(self, span: slice, is_all_seen: bool, random: torch.Generator | None) -> Iterator[_Part]:
-        use = self.use
-        reach = span.stop - span.start - 1
-        has_window = (use.left is not None and use.left < reach) or 0 < (use.right or 0) < reach
+    def _parts_of_sequence(self, sequence: _Sequence, random: torch.Generator | None) -> Iterator[_Part]:
+        queries, keys, is_all_seen = sequence
+        first, left, right, *_ = self.use.scores
+        # How far the first key lies behind the last query, and the last key ahead of the first query.
+        behind = first + queries.stop - 1 - keys.start
+        ahead = keys.stop - 1 - first - queries.start
+        is_causal = right == 0 and first + queries.start == keys.start
+        has_window = (left is not None and left < behind) or (right is not None and right < ahead and not is_causal)
         if is_all_seen and self.kernel is not None and not has_window:
-            yield _Part(self.kernel, span, span, self._block(span, span, None, use.right == 0))
+            yield _Part(self.kernel, queries, keys, self._block(queries, keys, None, is_causal))
         else:
-            yield from self._strips(span, span, random)
+            yield from self._strips(queries, keys, random)
 
     def _strips(self, queries: slice, within: slice, random: torch.Generator | None) -> Iterator[_Part]:
         """Each has some of the queries, the keys that those see, and a bias that says the rest."""
@@ -197,7 +213,11 @@ class InBlocks:
             own_grad = grad[:, :, queries]
             if use.mask is not None and use.mask.is_floating_point() and kernel is self.kernel:
                 own_grad = _shared_among_hidden_keys(own_grad, block)
-            found = kernel.backward(block, out[:, :, queries], lse[:, :, queries], own_grad)
+            own_lse = lse[:, :, queries]
+            if block.bias is not None:
+                # Forward may have had other strips, and left out a query that sees no key.
+                own_lse = own_lse.masked_fill(own_lse.isneginf(), 0)
+            found = kernel.backward(block, out[:, :, queries], own_lse, own_grad)
             if (queries, keys) == (slice(0, use.queries), slice(0, use.keys)):
                 return found
             totals = totals or [torch.zeros_like(x, dtype=wide_dtype(x)) for x in (use.q, use.k, use.v)]

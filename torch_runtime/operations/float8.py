@@ -6,9 +6,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .common import rows_of, wide, wide_dtype
+
+# The kernel needs a multiple of this for the contracted size and for the columns.
+_ALIGNMENT = 16
 
 
 def float8_scale(x: Tensor, axes: Sequence[int], largest: float) -> Tensor:
@@ -29,11 +34,18 @@ def has_float8_kernel(x: Tensor, y: Tensor, dtype: torch.dtype, by_rows: bool) -
     """A GPU has one from Ada on. On a CPU, PyTorch's own only widens the operands, and more slowly."""
     if not x.is_cuda or torch.cuda.get_device_capability(x.device) < (8, 9):
         return False
-    if x.shape[1] % 16 or y.shape[1] % 16 or not (x.numel() and y.numel()):
+    if y.shape[1] % _ALIGNMENT or not (x.numel() and y.numel()):
         return False
     if by_rows:
         return dtype == torch.bfloat16
     return dtype != torch.float64
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A weight's gradient sums over the tokens, which may be any number. Zeros then fill the rows up."""
+    if statically_known_true(x.shape[1] % _ALIGNMENT == 0):
+        return x.contiguous()
+    return F.pad(x.view(torch.uint8), (0, -x.shape[1] % _ALIGNMENT)).contiguous().view(x.dtype)
 
 
 def scaled_matmul(
@@ -55,7 +67,7 @@ def scaled_matmul(
         x_scale = x_scale.reshape(())
         y_scale = y_scale.reshape(())
     if has_float8_kernel(left, right, dtype, by_rows):
-        out = torch._scaled_mm(left.contiguous(), right.T.contiguous().T, x_scale, y_scale, out_dtype=dtype)
+        out = torch._scaled_mm(_aligned(left), _aligned(right.T).T, x_scale, y_scale, out_dtype=dtype)
     else:
         out = (left.to(x_scale.dtype) @ right.to(x_scale.dtype) * x_scale * y_scale).to(dtype)
     if transpose_x:

@@ -66,7 +66,7 @@ class WrittenOut:
         first, hidden = first_position(c.query_offset, queries, keys), list[Term]()
         if mask and has_segments(c):
             of_queries = mask.part(2, mask.shape[2] - 1, 1).part(3, first, queries).view(-1, 1, queries, 1)
-            hidden.append(mask.part(2, 0, 1).not_equal(of_queries))
+            hidden.append(mask.part(2, 0, 1).part(3, 0, keys).not_equal(of_queries))
         elif mask and mask.dtype == "bool":
             hidden.append(mask.logical_not())
         elif mask:

@@ -143,9 +143,10 @@ def _refuse_outer_lists(op: Op) -> None:
         raise PirError("a region reads a list from outside", producer(value), "pass the list's members instead")
 
 
-def normalize(block: Block) -> list[Op]:
+def normalize(block: Block, decomposes: bool = True) -> list[Op]:
     """Returns the program's ops."""
-    decompose(block)
+    if decomposes:
+        decompose(block)
     expand_local_code(block)
     null = NullOp.make([], [None], {})
     ops = _normal_ops(block, null.results[0])

@@ -61,6 +61,7 @@ class Layout(Pass):
     tp_overlap: bool = option(False, "cut tensor-parallel collectives and their matmuls into chunks")
     zero_group: int = option(0, "shard ZeRO's state within groups of so many ranks; 0 is all")
     schedule: str = option("", "one that `--pipeline` knows (default: 1f1b, or with vpp interleaved)")
+    unpad: bool = option(False, "run on the live positions alone, whose places are then inputs as for `--unpad=fed`")
     global_batch: int | None = option(None, "the rows of one update (default: one micro-batch)")
     optimizer: str = option("", "the options of `--optimizer`, in quotes (default: AdamW, with clip=1)")
     lower: bool = option(True, "go on from the training step to the ranks' programs")
@@ -71,7 +72,7 @@ class Layout(Pass):
         optimizer_from(self.optimizer)
 
     def _keys(self) -> ParallelLayout:
-        given = {key: getattr(self, key) for key in ParallelLayout._fields if key != "unpad"}
+        given = {key: getattr(self, key) for key in ParallelLayout._fields}
         return ParallelLayout(**fixed_keys({key: value for key, value in given.items() if value is not None}))
 
     def _layout_for(self, forward: ModuleOp) -> ParallelLayout:
@@ -111,10 +112,11 @@ class Layout(Pass):
             micro_batches=layout.micro_batches(global_batch),
             optimizer=optimizer_from(self.optimizer),
             is_low_already=computes_in_16_bits(module),
+            packed_attention="all",
         )
         if layout.recompute == "auto" and self.keep is None:
             layout = layout._replace(keep=self._most_that_fits(module, layout, recipe))
         passes = passes_for(layout, recipe)
-        run_passes(module, passes.to_step)
+        run_passes(module, passes.from_forward_to_step)
         if self.lower:
             run_passes(module, passes.to_ranks)

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from ..backward import Backward
+from ..cse import CSE
 from ..cut_at_outputs import CutAtOutputs
+from ..decompose import Decompose
 from ..float8 import Float8
 from ..forward_only import ForwardOnly
 from ..framework.base import Pass
@@ -66,8 +68,11 @@ class Recipe(NamedTuple):
     packed: Sequence[str] | None = None
     # Whether the forward program is for one rank's rows, which it must see without those of the others.
     is_per_rank: bool = False
-    # It needs a host that finds the live positions before each step, so only `parallelize` gives it, under `unpad=1`.
-    unpad: Unpad | None = None
+    # Which attention is quick on packed rows, as for `--unpad`. None leaves the step padded whatever the layout says,
+    # for want of a host that finds the live positions before each step.
+    packed_attention: str | None = None
+    # For an estimate, the percentage of each set of positions that is live. Without it, their counts are symbols.
+    live: Sequence[int] = ()
     # An evaluation is the forward pass of the step, on weights that lie as they do in training.
     is_evaluation: bool = False
     # Whether an optimizer outside the program writes to the weights. They then keep their types, without masters.
@@ -79,28 +84,41 @@ class Recipe(NamedTuple):
 
 
 class Passes(NamedTuple):
-    # These turn a forward program for one device into a training step for all devices, with placements.
+    # These rewrite a forward program for one device.
+    to_fused: list[Pass]
+    # This leaves the padding out, if the layout does. A proof compares its result with the fused program.
+    to_unpadded: list[Pass]
+    # These turn the forward program into a training step for all devices, with placements.
     to_step: list[Pass]
-    # These turn the step into the program of each rank. The proof compares their result with the step.
+    # These turn the step into the program of each rank. A proof compares their result with the step.
     to_ranks: list[Pass]
+
+    @property
+    def from_forward_to_step(self) -> list[Pass]:
+        return [*self.to_fused, *self.to_unpadded, *self.to_step]
 
 
 def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
+    to_fused: list[Pass] = []
+    to_unpadded: list[Pass] = []
     to_step: list[Pass] = []
     to_ranks: list[Pass] = []
 
     # 1. Rewrite the forward program, while no reshard stands between the ops of a pattern. Unpadding needs attention
     # and the loss fused, since they tell it which positions are read.
     if layout.tp > 1 and recipe.packed is not None and recipe.plan_file is None:
-        to_step.append(UnpackWeights(keep=",".join(recipe.packed)))
+        to_fused.append(UnpackWeights(keep=",".join(recipe.packed)))
     # A sum over all ranks' tokens is not what a rank wants that sees only its own.
-    to_step.append(Fuse(bool(layout.fused_attention), bool(layout.fused_loss), summed=not recipe.is_per_rank))
+    to_fused.append(Fuse(bool(layout.fused_attention), bool(layout.fused_loss), summed=not recipe.is_per_rank))
     if recipe.is_cut:
-        to_step.append(StackRanks(layout.devices, own_scalars=True, shared=",".join(recipe.shared_feeds)))
+        to_fused.append(StackRanks(layout.devices, own_scalars=True, shared=",".join(recipe.shared_feeds)))
     elif recipe.is_per_rank:
-        to_step.append(StackRanks(ranks=layout.dp))
-    if recipe.unpad is not None:
-        to_step.append(recipe.unpad)
+        to_fused.append(StackRanks(ranks=layout.dp))
+    if layout.unpad and recipe.packed_attention is not None:
+        live = ",".join(map(str, recipe.live))
+        to_unpadded.append(Unpad(layout.dp, recipe.packed_attention, True, length_multiple(layout), live))
+        # The ops that pack a tensor all work out the same indices.
+        to_step += [Decompose(), CSE()]
 
     # 2. Place the inputs and the weights, and cut the layers into stages. Each gradient can then follow its op.
     if recipe.plan_file is not None:
@@ -174,7 +192,19 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         to_ranks.append(Tile(count=layout.tiles))
     if layout.offload != "none":
         to_ranks.append(Offload(kinds=layout.offload, share=layout.offload_share, gradients=not recipe.hands_over))
-    return Passes(to_step, to_ranks)
+    return Passes(to_fused, to_unpadded, to_step, to_ranks)
+
+
+def length_multiple(layout: ParallelLayout) -> int:
+    """A sequence that is split must split evenly, and context parallelism gives each rank two parts of it."""
+    multiple = 1
+    if layout.cp > 1:
+        multiple *= 2 * layout.cp
+    if layout.sp:
+        multiple *= layout.tp
+    if layout.sp and layout.tp_overlap:
+        multiple *= OVERLAP_IN_CHUNKS.chunks
+    return multiple
 
 
 def _zero(layout: ParallelLayout, recipe: Recipe) -> list[Pass]:
@@ -206,5 +236,5 @@ class Compiled(NamedTuple):
 def compile_layout(forward: ModuleOp, layout: ParallelLayout, recipe: Recipe) -> Compiled:
     """Runs the passes on a copy of the forward program."""
     passes = passes_for(layout, recipe)
-    step = transform(forward, *passes.to_step)
+    step = transform(forward, *passes.from_forward_to_step)
     return Compiled(step, transform(step, *passes.to_ranks))

@@ -7,18 +7,37 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from ...analysis.sharding.strategies import Choice, space_of
-from ...analysis.training import readers_of
+from ...analysis.training import batch_feeds, readers_of
 from ...core.diagnostics import PirError, nearest
 from ...dialects.dist.mesh import Mesh
-from ...dialects.dist.placement import OpDistAttr, Partial, Placement, Placements, TensorDistAttr
+from ...dialects.dist.placement import (
+    REPLICATE,
+    OpDistAttr,
+    Partial,
+    Placement,
+    Placements,
+    Shard,
+    TensorDistAttr,
+    splitting_axes,
+)
 from ...dialects.opdef.operation import Op, plain_of, producer, replace_uses, retype, spec_of
-from ...dialects.pir.module import body_ops, dist_attr_of, is_variable, is_weight, meshes_in, set_body, without_dead_ops
+from ...dialects.pir.module import (
+    body_ops,
+    dist_attr_of,
+    is_variable,
+    is_weight,
+    meshes_in,
+    name_of,
+    set_body,
+    without_dead_ops,
+)
 from ..editing.editor import Editor
 from ..editing.meshes import split_like_forward
 from ..editing.normal_form import normalize
 from ..editing.tied import merge_tied_copies
 from ..framework.base import Pass, option
 from ..mix_to_dist import mix_to_dist
+from ..unpad import PLACES
 from ..zero import scatter_gradient
 from .plans import Names, Plan, read_plan, tensor_names
 from .styles import styled, unpack_projection
@@ -115,6 +134,21 @@ def _place_tensor(editor: Editor, op: Op, value: SSAValue, mesh: Mesh, given: Se
             unpack_projection(editor, value, spec.placed)
 
 
+def _place_slots_like_rows(ops: Sequence[Op]) -> None:
+    """A plan knows nothing of the inputs that `--unpad` adds. Each has a row for every rank that gets its own rows."""
+    feeds = batch_feeds(ops)
+    added = [feed for feed in feeds if name_of(feed).startswith(PLACES)]
+    given = [spec_of(feed.results[0]).dist for feed in feeds if feed not in added]
+    dist = next(filter(None, given), None)
+    if dist is None:
+        return
+    placements: list[Placement] = [REPLICATE] * dist.mesh.ndim
+    for axis in splitting_axes(dist.placements, 0):
+        placements[axis] = Shard(0)
+    for feed in added:
+        retype(feed.results[0], spec_of(feed.results[0]).with_dist(TensorDistAttr(dist.mesh, tuple(placements))))
+
+
 def apply_plan(block: Block, plan: Plan) -> None:
     mix_to_dist(block)
     ops = normalize(block)
@@ -134,6 +168,7 @@ def apply_plan(block: Block, plan: Plan) -> None:
                     place(editor, op, value, editor.meshes.get(op, plan.stages[0]), entries[pattern])
             except PirError as error:
                 raise PirError(f"'{name}': {error.message}", plan.positions.get(pattern), error.hint) from None
+    _place_slots_like_rows(editor.ops)
     for name in plan.matches(plan.regather, names, public):
         for op, _ in names[name]:
             op.set_attr("regather", is_weight(op) or None)

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ...analysis.sharding.strategies import space_of
+from ...analysis.sharding.strategies import space_of, treats_alike
 from ...analysis.slots import operand_places, operand_slots, result_slots
 from ...analysis.training import maker_of, readers_of
 from ...core.diagnostics import PirError, nearest
 from ...dialects.dist.placement import REPLICATE
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of, unknown_attribute
-from ...dialects.opdef.definition import localizer_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, replace_uses, retype, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import FlashAttnOp, FullOp
+from ...dialects.pd_op.attention import numbers_queries_apart
 from ...dialects.pir.module import body_ops, clone_module, is_variable
 from ..dce import remove_unused_ops
 from ..editing.editor import Editor
@@ -29,7 +29,7 @@ def is_balanceable(op: Op, ways: int) -> bool:
         return False
     c = call_of(op)
     is_plain = not c.fixed_seed_offset and not any(result.first_use for result in op.results[1:])
-    hides_keys = c.attn_mask is None or c.attn_mask.shape[2] == 1
+    hides_keys = c.attn_mask is None or c.attn_mask.shape[2] == 1 or numbers_queries_apart(c)
     return is_plain and hides_keys and c.causal and c.q.shape[1] == c.k.shape[1] > 0 and c.q.shape[1] % (2 * ways) == 0
 
 
@@ -42,15 +42,7 @@ def _dims_along(op: Op, slot: int, dim: int) -> list[int | None] | None:
     if not op.operand_values or definition.has_effect or op.regions or any(map(is_overwritten, values)):
         return [dim] if isinstance(op, FullOp) and not is_overwritten(op.out) else None
     factor = (slots[slot].dims or "")[dim : dim + 1]
-    if (
-        factor not in space.splits
-        or len(space.sizes[factor]) > 1
-        or factor in (*space.rule.exchanged, *space.rule.along)
-    ):
-        return None
-    port, axis = definition.counts_along(space.call) or ("", 0)
-    is_counted = any(one.port.name == port and one.dims and one.dims[axis] == factor for one in slots)
-    if is_counted or (localizer_of(definition) and not (definition.is_proved_split or definition.is_fused)):
+    if not treats_alike(op, factor):
         return None
     return [one.dims.index(factor) if one.dims and factor in one.dims else None for one in slots]
 

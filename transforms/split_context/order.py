@@ -12,8 +12,9 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op
 from ...dialects.opdef.terms import Term
+from ...dialects.pd_op.attention import numbers_queries_apart
 
-KEPT = ("dropout", "is_test", "rng_name", "softmax_scale", "soft_cap", "mask_value", "has_sink")
+KEPT = ("dropout", "is_test", "rng_name", "softmax_scale", "soft_cap", "mask_value", "has_sink", "sequences")
 
 
 def backwards(x: Term, dim: int, count: int) -> Term:
@@ -76,7 +77,8 @@ class Order:
         """`given` are the operands as they were placed."""
         c, mask = call_of(op), (value := op.operand("attn_mask")) and Term(b, value)
         q, k, v = (Term(b, value) for value in op.operand_values[:3])
-        is_near = 0 <= c.window_size_left < (self.ways - 1) * q.shape[1] // (2 * self.ways)
+        reach_of_halos = (self.ways - 1) * q.shape[1] // (2 * self.ways)
+        is_near = not numbers_queries_apart(c) and 0 <= c.window_size_left < reach_of_halos
         # Under a finite `mask_value`, a query that sees no key takes the mean of all.
         if is_near and not c.dropout and c.mask_value is None:
             k, v = (self.spread(x, like, 1, Shard(1)) for x, like in zip((k, v), given[1:]))

@@ -4,24 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
-from ...analysis.slots import result_slots
 from ...analysis.training import batch_feeds
 from ...core.diagnostics import PirError, require
 from ...core.sizes import Symbol, divides, example, size_of
 from ...dialects.dist.tensors import Spec
-from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, producer, spec_of
-from ...dialects.opdef.terms import Term
-from ...dialects.pir.module import clone_module, meshes_in, new_module, set_body, without_dead_ops
+from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.pir.module import body_ops, meshes_in, set_body, without_dead_ops
 from ..cse import merge_equal_ops
 from ..editing.normal_form import normalize
 from ..framework.base import Pass, option
+from ..framework.patterns import LoweringRewriter, rewrite_block
+from .folding import FOLDING_PATTERNS
 from .liveness import Liveness
-from .packing import Packer
-from .positions import Masks
+from .packing import packing_patterns
+from .slots import Packing
 
 PLACES = "live_places_"
 SLOTS = "slots"
@@ -49,56 +48,13 @@ def _batch_first(ops: Sequence[Op], liveness: Liveness) -> list[Op]:
     return [*(op for op in ops if op in early), *(op for op in ops if op not in early)]
 
 
-@dataclass
-class LiveSets:
-    """What `--unpad` would do to a program."""
-
-    # A program that yields the mask of each set, as `0`, `1` and so on, from the batch alone.
-    masks: ModuleOp
-    # The FLOPs that one live position of each set costs.
-    costs: list[float]
-    # Whether no tensor with a vector for each position is left padded, so that padding costs next to nothing.
-    is_complete: bool
-
-
-def _works_on_padding(op: Op, liveness: Liveness, tokens: int) -> bool:
-    if not op.definition.is_product or op in liveness.packed or op.results[0] not in liveness.learnt:
-        return False
-    spec = spec_of(op.results[0])
-    # One row of position embeddings serves all rows, and costs little.
-    is_shared = op.definition.looks_up and spec.shape[0] == 1
-    return example(spec.size) >= tokens and not is_shared
-
-
-def live_sets(fused: ModuleOp, attention: str) -> LiveSets:
-    ops = _prepared(clone_module(fused).body.block)
-    liveness = Liveness(ops, attention)
-    b = Emitter()
-    masks = Masks(b, liveness.rows, liveness.order)
-    costs = dict.fromkeys(liveness.sets, 0.0)
-    for op, packed in liveness.packed.items():
-        costs[packed.positions] += flops_of(op) / example(masks.of(packed.positions).spec.size)
-    for number, positions in enumerate(liveness.sets):
-        b.raw("pir.shadow_output", [masks.of(positions).value], [], {"output_name": str(number)})
-    tokens = min((example(masks.of(positions).spec.size) for positions in liveness.sets), default=0)
-    is_complete = not any(_works_on_padding(op, liveness, tokens) for op in ops)
-    given = [op for op in ops if op.definition.is_plumbing or liveness.given.issuperset(result_slots(op) or [None])]
-    module = new_module([*given, *b.ops])
-    needed = set(b.ops)
-    for op in reversed([*given, *b.ops]):
-        if op in needed:
-            needed.update(map(producer, op.operand_values))
-    set_body(module.body.block, [op for op in (*given, *b.ops) if op in needed])
-    return LiveSets(clone_module(module), list(costs.values()), is_complete)
-
-
 @dataclass(frozen=True)
 class Unpad(Pass):
     """Runs each op that treats all positions alike on the live positions alone, packed into one row for each rank.
 
     A position is live if a counted label or an output reads it, or a live query sees it. Attention gets the rows as
-    segments, and any other op its padded tensor back. So the numbers do not change. Run it after `--fuse`, and before
-    `--shard-layers`.
+    segments, and any other op its padded tensor back. So the numbers do not change, which `pir-check --prove` shows.
+    Run it after `--fuse`, and before `--shard-layers`.
 
     By itself it keeps a slot for every position, and sorts the live ones to the front. With `fed`, the inputs
     `live_places_0` and so on say which position each slot has, as the host works them out for `parallelize`.
@@ -113,20 +69,26 @@ class Unpad(Pass):
     )
     fed: bool = option(False, "take the slots' positions from inputs, whose lengths are symbols")
     multiple: int = option(1, "what the count of a rank's slots is a multiple of")
+    live: str = option("", "with fed, fix the slots of each set at a percentage of its positions, as in 46,39")
 
     def __post_init__(self) -> None:
         self.check(self.ranks > 0 and self.multiple > 0, "ranks and multiple start at 1")
         self.check(self.attention in ("all", "masked", "none"), "attention is all, masked or none")
+        are_percentages = all(word.isdecimal() and int(word) <= 100 for word in self.live.split(","))
+        self.check(not self.live or are_percentages, "live is percentages, with commas between them")
 
-    def _places(self, mask: Term, number: int) -> Term:
-        tokens = mask.shape[1]
+    def _places(self, b: Emitter, live: SSAValue, number: int) -> SSAValue:
+        tokens = spec_of(live).size // self.ranks
         require(divides(self.multiple, tokens), f"a rank's {tokens} positions are no multiple of {self.multiple}")
-        if not self.fed:
-            return mask.logical_not().to("int32").argsort(axis=1, stable=True)[1]
-        slots = size_of(Symbol(f"{SLOTS}{number}", example=example(tokens) // self.multiple))
-        spec = Spec((self.ranks, self.multiple * slots), "int64")
-        attrs = {"name": f"{PLACES}{number}", "is_stacked": True}
-        return Term(mask.b, mask.b.raw("pd_op.data", [], [spec], attrs).results[0])
+        fed: list[SSAValue] = []
+        if self.fed:
+            slots = size_of(Symbol(f"{SLOTS}{number}", example=example(tokens) // self.multiple))
+            if self.live:
+                percentage = dict(enumerate(self.live.split(","))).get(number, 100)
+                slots = max(example(slots) * int(percentage) // 100, 1)
+            spec = Spec((self.ranks, self.multiple * slots), "int64")
+            fed += b.raw("pd_op.data", [], [spec], {"name": f"{PLACES}{number}", "is_stacked": True}).results
+        return b.emit("pir.live_places", live, *fed, ranks=self.ranks)
 
     def run(self, module: ModuleOp) -> None:
         block = module.body.block
@@ -140,5 +102,12 @@ class Unpad(Pass):
         liveness = Liveness(ops, self.attention)
         if not divides(self.ranks, liveness.rows):
             raise PirError(f"{self.ranks} ranks do not divide the {liveness.rows} rows", batch_feeds(ops)[0])
-        packed = Packer(liveness, self.ranks, self._places).run(_batch_first(ops, liveness))
-        set_body(block, without_dead_ops(packed))
+        set_body(block, _batch_first(ops, liveness))
+
+        rewrite_block(block, packing_patterns(Packing(liveness, self._places)), LoweringRewriter)
+        # The lists that now stand between an unpack and a pack go.
+        normalize(block, decomposes=False)
+        rewrite_block(block, FOLDING_PATTERNS, LoweringRewriter)
+        set_body(block, without_dead_ops(body_ops(block)))
+        # The layers each pack the tables that they share.
+        merge_equal_ops(block)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from ...analysis.sharding.strategies import Slot, space_of
+from ...analysis.sharding.strategies import Slot, space_of, treats_alike
 from ...analysis.slots import operand_slots, result_slots
 from ...analysis.training import batch_feeds, content_inputs
 from ...core.sizes import divides, is_at_most, sliced_range
@@ -24,7 +24,10 @@ from ...dialects.pd_op.attention import has_segments
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import has_effect, inputs_of, is_random, is_variable, is_weight, layout_of
-from .positions import Atom, Axes, Interval, Picked, Positions, Shifted, Unequal, attended, length_of, union
+from ...dialects.pir.packing import Axes
+from .positions import Atom, Every, Picked, Positions, Shifted, Unequal, attended, length_of, union
+
+LOSSES = (LinearCrossEntropyOp, pd_op.CrossEntropyWithSoftmaxOp)
 
 
 class Need(NamedTuple):
@@ -38,6 +41,8 @@ class PackedOp(NamedTuple):
     positions: Positions
     operands: list[Axes | None]
     results: list[Axes | None]
+    # For cross-attention, the positions of its keys and values.
+    keys: Positions | None = None
 
 
 def _factors(slot: Slot, axes: Axes) -> tuple[str, str]:
@@ -56,16 +61,29 @@ def is_broadcasting(op: Op) -> bool:
     return isinstance(op.definition, Elementwise) or isinstance(op, pd_op.ExpandOp)
 
 
+def given_and_learnt(ops: Sequence[Op]) -> tuple[set[SSAValue], set[SSAValue]]:
+    """The values that follow from the batch alone, and those that depend on a weight."""
+    given: set[SSAValue] = set()
+    learnt: set[SSAValue] = set()
+    for op in ops:
+        if op.definition.is_plumbing:
+            continue
+        inputs = content_inputs(op)
+        if is_weight(op) or not learnt.isdisjoint(inputs):
+            learnt.update(result_slots(op))
+        elif given.issuperset(inputs) and op.definition.is_known:
+            is_drawn = op.definition.may_be_random and is_random(op)
+            if not (is_variable(op) or is_drawn or op.regions or has_effect(op)):
+                given.update(result_slots(op))
+    return given, learnt
+
+
 class Liveness:
     def __init__(self, ops: Sequence[Op], packed_attention: str) -> None:
         """The program is fused, and in normal form. `packed_attention` is as the option of `--unpad`."""
         self.rows = layout_of(batch_feeds(ops)[0]).shape[0]
         self.packed_attention = packed_attention
-        # What follows from the batch alone, and what depends on a weight.
-        self.given: set[SSAValue] = set()
-        self.learnt: set[SSAValue] = set()
-        for op in ops:
-            self._classify(op)
+        self.given, self.learnt = given_and_learnt(ops)
         # None stands for all positions. A value that nothing reads has no entry.
         self.needs: dict[SSAValue, Need | None] = {}
         self.packed: dict[Op, PackedOp] = {}
@@ -73,19 +91,6 @@ class Liveness:
         for op in reversed(ops):
             if not op.definition.is_plumbing:
                 self._visit(op)
-        # In the order in which the program comes to them.
-        self.sets = list(dict.fromkeys(packed.positions for packed in reversed(self.packed.values())))
-
-    def _classify(self, op: Op) -> None:
-        if op.definition.is_plumbing:
-            return
-        inputs = content_inputs(op)
-        if is_weight(op) or not self.learnt.isdisjoint(inputs):
-            self.learnt.update(result_slots(op))
-        elif self.given.issuperset(inputs) and op.definition.is_known:
-            is_drawn = op.definition.may_be_random and is_random(op)
-            if not (is_variable(op) or is_drawn or op.regions or has_effect(op)):
-                self.given.update(result_slots(op))
 
     def _noted(self, positions: Positions) -> Positions:
         for atom in positions:
@@ -120,8 +125,9 @@ class Liveness:
     def _operands_needs(self, op: Op, results: Sequence[SSAValue]) -> dict[int, Need]:
         """By the operands' slots. The others are read whole."""
         need = self.needs[results[0]]
-        if isinstance(op, LinearCrossEntropyOp | pd_op.CrossEntropyWithSoftmaxOp) and results == [op.loss]:
-            self._pack_loss(op)
+        if isinstance(op, LOSSES):
+            if results == [op.loss]:
+                self._pack_loss(op)
         elif isinstance(op, pd_op.FlashAttnOp):
             if results == [op.out] and need is not None:
                 return self._attention(op, need)
@@ -130,7 +136,7 @@ class Liveness:
         elif need is not None:
             self._pack_by_rule(op, results)
         if op in self.packed:
-            positions, operands, _ = self.packed[op]
+            positions, operands, *_ = self.packed[op]
             return {index: Need(axes, positions) for index, axes in enumerate(operands) if axes is not None}
         return self._reads_a_part(op, need)
 
@@ -145,7 +151,7 @@ class Liveness:
 
     def _pack(self, op: Op, factors: tuple[str, str], positions: Positions) -> None:
         space = space_of(op)
-        if WHOLE in factors or "v" in factors or not space.rule.exchanged.keys().isdisjoint(factors):
+        if not all(treats_alike(op, factor) for factor in factors):
             return
         operands = [_axes_in(slot, factors) for slot in space.operands]
         has_one = [
@@ -219,15 +225,25 @@ class Liveness:
         # Under a finite `mask_value`, a query that sees no key attends to all.
         if not is_by_key or c.mask_value is not None or c.in_blocks:
             return needs
-        if c.q.shape[1] != c.k.shape[1] or c.query_offset:
-            if mask is not None and not has_segments(c) and c.attn_mask.shape[0] == self.rows:
-                needs[1] = needs[2] = Need(need.axes, self._only(Unequal(c.k.shape[1], mask, 0)))
-            return needs
-        own = Need(need.axes, self._noted(attended(need.positions, mask, c.causal)))
         is_masked = mask is not None and not op.definition.is_random(c)
-        if self.packed_attention == "all" or (self.packed_attention == "masked" and is_masked):
-            self.packed[op] = PackedOp(own.positions, [own.axes] * 3 + [None] * 2, [own.axes] + [None] * 3)
-        return dict.fromkeys(range(3), own)
+        is_packed = self.packed_attention == "all" or (self.packed_attention == "masked" and is_masked)
+        results = [need.axes, None, None, None]
+        if c.q.shape[1] == c.k.shape[1] and not c.query_offset:
+            own = Need(need.axes, self._noted(attended(need.positions, mask, c.causal)))
+            if is_packed:
+                self.packed[op] = PackedOp(own.positions, [], results)
+            return dict.fromkeys(range(3), own)
+
+        keys = Positions([Every(c.k.shape[1])])
+        if mask is not None:
+            if has_segments(c):
+                return needs
+            keys = Positions([Unequal(c.k.shape[1], mask, 0)])
+            needs[1] = needs[2] = Need(need.axes, self._noted(keys))
+        # A band would count from places that the slots do not keep.
+        if is_packed and not c.causal and max(c.window_size_left, c.window_size_right) < 0:
+            self.packed[op] = PackedOp(need.positions, [], results, self._noted(keys))
+        return needs
 
     def _reads_a_part(self, op: Op, need: Need | None) -> dict[int, Need]:
         """For an op that keeps its padded tensors."""
@@ -243,9 +259,9 @@ class Liveness:
         length = spec_of(slots[0]).shape[1]
         if isinstance(op, pd_op.SliceOp) and op.axes == (1,) and not op.decrease_axis:
             start = sliced_range(length, slice(c.starts[0], None))[0]
-            if need is not None and need.axes == axes:
-                return {0: Need(axes, self._only(Shifted(length, need.positions, start)))}
-            return {0: Need(axes, self._only(Interval(length, start, c.out.shape[1])))}
+            if need is None or need.axes != axes:
+                need = Need(axes, self._only(Every(c.out.shape[1])))
+            return {0: Need(axes, self._only(Shifted(length, need.positions, start)))}
         is_by_position = isinstance(op, pd_op.TakeAlongAxisOp) and op.axis == 1 and op.indices in self.given
         if is_by_position and is_at_most(c.indices.size, self.rows * length) and c.indices.shape[0] == self.rows:
             return {0: Need(axes, self._only(Picked(length, slots[1])))}

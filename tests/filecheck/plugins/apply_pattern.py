@@ -15,8 +15,10 @@ from pir_opt.transforms import (
     remove_useless_comm,
     tune_for_torch,
 )
+from pir_opt.transforms.unpad import folding
 
 HOMES = (
+    folding,
     canonicalize,
     dce,
     dist_to_dense,
