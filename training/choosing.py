@@ -91,7 +91,14 @@ def _searched_shapes(compiler: Compiler) -> Shapes:
     }
 
 
-def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, trains: bool, has_negatives: bool) -> Start:
+def start(
+    compiler: Compiler,
+    example: Mapping[str, Any],
+    everyones: Sequence[Shapes],
+    groups: Groups,
+    trains: bool,
+    has_negatives: bool,
+) -> Start:
     """`everyones` are the shapes of the ranks' examples."""
     settings = compiler.settings
     say(f"tracing {type(compiler.model).__name__}")
@@ -102,7 +109,7 @@ def start(compiler: Compiler, everyones: Sequence[Shapes], groups: Groups, train
     live = ()
     # With `longest`, or in a plan file, the example is not the batch that is estimated.
     if trains and searched == compiler.form.shapes and not settings.has_fixed_sizes and settings.plan_file is None:
-        live = live_percentages(estimator, compiler.form.tensors, settings.packed_attention)
+        live = live_percentages(estimator, compiler.form.tensors_of(example), settings.packed_attention)
     if live:
         estimator.unpadded_recipe = estimator.base_recipe._replace(
             packed_attention=settings.packed_attention, live=live

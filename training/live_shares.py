@@ -27,6 +27,8 @@ _NEARLY_ALL = 0.9
 
 def live_percentages(estimator: Estimator, example: Mapping[str, Tensor], attention: str) -> tuple[int, ...]:
     """For each set of positions of the estimator's proxy model. There are none if the step may as well be padded."""
+    if any(x.is_meta for x in example.values()):
+        return ()
     rows = rows_in({key: tuple(x.shape) for key, x in example.items()})
     layout = ParallelLayout(micro_batch=rows, **estimator.arithmetic)
     passes = passes_for(layout, estimator.base_recipe._replace(packed_attention=attention))

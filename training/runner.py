@@ -85,7 +85,7 @@ class Runner:
         require(len(forms) == 1, "the ranks' examples have different tensors")
         was_seen = any(world.all_gather(has_negatives(flattened(example).values())))
         compiler.choice, plan, executable = world.from_rank_0(
-            lambda: start(compiler, examples, optimizers.groups, trains, was_seen)
+            lambda: start(compiler, example, examples, optimizers.groups, trains, was_seen)
         )
         if world.leads:
             say(f"on {compiler.settings.cluster.name}:\n{plan_table([plan])}")
