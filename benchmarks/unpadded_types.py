@@ -35,7 +35,7 @@ def outcome(model, batch):
     loss.backward()
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters() if weight.grad is not None])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    trainer = api.parallelize(model, optimizer, batch, 4, "micro-batch=4", dtype=torch.float32, prove=False)
+    trainer = api.parallelize(model, optimizer, batch, 4, "micro-batch=4", dtype=torch.float32)
     got = trainer.step(batch)
     if not (torch.isclose(got["loss"], loss, rtol=1e-4) and torch.isclose(got["grad_norm"], norm, rtol=1e-3)):
         return "WRONG"
