@@ -10,7 +10,6 @@ import argparse
 import copy
 import runpy
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -31,14 +30,13 @@ COLUMNS, ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj
 RATE = 1e-3
 
 
-def ours(model, module, batch, tensors, passes, compiles, same_products):
+def ours(model, module, batch, tensors, passes, compiles):
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder, "plan.toml")
         lines = "".join(f'"{name}" = ["{how}"]\n' for name, how in tensors.items())
         plan.write_text(f"[mesh]\ndp = {dist.get_world_size()}\n[tensors]\n{lines}")
         api.export_torch(api.transform(module, api.Fuse(), api.ShardByPlan(plan=plan), *passes), Path(folder, "ranks"))
         program = runpy.run_path(f"{folder}/ranks/train.py")["program_class"]()(compile=compiles)
-    sys.modules["program"].PREFERS_ONEDNN &= not same_products
     program.load(dict([*model.named_parameters(), *model.named_buffers()]))
     feeds = {name: tensor[None] for name, tensor in batch.items()}
     return lambda: program.step(feeds)["loss"].item()
@@ -82,7 +80,7 @@ def peer(model, compiles):
     return model
 
 
-def compare(compiles, rounds, same_products):
+def compare(compiles, rounds):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, use_cache=False))
     batch = dict.fromkeys(("input_ids", "labels"), torch.randint(2048, (8, 128)))
     own = {name: tensor.chunk(dist.get_world_size())[dist.get_rank()] for name, tensor in batch.items()}
@@ -103,7 +101,7 @@ def compare(compiles, rounds, same_products):
         # The peers share their layers' code, and with it the count of recompilations.
         torch.compiler.reset()
         passes = [api.Backward(), api.Optimizer(lr=RATE), *zero, api.OptimizeCollectives(), api.Overlap()]
-        steps = [ours(model, module, batch, tensors, passes, compiles, same_products), step]
+        steps = [ours(model, module, batch, tensors, passes, compiles), step]
         seconds, losses = median_seconds(steps, rounds), torch.tensor([one() for one in steps])
         dist.all_reduce(losses)
         assert torch.isclose(*losses, rtol=2e-2), f"the two sides train differently: {losses}"
@@ -118,9 +116,11 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=23)
     parser.add_argument("--same-products", action="store_true")
     given = parser.parse_args()
+    if given.same_products:
+        torch.backends.mkldnn.is_available = lambda: False
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     for compiles in (False, True):
-        compare(compiles, given.rounds, given.same_products)
+        compare(compiles, given.rounds)
     dist.destroy_process_group()
     finish()

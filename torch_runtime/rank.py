@@ -48,7 +48,7 @@ class Anomaly(NamedTuple):
     what: str
 
 
-# Inductor then updates many weights with one kernel, as it does for PyTorch's own `foreach` optimizers.
+# Inductor then updates or copies many weights with one kernel, as it does for PyTorch's own `foreach` optimizers.
 SIDE_BY_SIDE: dict[str, Any] = {
     "combo_kernels": True,
     "combo_kernels_pointwise_only": True,
@@ -127,7 +127,7 @@ class Rank:
         dynamic: bool = False,
         always: bool = False,
         varying: Sequence[tuple[int, int]] = (),
-        is_update: bool = False,
+        side_by_side: bool = False,
     ) -> Any:
         if not (self.compile or always):
             return function
@@ -142,7 +142,7 @@ class Rank:
                 # An offset that follows from a size then becomes dynamic once it has changed.
                 is_dynamic = None
             options = None
-            if is_update and backend == "inductor" and self.device.type == "cuda":
+            if side_by_side and backend == "inductor" and self.device.type == "cuda":
                 options = SIDE_BY_SIDE
             self._compiled[function] = torch.compile(
                 function, fullgraph=True, dynamic=is_dynamic, backend=backend, options=options

@@ -10,8 +10,9 @@ from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import Call
 from ...dialects.opdef.work import Kernel
-from ...dialects.pd_op import FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
+from ...dialects.pd_op import ConcatOp, FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
 from ...dialects.pir import Float8ScaleOp, TiledOp
+from ..execution.bucket_copies import anchors_of_copies
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
 from ..execution.runs import is_models_own
@@ -19,12 +20,15 @@ from ..execution.storage import Buffer, buffer_spec
 from ..execution.tiles import TileLoop
 from ..execution.views import is_elementwise, is_view
 from ..layers import layer_names
+from ..slots import members_of
 from .cluster import Cluster
 from .kernels import kernel_seconds, kernels_of, op_seconds
 from .launches import launches_of
 
 # A compiler splits a sum over more elements than this into two kernels.
 _LONG_SUM = 256
+# The copies of a bucket share one kernel, but for those with more elements than Inductor's `LARGE_NUMELS`.
+_LARGE_COPY = 51_200_000
 # A compiled update has a kernel for the weight and one for each power of a beta. Several updates share theirs.
 _KERNELS_OF_AN_UPDATE = 3
 _KERNELS_OF_MANY_UPDATES = 5
@@ -95,12 +99,16 @@ class Computing:
         # With a compiler: the chains of ops that become one kernel, and the results that never reach memory.
         self.chains: list[list[Op]] = []
         self.unstored: set[Buffer] = set()
+        self._anchors: dict[Op, Op] = {}
         if is_compiled:
             self._fuse()
 
     def _fuse(self) -> None:
         views, parts = self.views, self.execution.parts
-        self.chains = [list(run) for ops in parts.values() for fuses, run in itertools.groupby(ops, _fuses) if fuses]
+        self._anchors = anchors_of_copies(self.execution.ops)
+        for ops in parts.values():
+            runs = itertools.groupby(ops, lambda op: (_fuses(op), self._anchors.get(op)))
+            self.chains += [list(run) for (fuses, _), run in runs if fuses]
         chain_of = {op: index for index, chain in enumerate(self.chains) for op in chain if _runs(op)}
         job_of = {op: name for name, ops in parts.items() for op in ops}
         readers: dict[Buffer | None, list[Op]] = {}
@@ -167,6 +175,9 @@ class Computing:
 
     def _fused_kernels(self, chain: Sequence[Op]) -> int:
         """One for each result that reaches memory, and two for a long sum. The weights' updates share a few."""
+        if anchor := self._anchors.get(chain[0]):
+            members = members_of(anchor.operand_values[0] if isinstance(anchor, ConcatOp) else anchor.results[0])
+            return 1 + sum(spec_of(member).size > _LARGE_COPY for member in members)
         count = 0
         updates = 0
         for op in (op for op in chain if self._kernels(op)):

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block as IrBlock
 
 from ... import torch_runtime
+from ...analysis.execution.bucket_copies import anchors_of_copies
 from ...analysis.execution.buckets import Buckets
 from ...analysis.execution.matching import check_communication
 from ...analysis.execution.order import Execution
@@ -139,6 +140,8 @@ class _ModuleWriter:
 
         buffers = Buffers(execution.ops, {op: job for job, ops in execution.parts.items() for op in ops})
         writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
+        if program.flag("compiled"):
+            self.functions.regions.anchors |= anchors_of_copies(execution.ops)
         parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, execution.early))
         who = name_ranks(ranks_of(program))
         heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}

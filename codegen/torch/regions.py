@@ -5,7 +5,7 @@ Equal regions share one function, so compiling does not take longer with the mod
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...analysis.execution.views import is_elementwise, is_view
@@ -55,14 +55,20 @@ def _is_worth_compiling(statements: Sequence[Statement]) -> bool:
     return False
 
 
-def _runs(statements: Sequence[Statement]) -> Iterator[list[Statement]]:
-    """Each run is one impure statement, or some pure ones whose parameters can all be worked out before the first."""
+def _runs(statements: Sequence[Statement], anchors: Mapping[Op, Op]) -> Iterator[list[Statement]]:
+    """Each run is one impure statement, or some pure ones whose parameters can all be worked out before the first.
+
+    The copies of one bucket, which have one of the `anchors`, are a run of their own.
+    """
     run: list[Statement] = []
     made: set[Temporary] = set()
     for statement in statements:
         # A dropout's mask is such a parameter, and it may be drawn from a seed that is a tensor.
         needed_before = tensors_in(tuple(leaves(statement.nodes, Outer)))
-        if run and not (statement.is_pure and run[-1].is_pure and made.isdisjoint(needed_before)):
+        is_alike = (
+            run and statement.is_pure and run[-1].is_pure and anchors.get(statement.op) is anchors.get(run[-1].op)
+        )
+        if run and not (is_alike and made.isdisjoint(needed_before)):
             yield run
             run = []
             made = set()
@@ -78,16 +84,18 @@ class Regions:
         self.functions: list[Function] = []
         self._function_names = Names("region")
         self._name_of_form: dict[object, str] = {}
+        # For each op that only copies into a bucket or out of one, the op that stands for the bucket.
+        self.anchors: dict[Op, Op] = {}
 
     def outlined(self, part: LayerPart, shared: Collection[Temporary]) -> LayerPart:
         """The part with a call in the place of each region. `shared` are the tensors that other parts read."""
         last_reader = {tensor: statement for statement in part.statements for tensor in statement.reads}
         statements: list[Statement] = []
-        for run in _runs(part.statements):
+        for run in _runs(part.statements, self.anchors):
             if run[0].body:
                 statements.append(self._loop(run[0], part))
                 continue
-            if not run[0].is_pure or not _is_worth_compiling(run):
+            if not run[0].is_pure or not (run[0].op in self.anchors or _is_worth_compiling(run)):
                 statements += run
                 continue
             inside = set(run)
@@ -160,7 +168,10 @@ class Regions:
         wanted = text(name)
         if varying := tuple(self._varying(parameters)):
             wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
-        if sum(statement.op.definition.is_optimizer for statement in statements) > 1:
-            wanted = code("{name}, is_update=True", name=wanted)
+        if (
+            statements[0].op in self.anchors
+            or sum(statement.op.definition.is_optimizer for statement in statements) > 1
+        ):
+            wanted = code("{name}, side_by_side=True", name=wanted)
         value = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
         return Statement.assigning(statements[0].op, results, value, unpacks=False, is_pure=False)

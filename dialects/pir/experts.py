@@ -82,7 +82,7 @@ class ExpertFfn(OpDef):
 
     def rule(self, c: Call) -> Rule:
         rows = "abcd"[: c.ids.ndim].ljust(c.ids.ndim, WHOLE)
-        travels = c.ids.is_static and c.first_expert == 0
+        travels = c.ids.is_known and c.first_expert == 0
         expert = "E" if travels else WHOLE
         dims = {"x": rows + WHOLE, "ids": rows, "up": f"{expert}.n.", "out": rows + (WHOLE if c.down else "n")}
         return Rule(dims | ({"down": f"{expert}.n"} if c.down else {}), along={"E": "a"} if travels else {})
@@ -160,7 +160,7 @@ class AllToAllV(Communication):
 
     def infer(self, c: Call) -> Inferred:
         require_indices("ids", c.ids)
-        require(c.ids.is_static and c.experts_per_rank > 0, "needs ids of a static shape, and experts on each rank")
+        require(c.ids.is_known and c.experts_per_rank > 0, "needs ids of a known shape, and experts on each rank")
         if c.returns:
             return c.x.with_shape((*c.ids.shape, *c.x.shape[1:]))
         require(c.x.shape[: c.ids.ndim] == c.ids.shape, f"x is {c.x}, but ids is {c.ids}")

@@ -9,6 +9,7 @@ from side_by_side import adamw, assert_trains, llama, plain_step, trainer_for
 from tiny_models import SIZES, causal_model
 
 from pir_opt import api
+from pir_opt.codegen.torch.export import program_text
 from pir_opt.transforms.layout.passes import passes_for
 
 transformers = pytest.importorskip("transformers")
@@ -379,3 +380,46 @@ def test_a_matmul_in_8_bits_is_unpadded():
     trainer = trainer_for(model, adamw(model), batch, {"micro-batch": 4, "fp8": 1})
     assert 0 < abs(trainer.step(batch)["loss"].item() - exact) < 0.01
     assert only(trainer._programs.all).unpadding.is_complete
+
+
+def collectives_of(model, layout, monkeypatch):
+    """Their causes, in the unpadded program of the first of two ranks."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from pir_opt.training import lowering
+
+    causes = []
+
+    def noting(ranks):
+        causes.extend(op.attr("cause", "") for op in api.ops(ranks) if op.definition.communicates)
+        return program_text(ranks)
+
+    monkeypatch.setattr(lowering, "program_text", noting)
+    monkeypatch.setattr("pir_opt.training.compiling.read_entry", lambda key: None)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        batch = drawn_batch(random.Random(7), 4 // layout.get("dp", 1), "right")
+        trainer = trainer_for(model, adamw(model), batch, {"micro-batch": 2} | layout)
+        assert only(trainer._programs.all).unpadding.is_complete
+    finally:
+        torch.distributed.destroy_process_group()
+    return causes
+
+
+def test_tokens_travel_to_their_experts_whatever_their_count(monkeypatch):
+    causes = collectives_of(MODELS["experts"](), {"dp": 2, "ep": 2}, monkeypatch)
+    assert "tokens go to their experts" in causes
+    assert not any("expert_ffn" in cause for cause in causes)
+
+
+def test_context_parallelism_splits_the_gradient_of_attention_and_the_head(monkeypatch):
+    causes = collectives_of(MODELS["llama"](), {"cp": 2}, monkeypatch)
+    assert not any("flash_attn_grad needs q" in cause for cause in causes)
+    assert not any("pd_op.matmul needs" in cause for cause in causes)
+
+
+def test_experts_on_two_ranks_give_pytorchs_numbers(tmp_path):
+    draw = random.Random(8)
+    steps = [[drawn_batch(draw, 2, "left") for _ in range(2)] for _ in range(2)]
+    model = MODELS["experts"]()
+    on_ranks(2, tmp_path, lambda _: only(assert_trains_on(model, steps, {"dp": 2, "ep": 2, "micro-batch": 2})))

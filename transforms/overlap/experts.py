@@ -11,6 +11,7 @@ from ...analysis.execution.order import job_of
 from ...analysis.execution.runs import is_models_own
 from ...analysis.execution.storage import Buffer, Storage
 from ...analysis.layers import layer_names
+from ...core.sizes import divides, example
 from ...dialects import pir
 from ...dialects.dist.tensors import Kind
 from ...dialects.opdef.buffers import is_overwritten
@@ -25,7 +26,7 @@ _CHUNKS = 2
 
 
 def _even_dim(ids: SSAValue) -> int | None:
-    return next((dim for dim, size in enumerate(spec_of(ids).shape) if size % _CHUNKS == 0), None)
+    return next((dim for dim, size in enumerate(spec_of(ids).shape) if divides(_CHUNKS, size)), None)
 
 
 def _is_worth_cutting(ids: SSAValue, least_bytes: int) -> bool:
@@ -40,7 +41,7 @@ def _is_worth_cutting(ids: SSAValue, least_bytes: int) -> bool:
         user in routes for value in results for user in users_of(value)
     )
     is_written = any(is_overwritten(value) for op in routes for value in (op.x, op.ids))
-    size = max(spec_of(op.out if op.returns else op.x).nbytes for op in routes)
+    size = max(example(spec_of(op.out if op.returns else op.x).nbytes) for op in routes)
     return is_closed and not is_written and _even_dim(ids) is not None and size >= _CHUNKS * least_bytes
 
 

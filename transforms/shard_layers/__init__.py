@@ -10,11 +10,11 @@ from ...analysis.layers import repeated_layers
 from ...analysis.training import batch_feeds, maker_of, readers_of
 from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import MAX_RANKS, Mesh
-from ...dialects.dist.placement import REPLICATE, Placement, Shard, TensorDistAttr
+from ...dialects.dist.placement import OPEN, REPLICATE, Placement, Shard, TensorDistAttr
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, retype, spec_of
-from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, ExpandOp, ReshapeOp
+from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, ExpandOp, ReshapeOp, TakeAlongAxisOp
 from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
 from ...dialects.pir.module import body_ops, is_variable, is_weight, layout_of, meshes_in, name_of
 from ..canonicalize import FoldReshapes, RemoveIdentityOp
@@ -77,6 +77,10 @@ def _plan(ops: Sequence[Op], mesh: Mesh, styles: Mapping[Op, str]) -> Plan:
     return Plan([mesh], tensors)
 
 
+def _resharded(b: Emitter, value: SSAValue, dist: TensorDistAttr, **attrs: object) -> SSAValue:
+    return b.raw("dist.reshard", [value], [spec_of(value).with_dist(dist)], attrs).results[0]
+
+
 class _Activations:
     """Places what enters and leaves each tensor-parallel pair of matmuls, as Megatron does."""
 
@@ -99,10 +103,6 @@ class _Activations:
         spec = spec_of(value)
         return spec.ndim == 3 and spec.shape[:2] in self.rows_and_positions and not is_overwritten(value)
 
-    @staticmethod
-    def _resharded(b: Emitter, value: SSAValue, dist: TensorDistAttr, **attrs: object) -> SSAValue:
-        return b.raw("dist.reshard", [value], [spec_of(value).with_dist(dist)], attrs).results[0]
-
     def gather_inputs(self, readers: Sequence[Op], head: Op) -> None:
         """All readers of one input share its gather. Backward comes to the head at once, so that one is kept."""
         by_input: dict[SSAValue, list[Op]] = {}
@@ -114,15 +114,15 @@ class _Activations:
             first = min(own, key=self.editor.position.__getitem__)
             b = self.editor.before(first)
             is_dropped = self.splits_sequence and head not in own
-            split = self._resharded(b, value, self.residual)
-            whole = self._resharded(b, split, self.gathered, regather=is_dropped or None)
+            split = _resharded(b, value, self.residual)
+            whole = _resharded(b, split, self.gathered, regather=is_dropped or None)
             for op in own:
                 op.set_operand(0, whole)
 
     def reduce_result(self, op: Op) -> None:
         value = op.results[0]
         if self._is_stream(value):
-            redirect(value, self._resharded(self.editor.after(op), value, self.residual), lambda _: True)
+            redirect(value, _resharded(self.editor.after(op), value, self.residual), lambda _: True)
 
     def place_between_layers(self) -> None:
         """A pipeline may be cut there, and it can only scatter a tensor whose placement it knows."""
@@ -157,6 +157,22 @@ def _place_activations(block: Block, mesh: Mesh, splits_sequence: bool) -> None:
     if matmuls:
         activations.gather_inputs(entries, head=matmuls[-1])
     activations.editor.finish()
+
+
+def _split_repacked_slots(block: Block, mesh: Mesh) -> None:
+    """Where `--unpad` goes on with fewer positions, as for the head, context parallelism splits those anew."""
+    editor = Editor(block)
+    slots = {layout_of(feed).shape for feed in batch_feeds(editor.ops) if name_of(feed).startswith(PLACES)}
+    whole = TensorDistAttr(mesh, _along(mesh, dp=Shard(0), ep=Shard(0), tp=OPEN))
+    split = TensorDistAttr(mesh, _along(mesh, dp=Shard(0), ep=Shard(0), cp=Shard(1), tp=OPEN))
+    for op in editor.ops:
+        if isinstance(op, TakeAlongAxisOp) and op.axis == 1 and spec_of(op.out).is_float:
+            before = spec_of(op.arr).shape[:2]
+            after = spec_of(op.out).shape[:2]
+            if before != after and {before, after} <= slots:
+                op.set_operand(0, _resharded(editor.before(op), op.arr, whole))
+                redirect(op.out, _resharded(editor.after(op), op.out, split), lambda _: True)
+    editor.finish()
 
 
 def _unflatten_tokens(block: Block) -> None:
@@ -210,3 +226,5 @@ class ShardLayers(Pass):
         apply_plan(block, _plan(body_ops(block), mesh, styles))
         if self.tp > 1:
             _place_activations(block, mesh, self.sp)
+        if self.cp > 1:
+            _split_repacked_slots(block, mesh)

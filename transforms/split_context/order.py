@@ -83,6 +83,9 @@ class Order:
         if is_near and not c.dropout and c.mask_value is None:
             k, v = (self.spread(x, like, 1, Shard(1)) for x, like in zip((k, v), given[1:]))
             return self._within_windows(op, self.spread(q, given[0], 1, Shard(1)), k, v, mask)
+        if mask and numbers_queries_apart(c):
+            # Were it split by its keys, the gradient op might rather run whole on every rank.
+            mask = self.spread(mask, given[4], 3, REPLICATE)
         dists = map(self._dist, given[:3])
         ways = max(math.prod(d.mesh.shape[axis] for axis in splitting_axes(d.placements, 2)) for d in dists)
         has_groups = k.shape[2] % (2 * ways) == 0 and (not mask or mask.shape[1] == 1)

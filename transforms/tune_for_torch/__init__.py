@@ -13,6 +13,7 @@ from ..framework.base import Pass, option
 from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
 from .casts import CastAgain
+from .copies import gather_copies
 from .products import join_products
 from .update import average_at_readers
 
@@ -30,7 +31,9 @@ class TuneForTorch(Pass):
     name = "tune-for-torch"
     accepts_pruned = True
 
-    compiled: bool = option(False, "mark the program as one that `torch.compile` will run, for its estimates")
+    compiled: bool = option(
+        False, "for `torch.compile`: mark the program for its estimates, and bring the copies of each bucket together"
+    )
 
     def run(self, module: ModuleOp) -> None:
         if not is_lowered(module):
@@ -44,6 +47,7 @@ class TuneForTorch(Pass):
             rewrite_block(inside(program), [CastAgain()])
             average_at_readers(program, meetings)
             if self.compiled:
+                gather_copies(inside(program))
                 program.set_attr("compiled", True)
 
 
