@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
 
 from ..analysis.training import active_values
 from ..core.diagnostics import PirError, without_warnings
 from ..dialects.pir.module import body_ops, is_variable, name_of, random_ids
-from ..dialects.pir.sizes import at_example
+from ..dialects.pir.sizes import at_example, feeds_in, values_for, with_values
 from ..formats.mlir.writer import write_mlir
 from ..formats.torch.calling import Calling, Skeleton
 from ..formats.torch.changing import Changing
@@ -207,7 +208,7 @@ class Compiler:
             imported = self._read(traced, request, rows)
             if traced.is_per_rank or rows == count == 1:
                 return imported, cutting
-            evidence = at_example(imported.module)
+            evidence = _at_sizes_of(traced, imported.module, rows)
             if rows == 1:
                 evidence = traced.forward(2, 1)
             if not traced.revise(evidence, max(rows, 2)):
@@ -279,6 +280,15 @@ class Compiler:
             draws=bool(random_ids(imported.module)),
             writes_buffers=any(op.definition.inplace for op in body_ops(imported.module.body.block)),
         )
+
+
+def _at_sizes_of(traced: TracedModel, module: ModuleOp, rows: int) -> ModuleOp:
+    """A constant that follows from a length then equals that of the first trace, which may be for a longer one."""
+    shapes = {key: tuple(x.shape) for key, x in traced.example.items() if torch.is_tensor(x)}
+    try:
+        return with_values(module, values_for(feeds_in(module), with_rows(shapes, rows)))
+    except PirError:
+        return at_example(module)
 
 
 def _merging(traced: TracedModel, trains: bool) -> dict[str, Merging]:

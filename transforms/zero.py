@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,6 +17,7 @@ from .editing.editor import Editor, redirect
 from .editing.meshes import forget, split_axis
 from .framework.base import Pass, option
 from .propagate import propagate
+from .recompute.cloning import clone_segment, segments_of
 
 
 def _data_axis(ops: list[Op], name: str | None) -> str:
@@ -178,6 +179,29 @@ def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: Tensor
             redirect(weight, gathered[key], lambda other, user=user: other is user)
 
 
+def _views_of(value: SSAValue) -> Iterator[Op]:
+    for op in readers_of(value):
+        if op.role == "forward" and op.definition.strides in ("regrouped", "transposed"):
+            yield op
+            yield from _views_of(op.results[0])
+
+
+def _view_weights_again(block: Block) -> None:
+    """A view that forward kept for backward, as that of the experts' weights, would keep the whole gathered weight."""
+    editor = Editor(block)
+    views = [set(_views_of(op.results[0])) for op in editor.ops if is_weight(op)]
+    groups = [sorted(own, key=editor.position.__getitem__) for own in views if own]
+    if not groups:
+        return
+    marks = {op: op.attr("fwd_recompute_id") for group in groups for op in group}
+    for segment in segments_of(editor, groups):
+        clone_segment(editor, segment)
+    # A later `--recompute` would take these segments for the user's.
+    for op, mark in marks.items():
+        op.set_attr("fwd_recompute_id", mark)
+    editor.finish()
+
+
 def _shard_state(update: Op, axis_names: Sequence[str]) -> TensorDistAttr:
     """Returns the placements in which the update now works."""
     param = update.operand_values[0]
@@ -219,6 +243,8 @@ def _weights_first(block: Block) -> None:
 def shard_training_state(block: Block, stage: int, axis_name: str | None, group: int | None, keeps: bool) -> None:
     if stage < 3:
         optimizer_ops(body_ops(block), "zero")
+    if stage == 3 and not keeps:
+        _view_weights_again(block)
     editor = _with_placed_inputs(block)
     axes = [_data_axis(editor.ops, name) for name in (axis_name.split(",") if axis_name else [None])]
     across: list[str] = []

@@ -14,8 +14,8 @@ from .kernels import kernels_of
 
 # As counted in dry runs.
 _IN_ALL = {
-    "adam_": 7,
-    "adamw_": 7,
+    "adam_": 8,
+    "adamw_": 8,
     "arange": 3,
     "argsort": 5,
     "c_embedding": 10,
@@ -24,7 +24,9 @@ _IN_ALL = {
     "dropout_grad": 4,
     "embedding_grad": 20,
     "expert_ffn": 48,
-    "expert_ffn_grad": 59,
+    "expert_ffn_grad": 21,
+    "expert_ffn_grad_from_kept": 19,
+    "expert_ffn_keeping": 48,
     "flash_attn": 2,
     "gather": 4,
     "gather_grad": 7,

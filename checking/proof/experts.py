@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+from xdsl.ir import Block
+
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Shape
-from ...dialects.pir import AllToAllVOp
+from ...dialects.opdef.buffers import is_overwritten
+from ...dialects.opdef.operation import users_of
+from ...dialects.pir import AllToAllVOp, ExpertFfnGradFromKeptOp, ExpertFfnKeepingOp
+from ...dialects.pir.module import body_ops
+from ...transforms.tune_for_torch.experts import is_the_only_layer, replace_op
 from .forms import Form, FormTensor
 from .matching import candidates
 from .relations import Held, HeldTile, PerRank, SourceTensor, column, each, ensure, per_rank
@@ -117,3 +123,19 @@ def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: Pe
                     result.tiles |= own
                 else:
                     result.routed = Routed(route, unrouted(side), own | (result.routed.tiles if result.routed else {}))
+
+
+def without_kept_products(block: Block) -> None:
+    """A gradient op that takes the first product of its own layer is the plain one. Any other stays unproved."""
+    for op in body_ops(block):
+        if not isinstance(op, ExpertFfnKeepingOp) or not is_the_only_layer(op) or is_overwritten(op.kept):
+            continue
+        for user in users_of(op.kept):
+            if (
+                isinstance(user, ExpertFfnGradFromKeptOp)
+                and user.kept is op.kept
+                and (user.x, user.ids) == (op.x, op.ids)
+            ):
+                replace_op(user, "pir.expert_ffn_grad", user.operand_values[:-1], user.results)
+        if op.kept.first_use is None:
+            replace_op(op, "pir.expert_ffn", op.operand_values, [op.out])

@@ -36,6 +36,7 @@ from ...dialects.pir.module import all_blocks, body_ops, clone_module, nested_bl
 from ...transforms.editing.fitting import without_loops_and_transfers
 from ...transforms.editing.formulas import expand_formulas, runs_in_paddle, runs_in_torch
 from .components import Mismatch
+from .experts import without_kept_products
 from .forms import fill_of
 from .joining import follows_at_once, unjoined
 from .relations import ensure
@@ -174,6 +175,7 @@ def rewritten(module: ModuleOp, is_rounded: bool = False) -> tuple[ModuleOp, dic
         op.set_attr("rng_id", number)
     for block in all_blocks(module):
         without_loops_and_transfers(block)
+        without_kept_products(block)
         expand_formulas(block, lambda definition: runs_in_paddle(definition) and runs_in_torch(definition))
     for block in [own for top in all_blocks(module) for own in (top, *nested_blocks(body_ops(top)))]:
         ops: list[Op] = []

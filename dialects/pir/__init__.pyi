@@ -138,6 +138,63 @@ class ExpertFfnGradOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class ExpertFfnGradFromKeptOp(DefinedOp):
+    """`expert_ffn_grad` in a dense program, which takes the first product from `expert_ffn_keeping`."""
+
+    activation: str
+    first_expert: int
+    rows: int | None
+    x_grad: OpResult
+    up_grad: OpResult
+    down_grad: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue
+    out_grad: SSAValue
+    kept: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand,
+        out_grad: Operand,
+        kept: Operand,
+        *,
+        activation: str = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class ExpertFfnKeepingOp(DefinedOp):
+    """`expert_ffn` in a dense program, which also yields its first product, with the rows in their experts' order."""
+
+    activation: str
+    first_expert: int
+    rows: int | None
+    out: OpResult
+    kept: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand,
+        *,
+        activation: str = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class FetchOp(DefinedOp):
     """Starts a copy to the device, of a result of `pir.offload` or of a variable that is marked `on_host`."""
 

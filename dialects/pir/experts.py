@@ -43,12 +43,25 @@ def _at_experts(c: Call, local: Local, *names: str) -> tuple[list[SSAValue], dic
     return cast("list[SSAValue]", operands), attrs
 
 
+def _kernels(c: Call, products: int, passes: int) -> list[Kernel]:
+    """The rows are sorted by expert and put back. The products are grouped, with the activation between them."""
+    rows = _expected_rows(c)
+    _, parts, inner, width = c.up.shape
+    traffic = (bytes_of([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / 2
+    product = Kernel(traffic, 0, c.definition.flops(c) / products, c.x.dtype, min(width, inner))
+    moved = 4 * width
+    if c.down:
+        moved += 5 * inner
+    return [product] * products + [Kernel(rows * moved * c.x.itemsize)] * passes
+
+
 class ExpertFfn(OpDef):
     """Takes each row of `x` through the expert that `ids` names. A negative id drops the row, which gives zeros.
 
     `up` is [experts, parts, inner, width] and `down` is [experts, width, inner]. With two parts, the first is a gate:
     `down (activation(up[0] x) * up[1] x)`. Without `down`, the result is just `up[0] x`. Where the experts are split,
-    the rows travel to them and stay there for the gradient op, which computes the first product again.
+    the rows travel to them and stay there for the gradient op, which computes the first product again, unless
+    `--tune-for-torch` has it kept.
     """
 
     name = "pir.expert_ffn"
@@ -124,15 +137,64 @@ class ExpertFfn(OpDef):
         return {"ids": c.up.shape[0]}
 
     def kernels(self, c: Call) -> list[Kernel]:
-        """The rows are sorted by expert and put back. The products are grouped, with the activation between them."""
-        rows, (_, parts, inner, width), passes = _expected_rows(c), c.up.shape, 3 if c.definition.forward else 1
-        products = (2 if c.down else 1) * passes
-        traffic = (bytes_of([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / 2
-        product = Kernel(traffic, 0, c.definition.flops(c) / products, c.x.dtype, min(width, inner))
-        moves = Kernel(rows * (4 * width + (5 * inner if c.down else 0)) * c.x.itemsize)
-        return [product] * products + [moves] * passes
+        passes = 1
+        if c.definition.forward:
+            passes = 3
+        return _kernels(c, products=len(self._products(c)) * passes, passes=passes)
 
     grad_kernels = kernels
+
+
+def _kept_type(c: Call) -> Spec:
+    _, parts, inner, _ = c.up.shape
+    rows = DYNAMIC
+    if c.ids.is_known:
+        rows = c.ids.size
+    return Spec((rows, parts * inner), common_dtype(c.x, c.up))
+
+
+class ExpertFfnKeeping(ExpertFfn):
+    """`expert_ffn` in a dense program, which also yields its first product, with the rows in their experts' order."""
+
+    name = "pir.expert_ffn_keeping"
+    signature = "x, ids, up, down -> out, kept"
+    grad = None
+
+    def infer(self, c: Call) -> Inferred:
+        return [super().infer(c), _kept_type(c)]
+
+    def rule(self, c: Call) -> Rule:
+        return Rule()
+
+    def workspace(self, c: Call) -> int:
+        _, parts, inner, _ = c.up.shape
+        return super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * parts * inner
+
+
+class ExpertFfnGradFromKept(ExpertFfn):
+    """`expert_ffn_grad` in a dense program, which takes the first product from `expert_ffn_keeping`."""
+
+    name = "pir.expert_ffn_grad_from_kept"
+    signature = "x, ids, up, down, out_grad, kept -> x_grad, up_grad, down_grad"
+    grad = None
+
+    def infer(self, c: Call) -> Inferred:
+        super().infer(c)
+        require(same_shape(c.kept.shape, _kept_type(c).shape), f"kept is {c.kept}, but should be {_kept_type(c)}")
+        return self.grad_infer(c)
+
+    def rule(self, c: Call) -> Rule:
+        return Rule()
+
+    def flops(self, c: Call) -> int:
+        return 2 * super().flops(c)
+
+    def workspace(self, c: Call) -> int:
+        _, parts, inner, _ = c.up.shape
+        return 2 * super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * parts * inner
+
+    def kernels(self, c: Call) -> list[Kernel]:
+        return _kernels(c, products=4, passes=3)
 
 
 class AllToAllV(Communication):

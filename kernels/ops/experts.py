@@ -38,15 +38,45 @@ def expert_ffn(x: Array, ids: Array, up: Array, down: Array | None, activation: 
     return out
 
 
+def _first_products(x: Array, ids: Array, up: Array, first_expert: int) -> Array:
+    """With the rows in their experts' order. Those that are dropped come last."""
+    products = [
+        x[rows] @ up[expert].reshape(-1, x.shape[-1]).T for expert, rows in _by_expert(ids, first_expert, len(up))
+    ]
+    dropped = np.zeros((np.count_nonzero(ids < 0), math.prod(up.shape[1:3])), x.dtype)
+    return np.concatenate([*products, dropped])
+
+
+@kernel("pir.expert_ffn_keeping")
+def expert_ffn_keeping(x: Array, ids: Array, up: Array, down: Array, activation: str, first_expert: int) -> Any:
+    return expert_ffn(x, ids, up, down, activation, first_expert), _first_products(x, ids, up, first_expert)
+
+
 @kernel("pir.expert_ffn_grad")
 def expert_ffn_grad(
     x: Array, ids: Array, up: Array, down: Array | None, out_grad: Array, activation: str, first_expert: int
 ) -> Any:
+    kept = _first_products(x, ids, up, first_expert)
+    return expert_ffn_grad_from_kept(x, ids, up, down, out_grad, kept, activation, first_expert)
+
+
+@kernel("pir.expert_ffn_grad_from_kept")
+def expert_ffn_grad_from_kept(
+    x: Array,
+    ids: Array,
+    up: Array,
+    down: Array | None,
+    out_grad: Array,
+    kept: Array,
+    activation: str,
+    first_expert: int,
+) -> Any:
     x_grad, up_grad, down_grad = np.zeros_like(x), np.zeros_like(up), None if down is None else np.zeros_like(down)
     for expert, rows in _by_expert(ids, first_expert, len(up)):
         grads = [out_grad[rows]]
+        own, kept = np.split(kept, [len(grads[0])])
         if down is not None and down_grad is not None:
-            first, *rest = x[rows] @ up[expert].swapaxes(1, 2)
+            first, *rest = np.split(own, up.shape[1], 1)
             gate, inner_grad = _activated(first, activation), grads[0] @ down[expert]
             down_grad[expert] = grads[0].T @ math.prod([gate, *rest])
             grads = [_through_activation(first, inner_grad * math.prod(rest), activation), inner_grad * gate]

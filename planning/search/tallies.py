@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -100,6 +101,9 @@ def _by_unit(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled
         if isinstance(op, FlashAttnOp):
             tally["keys"] += spec_of(op.k).nbytes + spec_of(op.v).nbytes
         if isinstance(op, ExpertFfnOp):
+            if op.down:
+                first_product = spec_of(op.ids).size * math.prod(spec_of(op.up).shape[1:3]) * spec_of(op.x).itemsize
+                tally.update(none=first_product, inner=first_product)
             tally["routed"] += spec_of(op.x).nbytes
             tally["experts"] += sum(spec_of(weight).size for weight in (op.up, op.down) if weight)
     return tallies

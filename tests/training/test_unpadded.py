@@ -423,3 +423,8 @@ def test_experts_on_two_ranks_give_pytorchs_numbers(tmp_path):
     steps = [[drawn_batch(draw, 2, "left") for _ in range(2)] for _ in range(2)]
     model = MODELS["experts"]()
     on_ranks(2, tmp_path, lambda _: only(assert_trains_on(model, steps, {"dp": 2, "ep": 2, "micro-batch": 2})))
+
+
+def test_a_plan_for_longer_rows_than_the_examples_still_cuts_the_batch():
+    model, batch = llama(layers=1)
+    assert only(trainer_for(model, adamw(model), batch, {"micro-batch": 2}, longest=40)._programs.all).is_row_wise

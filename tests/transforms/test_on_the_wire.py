@@ -10,6 +10,7 @@ from tiny_models import causal_model, planned
 
 from pir_opt import api
 from pir_opt.analysis.execution.order import Execution
+from pir_opt.codegen.torch.export import program_text
 from pir_opt.dialects.pir.module import inside, programs_of
 from pir_opt.transforms.layout import passes
 
@@ -150,3 +151,44 @@ def test_windows_give_the_values_and_gradients_of_the_whole_sequence(reach, mask
         for name in ("loss", "q@GRAD", "k@GRAD", "v@GRAD"):
             np.testing.assert_allclose(got[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
     assert api.check(split, api.lower(split), prove=True).proved
+
+
+@pytest.mark.parametrize(
+    ("keys", "keeps"), [("dp=2 ep=2", True), ("dp=2 zero=3 recompute=full", True), ("recompute=selective", False)]
+)
+def test_the_experts_gradient_takes_their_first_product_where_memory_is_not_short(keys, keeps):
+    step, ranks = planned(keys, 2, **EXPERTS)
+    names = {op.name for op in api.ops(ranks)}
+    assert ("pir.expert_ffn_grad_from_kept" in names) == keeps != ("pir.expert_ffn_grad" in names)
+    assert api.check(step, ranks, prove=True).proved
+    assert not api.check(step, ranks).not_made
+
+
+def test_the_first_product_of_another_layer_is_not_proved():
+    step, ranks = planned("dp=1", 2, **EXPERTS)
+    first, second = named(api.ops(ranks), "pir.expert_ffn_grad_from_kept")
+    first.set_operand(5, second.kept)
+    with pytest.raises(api.PirError, match="not proved"):
+        api.check(step, ranks, prove=True)
+
+
+def test_under_compiled_zero_3_a_layer_takes_three_collectives_with_the_last_norm_among_them():
+    step, ranks = planned("dp=2 zero=3 compiled=1", 2, 1, hidden_size=256, intermediate_size=512)
+    causes = [op.attr("cause") for op in api.ops(ranks) if op.name in ("pd_op.all_gather", "pd_op.reduce_scatter")]
+    sizes = [int(cause.split()[3].rstrip(",")) for cause in causes if cause.startswith("a bucket of")]
+    assert (
+        len(sizes) == 3 * 2
+        and max(sizes) > min(sizes)
+        and not any("norm" in cause for cause in causes if not cause.startswith("a bucket"))
+    )
+    assert api.check(step, ranks, prove=True).proved
+    # The copies out of each gathered bucket and into each reduced one are functions of their own.
+    assert program_text(ranks).count("side_by_side=True") >= 3
+
+
+def test_zero_3_keeps_no_gathered_weight_of_the_experts_for_backward():
+    model, batch = causal_model("mixtral", num_local_experts=3)
+    (plan,) = api.plan(model, 2, 4, example=batch, layout=ONE | {"dp": 2, "zero": 3, "micro-batch": 2, "ep": 1}, top=1)
+    gradients = [op for op in api.ops(plan.lowered) if op.name.startswith("pir.expert_ffn_grad")]
+    assert len(gradients) == 2 and all(op.up.owner.role == op.down.owner.role == "backward" for op in gradients)
+    assert api.check(plan.source, plan.lowered, prove=True).proved

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .common import Compiled, capability, rows_of, wide, widened_where_emulated
 
@@ -66,6 +67,9 @@ class ByExpert:
         self.is_dropped = (ids < 0).reshape(-1, 1)
         torch._assert_async(((ids < 0) | ((ids >= first) & (ids < first + count))).all(), "an id names no expert")
         experts, self.order = torch.where(ids < 0, count, ids - first).flatten().sort(stable=True)
+        self.places = torch.empty_like(self.order).scatter_(
+            0, self.order, torch.arange(len(experts), device=ids.device)
+        )
         following = torch.arange(1, count + 1, device=ids.device, dtype=experts.dtype)
         self.ends = torch.searchsorted(experts, following, out_int32=True)
         self.spans = None
@@ -84,8 +88,7 @@ class ByExpert:
         return rows_of(x).index_select(0, self.order)
 
     def unsorted(self, x: Tensor, shape: Any) -> Tensor:
-        places = torch.empty_like(self.order).scatter_(0, self.order, torch.arange(len(x), device=x.device))
-        return x.index_select(0, places).masked_fill_(self.is_dropped, 0).view(shape)
+        return x.index_select(0, self.places).masked_fill_(self.is_dropped, 0).view(shape)
 
     @widened_where_emulated
     def times(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -146,14 +149,61 @@ def gated_grad(parts: Tensor, grad: Tensor, activation: str, count: int) -> tupl
     return opening * value, torch.cat([gate_grad, grad * opening], -1)
 
 
+# An order lasts as long as the ids that it is for, so backward finds that of forward.
+_ORDERS = WeakTensorKeyDictionary()
+
+
+def by_expert(ids: Tensor, first: int, up: Tensor, down: Tensor | None) -> ByExpert:
+    key = (ids._version, first, len(up), has_grouped_kernel(up, down), is_being_captured(up))
+    if ids not in _ORDERS or _ORDERS[ids][0] != key:
+        _ORDERS[ids] = (key, ByExpert(ids, first, up, down))
+    return _ORDERS[ids][1]
+
+
+def expert_ffn_keeping(
+    x: Tensor, ids: Tensor, up: Tensor, down: Tensor | None, activation: str, first_expert: int, compiled: Compiled
+) -> tuple[Tensor, Tensor]:
+    groups = by_expert(ids, first_expert, up, down)
+    out = kept = groups.times(groups.sorted(x), up.flatten(1, 2).contiguous().mT)
+    if down is not None:
+        out = groups.times(compiled(gated, dynamic=True)(kept, activation, up.shape[1]), down.contiguous().mT)
+    return groups.unsorted(out, (*ids.shape, out.shape[1])), kept
+
+
 def expert_ffn(
     x: Tensor, ids: Tensor, up: Tensor, down: Tensor | None, activation: str, first_expert: int, compiled: Compiled
 ) -> Tensor:
-    groups = ByExpert(ids, first_expert, up, down)
-    out = groups.times(groups.sorted(x), up.flatten(1, 2).contiguous().mT)
+    return expert_ffn_keeping(x, ids, up, down, activation, first_expert, compiled)[0]
+
+
+def expert_ffn_grad_from_kept(
+    x: Tensor,
+    ids: Tensor,
+    up: Tensor,
+    down: Tensor | None,
+    out_grad: Tensor,
+    kept: Tensor | None,
+    activation: str,
+    first_expert: int,
+    compiled: Compiled,
+) -> Any:
+    groups = by_expert(ids, first_expert, up, down)
+    weights = up.flatten(1, 2).contiguous()
+    inputs = groups.sorted(x)
+    grad = groups.sorted(out_grad)
+    down_grad = None
     if down is not None:
-        out = groups.times(compiled(gated, dynamic=True)(out, activation, up.shape[1]), down.contiguous().mT)
-    return groups.unsorted(out, (*ids.shape, out.shape[1]))
+        if kept is None:
+            kept = groups.times(inputs, weights.mT)
+        inner_grad = groups.times(grad, down.contiguous())
+        inner, parts_grad = compiled(gated_grad, dynamic=True)(kept, inner_grad, activation, up.shape[1])
+        del kept, inner_grad
+        down_grad = groups.outer(grad, inner)
+        del inner
+        grad = parts_grad
+    x_grad = groups.unsorted(groups.times(grad, weights), x.shape)
+    up_grad = groups.outer(grad, inputs).view(up.shape)
+    return x_grad, up_grad, down_grad
 
 
 def expert_ffn_grad(
@@ -166,17 +216,4 @@ def expert_ffn_grad(
     first_expert: int,
     compiled: Compiled,
 ) -> Any:
-    groups = ByExpert(ids, first_expert, up, down)
-    weights = up.flatten(1, 2).contiguous()
-    inputs = groups.sorted(x)
-    grad = groups.sorted(out_grad)
-    down_grad = None
-    if down is not None:
-        parts = groups.times(inputs, weights.mT)
-        inner_grad = groups.times(grad, down.contiguous())
-        inner, parts_grad = compiled(gated_grad, dynamic=True)(parts, inner_grad, activation, up.shape[1])
-        down_grad = groups.outer(grad, inner)
-        grad = parts_grad
-    x_grad = groups.unsorted(groups.times(grad, weights), x.shape)
-    up_grad = groups.outer(grad, inputs).view(up.shape)
-    return x_grad, up_grad, down_grad
+    return expert_ffn_grad_from_kept(x, ids, up, down, out_grad, None, activation, first_expert, compiled)

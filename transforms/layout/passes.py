@@ -185,7 +185,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     to_ranks.append(replace(overlap, whole_layers=is_lean))
     if recipe.is_cut:
         to_ranks.append(CutAtOutputs())
-    to_ranks.append(TuneForTorch(compiled=bool(layout.compiled)))
+    has_room = layout.recompute == "none" and layout.tiles == 1 and not is_lean
+    to_ranks.append(TuneForTorch(compiled=bool(layout.compiled), keep_experts=has_room))
 
     # 6. Fit each rank's program into its device. Offloading comes last, since it needs the final order of the ops.
     if layout.tiles > 1:

@@ -22,6 +22,8 @@ from .waits import put_off_waits
 
 # Beyond this, copying into a bucket and out of it costs about what the calls do, unless a compiler fuses the copies.
 _LARGEST_BUCKET = 8 << 20
+# A weight is small if so many of its size would fit into a layer.
+_SMALL_WEIGHTS_IN_A_LAYER = 256
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class Overlap(Pass):
         None, "the most bytes that are gathered ahead or under way (default: one layer's)"
     )
 
-    whole_layers: bool = option(False, "let a layer's large weights share the collective too, and their gradients")
+    whole_layers: bool = option(
+        False, "let a layer's large weights share the collective too, and the small ones beside the layers"
+    )
     chunks: int = option(1, "into how many a gather before a product, or a reduction after one, is cut with it")
     chunk_size: int | str = option(0, "halve that count, down to 2, while a chunk has fewer bytes than this")
 
@@ -66,10 +70,15 @@ class Overlap(Pass):
         sizes = (bytes_of_a_layer(body_ops(main)) for main in main_blocks(module))
         limit = max(sizes) if self.memory is None else parse_bytes(self.memory)
         bucket_size = min(limit, _LARGEST_BUCKET)
+        small = 0
         if self.whole_layers:
+            small = limit // _SMALL_WEIGHTS_IN_A_LAYER
+            if self.memory is None:
+                # A few of those may then go with a layer.
+                limit += 4 * small
             bucket_size = limit
         if is_whole and meshes_in(body_ops(block)):
-            hoister = Hoister(body_ops(block), limit, bucket_size)
+            hoister = Hoister(body_ops(block), limit, bucket_size, small)
             hoister.gather_ahead(by_one_layer=self.memory is None)
             hoister.scatter_together()
             hoister.reduce_in_backward()

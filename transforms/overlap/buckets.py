@@ -12,6 +12,8 @@ from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pd_op import AddInplaceOp
 from ...dialects.pir.module import is_variable
 
+Layer = tuple[str, ...]
+
 
 def bytes_of(ops: Iterable[Op]) -> int:
     """What collectives hold while they run."""
@@ -23,14 +25,40 @@ def accumulates(op: Op) -> bool:
     return isinstance(op, AddInplaceOp) and op.role == "backward" and is_variable(producer(op.x))
 
 
+def _nearest_layers(ops: Sequence[Op]) -> dict[Op, Layer]:
+    """For each op, its own repeated layer, or else that of the nearest op with its role that has one."""
+    layer_of = repeated_layers(ops)
+    nearest: dict[Op, tuple[int, Layer]] = {}
+    for order in (ops, ops[::-1]):
+        latest: dict[str, tuple[int, Layer]] = {}
+        for position, op in enumerate(order):
+            if layer := layer_of(op.attr("struct_name", "")):
+                latest[op.role] = position, layer
+            if op.role in latest:
+                at, layer = latest[op.role]
+                nearest[op] = min(nearest.get(op, (position + 1, layer)), (position - at, layer))
+    return {op: layer for op, (_, layer) in nearest.items()}
+
+
 class UpdateBuckets:
-    def __init__(self, ops: Sequence[Op], limit: int) -> None:
-        self.layer_of, self.limit = repeated_layers(ops), limit
+    def __init__(self, ops: Sequence[Op], limit: int, small: int = 0) -> None:
+        """Outside the layers, a collective of at most `small` bytes goes with the nearest layer."""
+        self._layer_named = repeated_layers(ops)
+        self.limit = limit
+        self.small = small
+        self._nearest: dict[Op, Layer] = {}
+        if small:
+            self._nearest = _nearest_layers(ops)
         self.last_number = max((op.attr("bucket", -1) for op in ops), default=-1)
+
+    def layer_of(self, op: Op) -> Layer | None:
+        if self.small and bytes_of([op]) <= self.small:
+            return self._nearest.get(op)
+        return self._layer_named(op.attr("struct_name", ""))
 
     def _kind(self, op: Op) -> object:
         """Collectives of one kind can share a call."""
-        layer = self.layer_of(op.attr("struct_name", ""))
+        layer = self.layer_of(op)
         src, dst = spec_of(op.operand_values[0]), spec_of(op.results[0])
         if layer is None or not isinstance(op, AllGatherOp | ReduceScatterOp) or "bucket" in op.attributes:
             return op

@@ -47,11 +47,11 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
 
 
 class Hoister:
-    def __init__(self, ops: Sequence[Op], limit: int, bucket_size: int) -> None:
+    def __init__(self, ops: Sequence[Op], limit: int, bucket_size: int, small: int = 0) -> None:
         self.ops = ops
         self.limit = limit
         self.accesses = Accesses(ops)
-        self.buckets = UpdateBuckets(ops, bucket_size)
+        self.buckets = UpdateBuckets(ops, bucket_size, small)
         self.position = {op: index for index, op in enumerate(ops)}
         # The ops that go just before each position.
         self.due: dict[int, list[Op]] = {}
@@ -68,7 +68,7 @@ class Hoister:
     def _bytes_in_a_layer(self, gathers: Sequence[Op]) -> int:
         sizes = Counter[tuple[str, object]]()
         for op in gathers:
-            sizes[op.role, self.buckets.layer_of(op.attr("struct_name", ""))] += bytes_of([op])
+            sizes[op.role, self.buckets.layer_of(op)] += bytes_of([op])
         return max((size for (_, layer), size in sizes.items() if layer), default=self.limit)
 
     def gather_ahead(self, by_one_layer: bool) -> None:

@@ -14,6 +14,7 @@ from ..framework.driver import transform
 from ..framework.patterns import rewrite_block
 from .casts import CastAgain
 from .copies import gather_copies
+from .experts import keep_first_products
 from .products import join_products
 from .update import average_at_readers
 
@@ -26,6 +27,7 @@ class TuneForTorch(Pass):
 
     Products of one input with several weights become one. The update averages a gradient where it reads it, and clears
     its accumulator at once. A tensor that was only widened is kept in 16 bits. Ops that are just a formula become that.
+    The gradient of recomputed experts takes their first product from them.
     """
 
     name = "tune-for-torch"
@@ -34,6 +36,7 @@ class TuneForTorch(Pass):
     compiled: bool = option(
         False, "for `torch.compile`: mark the program for its estimates, and bring the copies of each bucket together"
     )
+    keep_experts: bool = option(False, "keep the experts' first product for backward, even where it is not recomputed")
 
     def run(self, module: ModuleOp) -> None:
         if not is_lowered(module):
@@ -44,6 +47,7 @@ class TuneForTorch(Pass):
         meetings = Meetings(programs_of(module))
         for program in programs_of(module):
             join_products(inside(program))
+            keep_first_products(inside(program), self.keep_experts)
             rewrite_block(inside(program), [CastAgain()])
             average_at_readers(program, meetings)
             if self.compiled:
