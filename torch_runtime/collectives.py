@@ -40,6 +40,8 @@ class Started(NamedTuple):
     work: Any
     result: Callable[[], Any]
     what: str = ""
+    # NCCL holds what it sends until the wait. A dry run's process group does not, and would show too small a peak.
+    sent: Tensor | None = None
 
     def wait(self) -> Tensor:
         try:
@@ -130,7 +132,8 @@ class Communicator:
             return Started(blocks.work, lambda: blocks.result().view(self.size, *shape).sum(0).to(dtype), what)
         out = x.new_empty(shape)
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return Started(scatter(out, self._reordered(x), group=self.handle, async_op=True), lambda: out, what)
+        sent = self._reordered(x)
+        return Started(scatter(out, sent, group=self.handle, async_op=True), lambda: out, what, sent)
 
     def broadcast(self, x: Tensor, root: int) -> Started:
         out = x.clone(memory_format=torch.contiguous_format)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
@@ -12,10 +14,11 @@ from ...dialects.opdef.schema import Call
 from ...dialects.opdef.work import Kernel
 from ...dialects.pd_op import ConcatOp, FlashAttnGradOp, FlashAttnOp, FullIntArrayOp
 from ...dialects.pir import Float8ScaleOp, TiledOp
+from ...dialects.pir.module import is_random
 from ..execution.bucket_copies import anchors_of_copies
 from ..execution.buckets import Buckets
 from ..execution.order import Execution
-from ..execution.runs import is_models_own
+from ..execution.runs import Layers, is_models_own
 from ..execution.storage import Buffer, buffer_spec
 from ..execution.tiles import TileLoop
 from ..execution.views import is_elementwise, is_view
@@ -179,17 +182,29 @@ class Computing:
             members = members_of(anchor.operand_values[0] if isinstance(anchor, ConcatOp) else anchor.results[0])
             return 1 + sum(spec_of(member).size > _LARGE_COPY for member in members)
         count = 0
-        updates = 0
+        # Each layer's update is a function of its own.
+        updates: Counter[object] = Counter()
+        updated = {op.operand_values[0] for op in chain if op.definition.is_optimizer}
         for op in (op for op in chain if self._kernels(op)):
-            stored = [buffer for buffer in self.views.made_by(op) if buffer not in self.unstored and _size(buffer)]
-            largest = max(map(_size, self.views.read_by(op)), default=0)
             if op.definition.is_optimizer:
-                updates += 1
-            elif stored or op.definition.inplace:
-                count += 1
-            if op.role != "forward" and "bwd_recompute_id" not in op.attributes and not op.definition.is_optimizer:
-                count += sum(_LONG_SUM * _size(buffer) < largest for buffer in self.views.made_by(op) if _size(buffer))
-        return count + min(_KERNELS_OF_AN_UPDATE * updates, _KERNELS_OF_MANY_UPDATES)
+                updates[self._layers.of(op)] += 1
+            elif updated.isdisjoint(op.results):
+                count += self._own_kernels(op)
+        return count + sum(min(_KERNELS_OF_AN_UPDATE * own, _KERNELS_OF_MANY_UPDATES) for own in updates.values())
+
+    @cached_property
+    def _layers(self) -> Layers:
+        return Layers.of_main(self.execution.ops, layer_names(self.execution.ops))
+
+    def _own_kernels(self, op: Op) -> int:
+        """Those that an op adds to its chain. Dropout's mask is drawn before the chain runs."""
+        made = [buffer for buffer in self.views.made_by(op) if _size(buffer)]
+        stored = sum(buffer not in self.unstored for buffer in made)
+        if op.role == "forward" or "bwd_recompute_id" in op.attributes:
+            return bool(stored or op.definition.inplace) + (op.definition.may_be_random and is_random(op))
+        # The results of a gradient op are sums along different dimensions.
+        largest = max(map(_size, self.views.read_by(op)), default=0)
+        return max(stored, bool(op.definition.inplace)) + sum(_LONG_SUM * _size(buffer) < largest for buffer in made)
 
     def with_host(self, seconds: Mapping[Op, float], cluster: Cluster) -> Mapping[Op, float]:
         """A GPU's host runs ahead, so it counts only in a layer for which it takes longer than the device does."""
