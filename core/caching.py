@@ -37,3 +37,17 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """For long work that leaves garbage. A full collection would scan all of PyTorch's objects each time."""
+    if gc.get_freeze_count():
+        # The caller has its own frozen objects, which must stay so.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.caching import collecting_only_new_objects
 from ..core.diagnostics import PirError, counted, require
 from ..dialects.dist.placement import Shard
 from ..formats.mlir.writer import write_mlir
@@ -91,6 +92,7 @@ def _searched_shapes(compiler: Compiler) -> Shapes:
     }
 
 
+@collecting_only_new_objects()
 def start(
     compiler: Compiler,
     example: Mapping[str, Any],

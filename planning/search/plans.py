@@ -11,6 +11,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from ...analysis.cost.cluster import Cluster
+from ...core.caching import collecting_only_new_objects, without_collection
 from ...core.diagnostics import PirError, UsageError, counted, warn
 from ...core.units import with_prefix
 from ...dialects.dist.mesh import MAX_RANKS
@@ -196,6 +197,7 @@ def _searched_plans(
             estimates[layout] = estimate_of(whole[layout].ranks, estimator.cluster)
 
 
+@collecting_only_new_objects()
 def best_plans(estimator: Estimator, devices: int, fixed: Fixed, top: int, exact: bool) -> list[TrainingPlan]:
     layouts = candidates(estimator, devices, fixed)
     if fixed.keys() >= set(DEFINING) and is_recompute_open(fixed) and len(layouts) > 1:
@@ -254,7 +256,8 @@ def plan(
     if not isinstance(optimizer, Pass):
         optimizer = optimizer_from(optimizer or "")
     machines = Cluster.load(cluster)
-    subject = model_from(model, seq, example, arithmetic, optimizer)
+    with without_collection():
+        subject = model_from(model, seq, example, arithmetic, optimizer)
     if exact:
         subject.require_exact()
     estimator = Estimator(subject, machines, global_batch, arithmetic, Recipe(optimizer=optimizer))
