@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from ..dialects.dist.tensors import Spec
 from ..dialects.opdef.emit import Emitter
-from ..dialects.opdef.operation import Op, is_list
+from ..dialects.opdef.operation import Op, is_list, kind_of, replace_uses
 from ..dialects.opdef.terms import Term
 from ..dialects.pd_op import ExpandOp
 from .slots import members_of
@@ -41,3 +41,13 @@ def copy_op(b: Emitter, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec 
         else:
             results.append(value)
     return results
+
+
+def replace_op(op: Op, name: str, operands: Sequence[SSAValue], results: Sequence[SSAValue]) -> None:
+    """Puts another op with the same attributes in its place, which yields these of its results."""
+    b = Emitter().like(op)
+    new = b.raw(name, operands, map(kind_of, results), op.attributes)
+    op.put_before(b.ops)
+    for old, value in zip(results, new.results):
+        replace_uses(old, value)
+    op.remove()

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .operations.common import version_of
+
 # Gloo and NCCL cannot reduce these types.
 _CARRIERS = {torch.bool: torch.uint8, torch.int16: torch.int32}
 _REDUCTIONS = {"avg": "SUM", "prod": "PRODUCT", "any": "MAX", "all": "MIN"}
@@ -155,7 +157,7 @@ class Communicator:
         return _Route(members.argsort(stable=True)[: sum(sent)], sent, received)
 
     def _route(self, ids: Tensor, experts_per_rank: int) -> _Route:
-        key = (ids._version, experts_per_rank)
+        key = (version_of(ids), experts_per_rank)
         if ids not in self.routes or self.routes[ids][0] != key:
             self.routes[ids] = (key, self._new_route(ids, experts_per_rank))
         return self.routes[ids][1]

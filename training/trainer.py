@@ -126,6 +126,8 @@ class Trainer(Runner):
             self.steps = run.program.updates
             return outputs
 
+    # The trace and the program's state need tensors that count their writes.
+    @torch.inference_mode(False)
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every output of the model in `eval()` mode, with no update.
 

@@ -25,6 +25,9 @@ class BucketCopies(NamedTuple):
 
 def _is_plain_copy(op: Op, anchor: Op) -> bool:
     values = (*op.operand_values, *op.results)
+    settings = [producer(value) for value in op.operand_values if value not in _tensors(op)]
+    if any(maker.operand_values or maker.definition.declares for maker in settings):
+        return False
     return job_of(op) == job_of(anchor) and op.parent is anchor.parent and not any(map(is_overwritten, values))
 
 

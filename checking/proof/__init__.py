@@ -27,6 +27,8 @@ from .source import Merging, Source
 from .step import Findings, StepProof
 from .trust import is_from_paddles_text, refuse_what_cannot_run, trusted
 
+_NEEDS = "the proof needs a whole program and its lowering, or a form of it in which --unpad has packed something"
+
 
 def _merging(source: ModuleOp, programs: Sequence[Op]) -> Merging | None:
     counts = {Execution(inside(program)).micro_batches for program in programs}
@@ -45,7 +47,7 @@ def _merging(source: ModuleOp, programs: Sequence[Op]) -> Merging | None:
 
 def prove(source: ModuleOp, lowered: ModuleOp) -> str:
     """Says what has been proved. Raises `PirError` at the first op for which it finds no relation to the source."""
-    require(programs_of(lowered) and not programs_of(source), "the proof needs a whole program and its lowering")
+    require(programs_of(lowered) and not programs_of(source), _NEEDS)
     verify_module(lowered)
     refuse_what_cannot_run(lowered)
     is_rounded = is_from_paddles_text(source) != is_from_paddles_text(lowered) or any(

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, cast
 
 from xdsl.ir import Block
 
+from ...analysis.copying import replace_op
+from ...analysis.execution.equal_values import hold_the_same
 from ...core.caching import bounded_cache
 from ...dialects.dist.tiles import Shape
 from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.operation import users_of
 from ...dialects.pir import AllToAllVOp, ExpertFfnGradFromKeptOp, ExpertFfnKeepingOp
 from ...dialects.pir.module import body_ops
-from ...transforms.tune_for_torch.experts import is_the_only_layer, replace_op
 from .forms import Form, FormTensor
 from .matching import candidates
 from .relations import Held, HeldTile, PerRank, SourceTensor, column, each, ensure, per_rank
@@ -126,16 +127,14 @@ def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: Pe
 
 
 def without_kept_products(block: Block) -> None:
-    """A gradient op that takes the first product of its own layer is the plain one. Any other stays unproved."""
+    """A gradient op that is given the very product that it would compute is the plain one. Any other stays unproved."""
     for op in body_ops(block):
-        if not isinstance(op, ExpertFfnKeepingOp) or not is_the_only_layer(op) or is_overwritten(op.kept):
+        if not isinstance(op, ExpertFfnKeepingOp) or is_overwritten(op.kept):
             continue
         for user in users_of(op.kept):
-            if (
-                isinstance(user, ExpertFfnGradFromKeptOp)
-                and user.kept is op.kept
-                and (user.x, user.ids) == (op.x, op.ids)
-            ):
+            if not isinstance(user, ExpertFfnGradFromKeptOp) or user.first_expert != op.first_expert:
+                continue
+            if all(map(hold_the_same, op.operand_values[:3], user.operand_values)):
                 replace_op(user, "pir.expert_ffn_grad", user.operand_values[:-1], user.results)
         if op.kept.first_use is None:
             replace_op(op, "pir.expert_ffn", op.operand_values, [op.out])

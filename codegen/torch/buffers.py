@@ -91,6 +91,6 @@ class Buffers(Accesses):
         owner = self.owners.get(self.of(value))
         if owner is None or self.reach.get(owner, 0) > self.position.get(op, -1) or owner in self.writes:
             return False
-        # An update that takes the operand with a factor reads only their product.
+        # The count is 0 for an update that reads the operand only through a scaling that is folded into it.
         is_alone = sum(owner in self.bases.get(other, ()) for other in self.read(op)) <= 1
         return is_alone and self.read_in[owner] <= {self.jobs.get(op), self.made_in[owner]}

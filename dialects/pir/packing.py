@@ -19,9 +19,9 @@ from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
 from .positions import counting, require_set
 
-# A live token's segment is even. These stand for a key that no query sees, and for a query that sees no key.
+# A live token's segment is even. These stand for a key that no query sees, and for the slots that are not live.
 _HIDDEN = 1
-_IDLE = 3
+_SPARE = 3
 _AXES = {"axes": Attr("i64[]", (0, 1))}
 
 
@@ -239,24 +239,25 @@ class Segments(OpDef):
         return Spec((ranks, 1, 2, slots), "int64")
 
     def formula(self, c: Call, t: SimpleNamespace) -> Formula:
-        of_queries = self._numbers(c, t.live, t.places, t.mask)
-        of_queries = _by_slot(t.live, t.live, t.places).choose(of_queries, _IDLE)
-
         live = t.live_keys or t.live
         places = t.places_of_keys or t.places
-        is_seen = _by_slot(live, live, places)
+        is_live = _by_slot(live, live, places)
+        of_keys = self._numbers(live, places, t.mask)
         if c.mask is not None and c.mask.dtype == "bool":
-            is_seen = is_seen.logical_and(_by_slot(t.mask.view(-1, live.shape[1]), live, places))
-        of_keys = is_seen.choose(self._numbers(c, live, places, t.mask), _HIDDEN)
+            of_keys = _by_slot(t.mask.view(-1, live.shape[1]), live, places).choose(of_keys, _HIDDEN)
+        of_queries = self._numbers(t.live, t.places, t.mask)
 
-        rows = [of_keys, of_queries]
-        if c.live_keys is not None:
+        # A spare slot must see some key. It would else get zeros, which a later division could turn into NaN.
+        if c.live_keys is None:
+            rows = [is_live.choose(of_keys, _SPARE), is_live.choose(of_queries, _SPARE)]
+        else:
+            rows = [is_live.choose(of_keys, _HIDDEN), of_queries]
             # Each row needs to be as long as the other, and only its start is read.
             rows = [of_keys.call("concat", pair, 1) for pair in (rows, rows[::-1])]
         return of_keys.call("stack", rows, axis=1).view(*c.out.shape)
 
     @staticmethod
-    def _numbers(c: Call, live: Term, places: Term, mask: Term | None) -> Term:
+    def _numbers(live: Term, places: Term, mask: Term | None) -> Term:
         """An even number for each slot, which tells the rows apart, and the sequences that are packed into one."""
         rows, length = live.shape
         numbers = _row_of_each_slot(live, places) * 2

@@ -144,3 +144,58 @@ def test_a_write_in_place_between_a_pack_and_its_reader_is_noticed():
     lines.insert(place, "%written = pd_op.relu_(%by_row) : tensor<4x1x8xf32>")
     with pytest.raises(api.PirError, match=r"not proved: .*add may read other numbers"):
         api.check(padded, api.parse("\n".join(lines)), prove=True)
+
+
+GATED = """
+%x = pd_op.data() {name = "x"} : tensor<4x6x8xf32>
+%gate = pd_op.data() {name = "gate", stop_gradient = [STOPS]} : tensor<4x6x1xf32>
+%w = pir.parameter() {parameter_name = "w"} : tensor<8x8xf32>
+WRITE
+%y = pd_op.matmul(%x, %w) : tensor<4x6x8xf32>
+%kept = pd_op.multiply(%y, %gate) : tensor<4x6x8xf32>
+pir.shadow_output(%kept) {output_name = "kept"}
+"""
+
+
+def gated(stops="true", write=""):
+    return api.parse(GATED.replace("STOPS", stops).replace("WRITE", write))
+
+
+@pytest.mark.parametrize("change", [{"stops": "false"}, {"write": "%0 = pd_op.exp_(%gate) : tensor<4x6x1xf32>"}])
+def test_a_mask_that_takes_a_gradient_or_is_written_hides_nothing(change):
+    assert "pir.pack" in api.to_text(api.transform(gated(), api.Unpad()))
+    assert "pir.pack" not in api.to_text(api.transform(gated(**change), api.Unpad()))
+
+
+def test_a_mask_that_takes_a_gradient_is_not_proved_to_hide():
+    text = api.to_text(api.transform(gated(), api.Unpad())).replace("stop_gradient = [true]", "stop_gradient = [false]")
+    with pytest.raises(api.PirError, match="multiply may read other numbers"):
+        api.check(gated("false"), api.parse(text), prove=True)
+
+
+def test_the_host_knows_the_places_by_their_names():
+    text = api.to_text(api.transform(gated(), api.Unpad(fed=True))).replace('"live_places_0"', '"other"')
+    with pytest.raises(api.PirError, match="the host feeds the places of this set as 'live_places_0'"):
+        api.check(gated(), api.parse(text), prove=True)
+
+
+def test_a_spare_slot_gets_no_zeros_from_attention_that_a_norm_would_divide_by():
+    padded = api.parse("""
+%x = pd_op.data() {name = "x"} : tensor<4x6x2x8xf32>
+%mask = pd_op.data() {name = "mask"} : tensor<4x6x1x1xi1>
+%w = pir.parameter() {parameter_name = "w"} : tensor<8x8xf32>
+%zero = pd_op.full() {value = 0.0} : tensor<f32>
+%q = pd_op.matmul(%x, %w) : tensor<4x6x2x8xf32>
+%a, %0, %1, %2 = pd_op.flash_attn(%q, %q, %q) {causal = true}
+    : tensor<4x6x2x8xf32>, none, tensor<4x2x6xf32>, tensor<2xi64>
+%size = pd_op.abs(%a) : tensor<4x6x2x8xf32>
+%sign = pd_op.divide(%a, %size) : tensor<4x6x2x8xf32>
+%b, %3, %4, %5 = pd_op.flash_attn(%sign, %sign, %sign) {causal = true}
+    : tensor<4x6x2x8xf32>, none, tensor<4x2x6xf32>, tensor<2xi64>
+%kept = pd_op.where(%mask, %b, %zero) : tensor<4x6x2x8xf32>
+pir.shadow_output(%kept) {output_name = "kept"}
+""")
+    draw = np.random.default_rng(0)
+    feeds = {name_of(op): drawn(api.spec_of(op.out), draw)[None] for op in feeds_in(padded)}
+    weights = {"w": draw.normal(size=(8, 8)).astype(np.float32)}
+    assert_same_outputs(padded, api.transform(padded, api.Unpad(ranks=2)), weights, feeds)

@@ -428,3 +428,12 @@ def test_experts_on_two_ranks_give_pytorchs_numbers(tmp_path):
 def test_a_plan_for_longer_rows_than_the_examples_still_cuts_the_batch():
     model, batch = llama(layers=1)
     assert only(trainer_for(model, adamw(model), batch, {"micro-batch": 2}, longest=40)._programs.all).is_row_wise
+
+
+def test_experts_are_evaluated_in_inference_mode():
+    model = MODELS["experts"]()
+    batch = drawn_batch(random.Random(9), 4, "right")
+    expected = model(**batch).loss.detach()
+    trainer = trainer_for(model, adamw(model), batch, {"micro-batch": 4})
+    with torch.inference_mode():
+        torch.testing.assert_close(trainer.evaluate(batch)["loss"], expected)

@@ -164,14 +164,6 @@ def test_the_experts_gradient_takes_their_first_product_where_memory_is_not_shor
     assert not api.check(step, ranks).not_made
 
 
-def test_the_first_product_of_another_layer_is_not_proved():
-    step, ranks = planned("dp=1", 2, **EXPERTS)
-    first, second = named(api.ops(ranks), "pir.expert_ffn_grad_from_kept")
-    first.set_operand(5, second.kept)
-    with pytest.raises(api.PirError, match="not proved"):
-        api.check(step, ranks, prove=True)
-
-
 def test_under_compiled_zero_3_a_layer_takes_three_collectives_with_the_last_norm_among_them():
     step, ranks = planned("dp=2 zero=3 compiled=1", 2, 1, hidden_size=256, intermediate_size=512)
     causes = [op.attr("cause") for op in api.ops(ranks) if op.name in ("pd_op.all_gather", "pd_op.reduce_scatter")]
@@ -192,3 +184,21 @@ def test_zero_3_keeps_no_gathered_weight_of_the_experts_for_backward():
     gradients = [op for op in api.ops(plan.lowered) if op.name.startswith("pir.expert_ffn_grad")]
     assert len(gradients) == 2 and all(op.up.owner.role == op.down.owner.role == "backward" for op in gradients)
     assert api.check(plan.source, plan.lowered, prove=True).proved
+
+
+def test_two_layers_of_experts_on_one_routing_keep_their_own_first_products():
+    b = api.Builder({"dp": 1})
+    x = b.tanh(b.parameter("w", [8, 6]))
+    ids = b.input("ids", [8], dtype="int64")
+    weights = [(b.parameter(f"up{n}", [4, 2, 5, 6]), b.parameter(f"down{n}", [4, 6, 5])) for n in range(2)]
+    first, second = (b.op("pir.expert_ffn", x, ids, *own) for own in weights)
+    b.output("loss", (b.tanh(first) + second).sum())
+    step = api.transform(b.build(), api.Backward())
+    ranks = api.transform(step, api.TuneForTorch(keep_experts=True))
+    gradients = named(api.ops(ranks), "pir.expert_ffn_grad_from_kept")
+    assert [op.kept.owner.up for op in gradients] == [op.up for op in gradients] and len(gradients) == 2
+    assert api.check(step, ranks, prove=True).proved
+
+    gradients[0].set_operand(5, gradients[1].kept)
+    with pytest.raises(api.PirError, match="not proved"):
+        api.check(step, ranks, prove=True)

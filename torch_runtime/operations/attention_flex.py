@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .attention_scores import AttentionUse
-from .common import Compiled
+from .common import Compiled, version_of
 
 # Each type, width of a head and kind of size needs its own kernels, and one model may have several of each.
 _MOST_VARIANTS = 128
@@ -121,7 +121,7 @@ class Flex:
         key = None
         if use.mask is not None:
             built = _BLOCK_MASKS.setdefault(use.mask, built)
-            key = (use.mask._version, len(use.q), use.queries, use.scores.first, use.scores.left, use.scores.right)
+            key = (version_of(use.mask), len(use.q), use.queries, use.scores.first, use.scores.left, use.scores.right)
         if key not in built:
             built[key] = self._run(_block_mask, _visibility(use), use.q, use.k)
         return built[key]

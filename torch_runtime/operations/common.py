@@ -103,3 +103,10 @@ def opaque(results: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable
         return cast(Function, call)
 
     return wrap
+
+
+def version_of(x: Tensor) -> int:
+    """How often it has been written. Inference mode does not count that."""
+    if x.is_inference():
+        return 0
+    return x._version

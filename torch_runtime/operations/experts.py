@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .common import Compiled, capability, rows_of, wide, widened_where_emulated
+from .common import Compiled, capability, rows_of, version_of, wide, widened_where_emulated
 
 
 def has_grouped_kernel(up: Tensor, down: Tensor | None) -> bool:
@@ -59,10 +59,16 @@ def is_being_captured(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def _key_of(ids: Tensor, first: int, up: Tensor, down: Tensor | None) -> object:
+    """What decides a `ByExpert` besides the tensor of ids."""
+    return version_of(ids), first, len(up), has_grouped_kernel(up, down), is_being_captured(up)
+
+
 class ByExpert:
     """Rows in the order of their experts, and the matmuls on them. Those that are dropped come last."""
 
     def __init__(self, ids: Tensor, first: int, up: Tensor, down: Tensor | None) -> None:
+        self.key = _key_of(ids, first, up, down)
         count = len(up)
         self.is_dropped = (ids < 0).reshape(-1, 1)
         torch._assert_async(((ids < 0) | ((ids >= first) & (ids < first + count))).all(), "an id names no expert")
@@ -149,21 +155,14 @@ def gated_grad(parts: Tensor, grad: Tensor, activation: str, count: int) -> tupl
     return opening * value, torch.cat([gate_grad, grad * opening], -1)
 
 
-# An order lasts as long as the ids that it is for, so backward finds that of forward.
+# Forward leaves the order here for backward. It lasts as long as the ids that it is for.
 _ORDERS = WeakTensorKeyDictionary()
-
-
-def by_expert(ids: Tensor, first: int, up: Tensor, down: Tensor | None) -> ByExpert:
-    key = (ids._version, first, len(up), has_grouped_kernel(up, down), is_being_captured(up))
-    if ids not in _ORDERS or _ORDERS[ids][0] != key:
-        _ORDERS[ids] = (key, ByExpert(ids, first, up, down))
-    return _ORDERS[ids][1]
 
 
 def expert_ffn_keeping(
     x: Tensor, ids: Tensor, up: Tensor, down: Tensor | None, activation: str, first_expert: int, compiled: Compiled
 ) -> tuple[Tensor, Tensor]:
-    groups = by_expert(ids, first_expert, up, down)
+    groups = _ORDERS[ids] = ByExpert(ids, first_expert, up, down)
     out = kept = groups.times(groups.sorted(x), up.flatten(1, 2).contiguous().mT)
     if down is not None:
         out = groups.times(compiled(gated, dynamic=True)(kept, activation, up.shape[1]), down.contiguous().mT)
@@ -187,7 +186,9 @@ def expert_ffn_grad_from_kept(
     first_expert: int,
     compiled: Compiled,
 ) -> Any:
-    groups = by_expert(ids, first_expert, up, down)
+    groups = _ORDERS.get(ids)
+    if groups is None or groups.key != _key_of(ids, first_expert, up, down):
+        groups = ByExpert(ids, first_expert, up, down)
     weights = up.flatten(1, 2).contiguous()
     inputs = groups.sorted(x)
     grad = groups.sorted(out_grad)

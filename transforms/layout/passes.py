@@ -1,7 +1,7 @@
 """The passes that a layout runs, in their order.
 
 `--layout`, `pir-plan` and `parallelize` all take their passes from `passes_for`. So what is estimated is what is
-written and trained.
+written and trained. `keys.py` has the defaults of a layout's keys: bf16 and unpadded, and nothing split or compiled.
 """
 
 from __future__ import annotations
@@ -68,8 +68,8 @@ class Recipe(NamedTuple):
     packed: Sequence[str] | None = None
     # Whether the forward program is for one rank's rows, which it must see without those of the others.
     is_per_rank: bool = False
-    # Which attention is quick on packed rows, as for `--unpad`. None leaves the step padded whatever the layout says,
-    # for want of a host that finds the live positions before each step.
+    # Which attention is quick on packed rows, as for `--unpad`. `parallelize` gives it, and so unpads unless the layout
+    # says `unpad=0`. With None the step stays padded, for want of a host that finds the live positions.
     packed_attention: str | None = None
     # For an estimate, the percentage of each set of positions that is live. Without it, their counts are symbols.
     live: Sequence[int] = ()
@@ -116,8 +116,10 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         to_fused.append(StackRanks(ranks=layout.dp))
     if layout.unpad and recipe.packed_attention is not None:
         live = ",".join(map(str, recipe.live))
-        to_unpadded.append(Unpad(layout.dp, recipe.packed_attention, True, length_multiple(layout), live))
-        # The ops that pack a tensor all work out the same indices.
+        to_unpadded.append(
+            Unpad(layout.dp, recipe.packed_attention, fed=True, multiple=length_multiple(layout), live=live)
+        )
+        # The packing ops become plain look-ups, which can be placed. Many of them work out the same indices.
         to_step += [Decompose(), CSE()]
 
     # 2. Place the inputs and the weights, and cut the layers into stages. Each gradient can then follow its op.

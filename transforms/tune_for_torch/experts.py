@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from xdsl.ir import Block
 
-from xdsl.ir import Block, SSAValue
-
-from ...dialects.opdef.buffers import is_overwritten
+from ...analysis.copying import replace_op
+from ...analysis.execution.equal_values import hold_the_same
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, kind_of, replace_uses, users_of
-from ...dialects.pir import ExpertFfnGradOp, ExpertFfnKeepingOp, ExpertFfnOp
+from ...dialects.opdef.operation import Op, replace_uses, users_of
+from ...dialects.pir import ExpertFfnGradOp, ExpertFfnOp
 from ...dialects.pir.module import body_ops
 
 
-def replace_op(op: Op, name: str, operands: Sequence[SSAValue], results: Sequence[SSAValue]) -> None:
-    b = Emitter().like(op)
-    b.raw(name, operands, map(kind_of, results), op.attributes)
-    op.put_before(b.ops)
-    for old, new in zip(op.results, b.ops[0].results):
-        replace_uses(old, new)
-    op.remove()
-
-
-def is_the_only_layer(op: Op) -> bool:
-    """Whether no other experts take the op's rows and ids, so that a gradient op for those is its own."""
-    x, ids = op.operand_values[:2]
-    layers = [user for user in users_of(x) if isinstance(user, ExpertFfnOp | ExpertFfnKeepingOp) and user.ids is ids]
-    return layers == [op] and not is_overwritten(x) and not is_overwritten(ids)
+def _gradients_of(op: ExpertFfnOp, position: dict[Op, int]) -> list[Op]:
+    """The later gradient ops that would compute the same first product."""
+    later = [user for user in users_of(op.x) if position.get(user, -1) > position[op]]
+    return [
+        user
+        for user in later
+        if isinstance(user, ExpertFfnGradOp) and all(map(hold_the_same, op.operand_values[:3], user.operand_values))
+    ]
 
 
 def keep_first_products(block: Block, across_passes: bool) -> None:
-    for op in body_ops(block):
-        if not isinstance(op, ExpertFfnOp) or op.down is None or not is_the_only_layer(op):
+    ops = body_ops(block)
+    position = {op: index for index, op in enumerate(ops)}
+    for op in ops:
+        if not isinstance(op, ExpertFfnOp) or op.down is None:
             continue
-        gradients = [user for user in users_of(op.x) if isinstance(user, ExpertFfnGradOp) and user.ids is op.ids]
-        is_wanted = across_passes or all(gradient.role == op.role for gradient in gradients)
-        if not gradients or not is_wanted or any(gradient.parent is not block for gradient in gradients):
+        gradients = [gradient for gradient in _gradients_of(op, position) if across_passes or gradient.role == op.role]
+        if not gradients:
             continue
         b = Emitter().like(op)
         attributes = {name: op.attr(name) for name in op.attributes}

@@ -11,7 +11,7 @@ from ...core.diagnostics import PirError, require
 from ...core.sizes import Symbol, divides, example, size_of
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.emit import Emitter
-from ...dialects.opdef.operation import Op, spec_of
+from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pir.module import body_ops, meshes_in, set_body, without_dead_ops
 from ..cse import merge_equal_ops
 from ..editing.normal_form import normalize
@@ -36,12 +36,12 @@ def _prepared(block: Block) -> list[Op]:
 def _batch_first(ops: Sequence[Op], liveness: Liveness) -> list[Op]:
     """The labels decide what the first layer computes, but a model reads them last."""
     early: set[Op] = set()
-    pending = [getattr(atom, name, None) for atom in liveness.order for name in ("value", "indices", "mask")]
+    pending = [producer(value) for atom in liveness.order for value in atom.tensors]
     while pending:
-        value = pending.pop()
-        if value is not None and value.owner not in early:
-            early.add(value.owner)
-            pending += value.owner.operand_values
+        op = pending.pop()
+        if op not in early:
+            early.add(op)
+            pending += map(producer, op.operand_values)
     for op in early:
         # They now stand before the first layer, which a pipeline must not take for a later one.
         op.set_attr("struct_name", None)

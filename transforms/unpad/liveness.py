@@ -14,9 +14,10 @@ from xdsl.ir import SSAValue
 
 from ...analysis.sharding.strategies import Slot, space_of, treats_alike
 from ...analysis.slots import operand_slots, result_slots
-from ...analysis.training import batch_feeds, content_inputs
+from ...analysis.training import active_values, batch_feeds, content_inputs
 from ...core.sizes import divides, is_at_most, sliced_range
 from ...dialects import pd_op
+from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.rule import WHOLE
@@ -62,19 +63,20 @@ def is_broadcasting(op: Op) -> bool:
 
 
 def given_and_learnt(ops: Sequence[Op]) -> tuple[set[SSAValue], set[SSAValue]]:
-    """The values that follow from the batch alone, and those that depend on a weight."""
+    """The values that follow from the batch alone, and those that depend on a weight or take a gradient."""
     given: set[SSAValue] = set()
-    learnt: set[SSAValue] = set()
+    # The gradient of a mask reads what the mask hides.
+    learnt = active_values(ops)
     for op in ops:
         if op.definition.is_plumbing:
             continue
         inputs = content_inputs(op)
-        if is_weight(op) or not learnt.isdisjoint(inputs):
+        if is_weight(op) or not learnt.isdisjoint((*inputs, *result_slots(op))):
             learnt.update(result_slots(op))
         elif given.issuperset(inputs) and op.definition.is_known:
             is_drawn = op.definition.may_be_random and is_random(op)
             if not (is_variable(op) or is_drawn or op.regions or has_effect(op)):
-                given.update(result_slots(op))
+                given.update(value for value in result_slots(op) if not is_overwritten(value))
     return given, learnt
 
 
@@ -141,7 +143,7 @@ class Liveness:
         return self._reads_a_part(op, need)
 
     def _leading(self, value: SSAValue) -> Axes | None:
-        """Any two dimensions would give the same numbers. These are the ones that padding usually has."""
+        """The axes of a tensor of the shape [rows, length, ...], which are the ones that padding usually has."""
         shape = spec_of(value).shape
         if len(shape) < 2 or shape[0] != self.rows or shape[1] in (0, 1):
             return None
@@ -164,10 +166,17 @@ class Liveness:
 
     def _pack_by_rule(self, op: Op, results: Sequence[SSAValue]) -> None:
         slots = dict(zip(result_slots(op), space_of(op).results))
-        needs = [(slots[value], self.needs[value]) for value in results]
-        ways = {need and (_factors(slot, need.axes), length_of(need.positions)) for slot, need in needs}
-        if len(ways) == 1 and (way := ways.pop()):
-            self._pack(op, way[0], union(atom for _, need in needs if need for atom in need.positions))
+        ways: set[tuple[tuple[str, str], int]] = set()
+        atoms: set[Atom] = set()
+        for value in results:
+            need = self.needs[value]
+            if need is None:
+                return
+            ways.add((_factors(slots[value], need.axes), length_of(need.positions)))
+            atoms |= need.positions
+        if len(ways) == 1:
+            factors, _ = ways.pop()
+            self._pack(op, factors, union(atoms))
 
     def _pack_loss(self, op: Op) -> None:
         c = call_of(op)

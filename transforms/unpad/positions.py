@@ -14,6 +14,11 @@ class Atom:
 
     length: int
 
+    @property
+    def tensors(self) -> list[SSAValue]:
+        """Those of the batch that it reads itself."""
+        return [field for field in vars(self).values() if isinstance(field, SSAValue)]
+
 
 Positions = frozenset[Atom]
 

@@ -18,14 +18,15 @@ from ....core.caching import without_collection
 from ....core.diagnostics import PirError, counted, require
 from ....dialects import pd_op, pir
 from ....dialects.opdef.calls import call_of
-from ....dialects.opdef.operation import Op, spec_of
+from ....dialects.opdef.operation import Op, producer, spec_of
 from ....dialects.opdef.schema import NotConstant
-from ....dialects.pir.module import body_ops, clone_module, has_effect, is_random, startup_of
+from ....dialects.pir.module import body_ops, clone_module, has_effect, is_random, is_variable, name_of, startup_of
 from ....dialects.pir.packing import Axes
 from ....dialects.pir.verify import verify_module
 from ....transforms.editing.normal_form import normalize
 from ....transforms.editing.sizes import settle_sizes
 from ....transforms.framework.base import number_random_ops
+from ....transforms.unpad import PLACES
 from .facts import (
     Attended,
     Every,
@@ -193,9 +194,8 @@ class _Proof:
                 for value, fact in zip(result_slots(op), outcome):
                     if fact is not None and fact not in self.facts.setdefault(value, []):
                         self.facts[value].append(fact)
-        if not all(self._known_of(value) for value in result_slots(op) if value.first_use is not None) or has_effect(
-            op
-        ):
+        is_known = all(self._known_of(value) for value in result_slots(op) if value.first_use is not None)
+        if has_effect(op) or not is_known:
             raise PirError(f"{op.name} may read other numbers than in the padded program{_described(known)}", op)
 
     def require_same_effects(self) -> None:
@@ -220,6 +220,11 @@ def _described(known: Sequence[Sequence[Fact]]) -> str:
     return "".join(lines)
 
 
+def _is_input_named(value: SSAValue, name: str) -> bool:
+    op = producer(value)
+    return isinstance(op, pd_op.DataOp) and not is_variable(op) and name_of(op) == name
+
+
 def _normal_ops(module: ModuleOp, decomposes: bool) -> list[Op]:
     """Of a copy, with the names that any pass gives to sizes and to random ops."""
     copy = clone_module(module)
@@ -240,10 +245,15 @@ def prove_unpadding(padded: ModuleOp, unpadded: ModuleOp) -> str:
             proof.follow(op)
     proof.require_same_effects()
 
+    sets = [op for op in ops if isinstance(op, pir.LivePlacesOp)]
+    for number, op in enumerate(sets):
+        if op.fed is not None and not _is_input_named(op.fed, f"{PLACES}{number}"):
+            raise PirError(f"the host feeds the places of this set as '{PLACES}{number}'", op)
+
     outputs = sum(bool(op.definition.publishes) for op in body_ops(unpadded.body.block))
     proved = f"for every batch, the padded program's {counted(outputs, 'output')} and its writes stay the same"
     if proof.draws_on_slots:
         proved += ", but for the draws of dropout"
-    if any(isinstance(op, pir.LivePlacesOp) and op.fed is not None for op in ops):
+    if any(op.fed is not None for op in sets):
         proved += ", if the fed places are right"
     return proved

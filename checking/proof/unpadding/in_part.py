@@ -66,6 +66,9 @@ def _is_masked_out(padded: PaddedProgram, op: Op, index: int, x: InPart) -> bool
         hiding = index - 1
     if hiding < 0 or spec_of(op.operand_values[index]).shape != shape:
         return False
+    if op.operand_values[masking] in padded.taking_gradients:
+        # The mask's gradient reads the operand everywhere.
+        return False
     mask = padded.inputs[op][masking]
     spec = spec_of(op.operand_values[masking])
     while isinstance(maker := padded.makers.get(mask), pd_op.ExpandOp):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import SSAValue
 
 from ....analysis.slots import operand_slots, result_slots, written_values
+from ....analysis.training import active_values
 from ....dialects.opdef.operation import Op, kind_of, spec_of, walk
 from ....dialects.opdef.values import from_attribute, value_key
 from ....dialects.pir.module import bodies_of, body_ops, has_effect, inputs_of
@@ -95,6 +96,7 @@ class PaddedProgram:
 
     def __init__(self, ops: Sequence[Op], table: dict[object, int]) -> None:
         self.numbering = Numbering(table)
+        self.taking_gradients = active_values(ops)
         self.by_key: dict[object, Op] = {}
         # By the number of their first operand.
         self.readers: dict[int, list[Op]] = {}

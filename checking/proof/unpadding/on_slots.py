@@ -193,6 +193,8 @@ def _rotary(padded: PaddedProgram, op: Op, facts: Sequence[Fact], counting: dict
     ids = facts[-1]
     if len(facts) < len(ports) or not isinstance(q, Packed) or not isinstance(ids, Packed) or call_of(op).time_major:
         return
+    if not all(isinstance(facts[ports[name]], Whole) for name in ("sin", "cos")):
+        return
     is_own_position = ids.axes == (0, 1) and counting.get(ids.number) == shape_of(ids.slots.live)[1]
     if is_own_position and ids.slots == q.slots and q.axes.positions == 1 and q.axes.rows <= 1:
         yield from _by_rule(padded, op, facts[:-1], tables=(ports["sin"], ports["cos"]))
