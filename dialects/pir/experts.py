@@ -161,7 +161,7 @@ class ExpertFfnKeeping(ExpertFfn):
     grad = None
 
     def infer(self, c: Call) -> Inferred:
-        return [super().infer(c), _kept_type(c)]
+        return [cast(Spec, super().infer(c)), _kept_type(c)]
 
     def rule(self, c: Call) -> Rule:
         return Rule()
