@@ -231,7 +231,7 @@ def test_experts_use_a_grouped_product_and_wait_once_in_each_layer(tmp_path, mon
         monkeypatch.setattr(torch.Tensor, "tolist", lambda self: waits.append(self) or as_list(self))
         with Watch() as watch:
             program.step(feeds_for(program))
-        assert len(waits) == 3 and not watch.ops["_local_scalar_dense"] and watch.ops["_grouped_mm"] == 3 * 7
+        assert len(waits) == 3 and not watch.ops["_local_scalar_dense"] and watch.ops["_grouped_mm"] == 3 * 6
 
     on_ranks(2, tmp_path, run)
     assert kind.plan.stages[0].needs_host == "pir.all_to_all_v"

@@ -68,7 +68,8 @@ def test_float8_gives_the_loss_of_rounded_operands(tmp_path):
     expected = rounding(**batch).loss.item()
 
     def work(rank):
-        trainer = trainer_for(model, adamw(model), batch, {"dp": 2, "micro-batch": 2, "fp8": 1})
+        # The scales are then those of all positions, as in the reference.
+        trainer = trainer_for(model, adamw(model), batch, {"dp": 2, "micro-batch": 2, "fp8": 1, "unpad": 0})
         first, second = (trainer.step(own_rows(trainer, batch))["loss"].item() for _ in range(2))
         assert abs(first - expected) < abs(exact - expected) / 20 and second < first
 
@@ -273,7 +274,7 @@ def test_a_timeout_names_the_collective_with_its_layer_and_group(tmp_path):
     (tmp_path / "plan.toml").write_text('[mesh]\ntp = 2\n[tensors]\n"*.1.mlp.down_proj.weight" = ["rowwise"]')
 
     def work(rank):
-        trainer = trainer_for(model, adamw(model), batch, plan=tmp_path / "plan.toml")
+        trainer = trainer_for(model, adamw(model), batch, {"unpad": 0}, plan=tmp_path / "plan.toml")
         if rank:
             # It agrees on the shapes, and then never comes.
             trainer._prepared(batch, trains=True)

@@ -104,8 +104,8 @@ def test_every_op_has_a_kernel_a_rule_and_a_case():
     exercised = {op.name for case in CASES for op in api.ops(program_for(case)[0])}
     for definition in (found for found in known_definitions() if found.dialect in ("dist", "pd_op", "pir")):
         op = object.__new__(op_class(definition))
-        # These two exist only in dense programs.
-        if needs_kernel(op) and not definition.variadic and definition.name not in ("pir.wait", "pir.check_finite"):
+        # Passes put a composite op's formula in its place, whose ops are checked here.
+        if needs_kernel(op) and not (definition.variadic or definition.is_composite or definition.name in ONLY_DENSE):
             assert can_run(definition), f"{definition.name} has no kernel"
             if type(definition).rule is OpDef.rule:
                 assert definition.short_name in ALWAYS_WHOLE, f"{definition.name} has no sharding rule"
@@ -114,5 +114,6 @@ def test_every_op_has_a_kernel_a_rule_and_a_case():
             )
 
 
+ONLY_DENSE = ("pir.wait", "pir.check_finite", "pir.expert_ffn_keeping", "pir.expert_ffn_grad_from_kept")
 # These make a tensor from their attributes, and each rank makes all of it. The last works on a tile already.
 ALWAYS_WHOLE = ("arange", "assign_value", "assign_value_", "seed", "softmax_parts")
