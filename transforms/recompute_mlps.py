@@ -11,7 +11,7 @@ from ..core.sizes import example
 from ..dialects.opdef.operation import Op, spec_of
 from .editing.editor import Editor
 from .framework.base import Pass
-from .recompute.cloning import clone_segment, segments_of
+from .recompute.cloning import clone_unmarked
 
 
 def _widens(op: Op) -> bool:
@@ -49,10 +49,5 @@ class RecomputeMlps(Pass):
 
     def run(self, module: ModuleOp) -> None:
         editor = Editor(module.body.block)
-        marks = {op: op.attr("fwd_recompute_id") for op in editor.ops}
-        for segment in segments_of(editor, mlp_interiors(editor.ops)):
-            clone_segment(editor, segment)
-        # A later `--recompute` would take these segments for the user's.
-        for op, mark in marks.items():
-            op.set_attr("fwd_recompute_id", mark)
+        clone_unmarked(editor, mlp_interiors(editor.ops))
         editor.finish()

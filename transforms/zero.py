@@ -17,7 +17,7 @@ from .editing.editor import Editor, redirect
 from .editing.meshes import forget, split_axis
 from .framework.base import Pass, option
 from .propagate import propagate
-from .recompute.cloning import clone_segment, segments_of
+from .recompute.cloning import clone_unmarked
 
 
 def _data_axis(ops: list[Op], name: str | None) -> str:
@@ -193,12 +193,7 @@ def _view_weights_again(block: Block) -> None:
     groups = [sorted(own, key=editor.position.__getitem__) for own in views if own]
     if not groups:
         return
-    marks = {op: op.attr("fwd_recompute_id") for group in groups for op in group}
-    for segment in segments_of(editor, groups):
-        clone_segment(editor, segment)
-    # A later `--recompute` would take these segments for the user's.
-    for op, mark in marks.items():
-        op.set_attr("fwd_recompute_id", mark)
+    clone_unmarked(editor, groups)
     editor.finish()
 
 

@@ -55,6 +55,10 @@ def _is_worth_compiling(statements: Sequence[Statement]) -> bool:
     return False
 
 
+def _may_follow(last: Statement, statement: Statement, anchors: Mapping[Op, Op]) -> bool:
+    return last.is_pure and statement.is_pure and anchors.get(last.op) is anchors.get(statement.op)
+
+
 def _runs(statements: Sequence[Statement], anchors: Mapping[Op, Op]) -> Iterator[list[Statement]]:
     """Each run is one impure statement, or some pure ones whose parameters can all be worked out before the first.
 
@@ -65,10 +69,7 @@ def _runs(statements: Sequence[Statement], anchors: Mapping[Op, Op]) -> Iterator
     for statement in statements:
         # A dropout's mask is such a parameter, and it may be drawn from a seed that is a tensor.
         needed_before = tensors_in(tuple(leaves(statement.nodes, Outer)))
-        is_alike = (
-            run and statement.is_pure and run[-1].is_pure and anchors.get(statement.op) is anchors.get(run[-1].op)
-        )
-        if run and not (is_alike and made.isdisjoint(needed_before)):
+        if run and not (_may_follow(run[-1], statement, anchors) and made.isdisjoint(needed_before)):
             yield run
             run = []
             made = set()
@@ -168,10 +169,8 @@ class Regions:
         wanted = text(name)
         if varying := tuple(self._varying(parameters)):
             wanted = code("{name}, varying={varying}", name=wanted, varying=text(repr(varying)))
-        if (
-            statements[0].op in self.anchors
-            or sum(statement.op.definition.is_optimizer for statement in statements) > 1
-        ):
+        updates = sum(statement.op.definition.is_optimizer for statement in statements)
+        if updates > 1 or statements[0].op in self.anchors:
             wanted = code("{name}, side_by_side=True", name=wanted)
         value = code("rank.compiled({wanted})({arguments})", wanted=wanted, arguments=arguments)
         return Statement.assigning(statements[0].op, results, value, unpacks=False, is_pure=False)

@@ -12,7 +12,7 @@ from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.pd_op import AddInplaceOp
 from ...dialects.pir.module import is_variable
 
-Layer = tuple[str, ...]
+LayerPath = tuple[str, ...]
 
 
 def bytes_of(ops: Iterable[Op]) -> int:
@@ -25,12 +25,12 @@ def accumulates(op: Op) -> bool:
     return isinstance(op, AddInplaceOp) and op.role == "backward" and is_variable(producer(op.x))
 
 
-def _nearest_layers(ops: Sequence[Op]) -> dict[Op, Layer]:
+def _nearest_layers(ops: Sequence[Op]) -> dict[Op, LayerPath]:
     """For each op, its own repeated layer, or else that of the nearest op with its role that has one."""
     layer_of = repeated_layers(ops)
-    nearest: dict[Op, tuple[int, Layer]] = {}
+    nearest: dict[Op, tuple[int, LayerPath]] = {}
     for order in (ops, ops[::-1]):
-        latest: dict[str, tuple[int, Layer]] = {}
+        latest: dict[str, tuple[int, LayerPath]] = {}
         for position, op in enumerate(order):
             if layer := layer_of(op.attr("struct_name", "")):
                 latest[op.role] = position, layer
@@ -46,12 +46,12 @@ class UpdateBuckets:
         self._layer_named = repeated_layers(ops)
         self.limit = limit
         self.small = small
-        self._nearest: dict[Op, Layer] = {}
+        self._nearest: dict[Op, LayerPath] = {}
         if small:
             self._nearest = _nearest_layers(ops)
         self.last_number = max((op.attr("bucket", -1) for op in ops), default=-1)
 
-    def layer_of(self, op: Op) -> Layer | None:
+    def layer_of(self, op: Op) -> LayerPath | None:
         if self.small and bytes_of([op]) <= self.small:
             return self._nearest.get(op)
         return self._layer_named(op.attr("struct_name", ""))

@@ -177,3 +177,12 @@ def clone_segment(editor: Editor, segment: Segment) -> None:
     for value, copy in values.items():
         if not is_list(value):
             redirect(value, copy, users.__contains__)
+
+
+def clone_unmarked(editor: Editor, groups: Sequence[Sequence[Op]]) -> None:
+    """Clones each group for backward, and leaves no marks that a later `--recompute` would take for the user's."""
+    marks = {op: op.attr("fwd_recompute_id") for op in editor.ops}
+    for segment in segments_of(editor, groups):
+        clone_segment(editor, segment)
+    for op, mark in marks.items():
+        op.set_attr("fwd_recompute_id", mark)

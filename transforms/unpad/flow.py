@@ -23,14 +23,13 @@ from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.rule import WHOLE
 from ...dialects.pd_op.attention import has_segments
 from ...dialects.pd_op.elementwise import Elementwise
-from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import is_variable, name_of
 from ...kernels.dispatch import BoundKernel
 from ...kernels.dtypes import numpy_dtype
 from ..editing.matching import number_of
 from ..fuse_attention.masks import HIDING, Constants
+from .liveness import LOSSES
 
-_LOSSES = (LinearCrossEntropyOp, pd_op.CrossEntropyWithSoftmaxOp)
 # The operand of these that says which size to make, or where to stop.
 _SIZES = ("shape", "ends", "end", "repeat_times")
 
@@ -60,7 +59,7 @@ def fill_for(feed: SSAValue) -> float:
     while pending:
         value = pending.pop()
         for op in readers_of(value):
-            if isinstance(op, _LOSSES) and op.label is value:
+            if isinstance(op, LOSSES) and op.label is value:
                 return op.ignore_index
             is_looked_up |= isinstance(op, pd_op.EmbeddingOp)
             if isinstance(op, pd_op.EqualOp | pd_op.NotEqualOp) and (number := number_of(op.y)) is not None:
@@ -309,7 +308,7 @@ class PaddingFlow:
         """What the op makes of the added elements, before any reduction over them."""
         numbers = {value: held.get(value, self._number(value)) for value, _ in operands}
         values = [numbers[value] for value, _ in operands]
-        if isinstance(op, _LOSSES):
+        if isinstance(op, LOSSES):
             if result is op.loss and numbers[op.label] == op.ignore_index:
                 return 0
             return None

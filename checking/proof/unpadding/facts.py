@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ....dialects.dist.tiles import Shape
 from ....dialects.pir.packing import Axes
-
-# The rows and the length.
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Atom:
     """Some positions. Each kind is what the op of that name in `dialects/pir/positions.py` yields."""
 
+    # The rows and the length.
     shape: Shape
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ....analysis.sharding.strategies import Slot, space_of, treats_alike
 from ....analysis.slots import operand_slots
 from ....dialects import pd_op
+from ....dialects.dist.tiles import Shape
 from ....dialects.opdef.calls import call_of
 from ....dialects.opdef.operation import Op, spec_of
 from ....dialects.opdef.rule import WHOLE
@@ -22,7 +23,6 @@ from .facts import (
     Packed,
     Positions,
     Segmented,
-    Shape,
     Unequal,
     Whole,
     has_leading_axes,
