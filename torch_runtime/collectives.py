@@ -60,6 +60,36 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
 
 
+class _Gathers:
+    """All-gathers that are one call. NCCL runs them in one kernel, each straight into its own tensor."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        # The result and the operand of each.
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        self.work: Any = None
+        self.has_started = False
+
+    def start(self) -> None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        if len(self.pairs) == 1:
+            self.work = gather(*self.pairs[0], self.handle, async_op=True)
+        else:
+            with dist._coalescing_manager(self.handle, async_ops=True) as self.work:
+                for pair in self.pairs:
+                    gather(*pair, self.handle, async_op=True)
+        self.pairs = []
+        self.has_started = True
+
+    def wait(self) -> None:
+        if not self.has_started:
+            self.start()
+        if self.work is not None:
+            self.work.wait()
+        # The work holds all results, and one may be needed for much longer than another.
+        self.work = None
+
+
 class _Route(NamedTuple):
     # The rows in the order in which they leave, and how many go to each member and come from each.
     order: Tensor
@@ -83,6 +113,7 @@ class Communicator:
             self.order = torch.tensor(processes, device=device).argsort()
         # A route lasts as long as the ids that it is for, so backward finds that of forward.
         self.routes = WeakTensorKeyDictionary()
+        self._put_off: _Gathers | None = None
 
     def _reordered(self, x: Tensor, back: bool = False) -> Tensor:
         """Brings the members' blocks from the mesh's order into PyTorch's, or back."""
@@ -109,13 +140,21 @@ class Communicator:
 
         return Started(work, result, f"all_reduce {self.label}")
 
-    def all_gather(self, x: Tensor) -> Started:
+    def all_gather(self, x: Tensor, with_next: bool = False) -> Started:
+        """`with_next` puts its start off until the group's next gather, so that the two are one call."""
         if self.handle is None:
             return Started(None, x.clone)
         out = x.new_empty(self.size * len(torch.atleast_1d(x)), *x.shape[1:])
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        work = gather(as_bytes(out), as_bytes(x), self.handle, async_op=True)
-        return Started(work, lambda: self._reordered(out, back=True), f"all_gather {self.label}")
+        gathers = self._put_off
+        if gathers is None or gathers.has_started:
+            gathers = _Gathers(self.handle)
+        gathers.pairs.append((as_bytes(out), as_bytes(x)))
+        self._put_off = None
+        if with_next:
+            self._put_off = gathers
+        else:
+            gathers.start()
+        return Started(gathers, lambda: self._reordered(out, back=True), f"all_gather {self.label}")
 
     def all_to_all(self, x: Tensor) -> Started:
         if self.handle is None:

@@ -1,9 +1,13 @@
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
+from ..analysis.execution.runs import is_models_own
+from ..analysis.layers import repeated_layers
 from ..analysis.slots import members_of, written_values
 from ..analysis.training import content_inputs, gradient_chain, maker_of, optimizer_ops, readers_of, users_of_op
 from ..core.diagnostics import PirError
@@ -155,13 +159,26 @@ def _narrows(op: Op) -> bool:
     return isinstance(op, QuantizeOp)
 
 
-def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: TensorDistAttr, keeps: bool) -> None:
-    """One gather serves one layer in one direction. A weight gets a smaller type in its shards, and travels in that."""
+def _modules_at_the_end(ops: Sequence[Op]) -> set[str]:
+    """The `struct_name`s that forward meets only from its last layer on."""
+    layer_of = repeated_layers(ops)
+    names = list(dict.fromkeys(op.attr("struct_name", "") for op in ops if op.role == "forward" and is_models_own(op)))
+    layers = list(map(layer_of, names))
+    last = next(filter(None, reversed(layers)), None)
+    if last is None:
+        return set()
+    return set(names[layers.index(last) :])
+
+
+def _gather_at_use(
+    editor: Editor, weight: SSAValue, whole: Spec, shards: TensorDistAttr, served: Callable[[Op], object]
+) -> None:
+    """Users with the same `served` share a gather. A weight gets a smaller type in its shards, and travels in that."""
     gathered: dict[object, SSAValue] = {}
     for user in sorted(set(readers_of(weight)), key=editor.position.__getitem__):
         if _narrows(user):
             narrow = user.results[0]
-            _gather_at_use(editor, narrow, whole.with_dtype(spec_of(narrow).dtype), shards, keeps)
+            _gather_at_use(editor, narrow, whole.with_dtype(spec_of(narrow).dtype), shards, served)
             forget(user, editor.meshes.get(user))
             retype(narrow, spec_of(narrow).with_dist(shards))
         elif (
@@ -170,13 +187,28 @@ def _gather_at_use(editor: Editor, weight: SSAValue, whole: Spec, shards: Tensor
             and weight in content_inputs(user)
             and not user.regions
         ):
-            key = user.role, user.attr("struct_name"), editor.meshes.get(user)
-            if keeps:
-                key = editor.meshes.get(user)
+            key = served(user), editor.meshes.get(user)
             if key not in gathered:
                 b = editor.before(user, bwd_recompute_id=None)
                 gathered[key] = b.raw("dist.reshard", [weight], [whole], {"anchored": True}).results[0]
             redirect(weight, gathered[key], lambda other, user=user: other is user)
+
+
+def _served_together(ops: Sequence[Op], options: Zero) -> Callable[[Op], object]:
+    """One gather serves one module in one direction, or in both if its weights are kept."""
+    if options.keep:
+        return lambda user: None
+    kept: set[str] = set()
+    if options.keep_last:
+        kept = _modules_at_the_end(ops)
+
+    def served(user: Op) -> object:
+        module = user.attr("struct_name")
+        if module in kept:
+            return module
+        return user.role, module
+
+    return served
 
 
 def _views_of(value: SSAValue) -> Iterator[Op]:
@@ -235,16 +267,17 @@ def _weights_first(block: Block) -> None:
     set_body(block, list(dict.fromkeys([*filter(is_variable, ops), *early, *ops])))
 
 
-def shard_training_state(block: Block, stage: int, axis_name: str | None, group: int | None, keeps: bool) -> None:
+def shard_training_state(block: Block, options: Zero) -> None:
+    stage = options.stage
     if stage < 3:
         optimizer_ops(body_ops(block), "zero")
-    if stage == 3 and not keeps:
+    if stage == 3 and not options.keep:
         _view_weights_again(block)
     editor = _with_placed_inputs(block)
-    axes = [_data_axis(editor.ops, name) for name in (axis_name.split(",") if axis_name else [None])]
+    axes = [_data_axis(editor.ops, name) for name in (options.axis.split(",") if options.axis else [None])]
     across: list[str] = []
-    if group:
-        axes, across = _within_groups(block, axes, group)
+    if options.group:
+        axes, across = _within_groups(block, axes, options.group)
         editor = Editor(block)
     for op in (op for op in editor.ops if op.role == "optimize" and not op.definition.is_plumbing):
         if op.definition.is_known and not op.definition.is_reshard:
@@ -257,13 +290,14 @@ def shard_training_state(block: Block, stage: int, axis_name: str | None, group:
         if (raw := gradient_chain(update)[-1]) not in scattered:
             scattered.add(raw)
             scatter_gradient(editor, update, dist, stage > 1, across)
+    served = _served_together(editor.ops, options)
     for weight in (op.results[0] for op in editor.ops if is_weight(op) and stage == 3):
         spec = spec_of(weight)
         dist = shards.get(weight) or _split_further(spec, axes)
         if dist is not spec.dist and not any(
             user.definition.inplace and user.role != "optimize" for user in readers_of(weight)
         ):
-            _gather_at_use(editor, weight, spec, dist, keeps)
+            _gather_at_use(editor, weight, spec, dist, served)
             retype(weight, spec.with_dist(dist))
     editor.finish()
     if stage == 3:
@@ -287,10 +321,11 @@ class Zero(Pass):
 
     group: int | None = option(None, "shard within groups of so many neighbouring ranks, and replicate across them")
     keep: bool = option(False, "at stage 3, keep each gathered weight for backward")
+    keep_last: bool = option(False, "keep only those from the last layer on, which backward would have to wait for")
 
     def __post_init__(self) -> None:
         self.check(self.group is None or self.group > 1, "a group has at least 2 ranks")
         self.check(self.stage in (1, 2, 3), "stage is 1, 2 or 3")
 
     def run(self, module: ModuleOp) -> None:
-        shard_training_state(module.body.block, self.stage, self.axis, self.group, self.keep)
+        shard_training_state(module.body.block, self)

@@ -170,6 +170,8 @@ class Computing:
     def _kernels(self, op: Op) -> int:
         if op in self.loops:
             return self.loops[op].count * sum(self.loops[op].computing.launches().values())
+        if op.flag("starts_with_next"):
+            return 0
         if op.definition.communicates or op.definition.moves_to:
             return 1
         if self._is_free(op) or not op.operand_values or not op.definition.is_known:

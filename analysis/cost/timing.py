@@ -127,7 +127,13 @@ def trace_of(
         pending = 0.0
         for op in ops:
             pending += seconds.get(op, 0.0)
-            if op.definition.communicates:
+            # The head's gather starts amid the layers, but a segment that stands for many must not pay for it.
+            if segments and op.flag("starts_with_next"):
+                continue
+            if segments and isinstance(op, WaitOp) and producer(op.x).flag("starts_with_next"):
+                gather = _communication(producer(op.x), program, cluster, meetings)
+                yield gather._replace(computing=pending, kind="call")
+            elif op.definition.communicates:
                 yield _communication(op, program, cluster, meetings)._replace(computing=pending)
             elif op.definition.moves_to:
                 size = spec_of(op.operand_values[0]).nbytes

@@ -68,6 +68,8 @@ def _collective(a: Arguments, program: Op) -> Code:
         started = call(kind, a["x"], event.reduction, reuse=True)
     elif kind == "all_reduce":
         started = call(kind, a["x"], event.reduction)
+    elif kind == "all_gather" and op.flag("starts_with_next"):
+        started = call(kind, a["x"], with_next=True)
     elif kind == "broadcast":
         started = call(kind, a["x"], a["root"])
     else:

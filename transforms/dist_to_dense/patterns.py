@@ -32,9 +32,10 @@ def _step(b: Emitter, op: Op, rank: int) -> StepLowering:
     return StepLowering(b, spec_of(op.operand_values[0]), spec_of(op.results[0]), rank, op.attr("cause"))
 
 
-def _keep_early(op: Op, spelt: Sequence[Op]) -> None:
+def _keep_start(op: Op, spelt: Sequence[Op]) -> None:
     for collective in (one for one in spelt if one.definition.communicates):
-        collective.set_attr("starts_early", op.attr("starts_early"))
+        for mark in ("starts_early", "starts_with_next"):
+            collective.set_attr(mark, op.attr(mark))
 
 
 def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSAValue], SSAValue]) -> None:
@@ -45,7 +46,7 @@ def _lower(op: Op, rewriter: PatternRewriter, spell: Callable[[StepLowering, SSA
         is_copy = not step.group.axes and spell is not StepLowering.exchange
         tile = (StepLowering.relabel if is_copy else spell)(step, to_local(b, op.operand_values[0], rank))
         result = from_local(b, tile, kind_of(op.results[0]))
-        _keep_early(op, b.ops)
+        _keep_start(op, b.ops)
         rewriter.replace(op, b.ops, [result])
 
 
@@ -137,7 +138,7 @@ class LowerBucket(RewritePattern):
         else:
             tiles = reduce_together(op.definition.short_name, steps, values)
         results = [from_local(b, tile, step.dst) for tile, step in zip(tiles, steps)]
-        _keep_early(op, b.ops)
+        _keep_start(op, b.ops)
         rewriter.insert(b.ops, InsertPoint.before(op))
         for member, result in zip(members, results):
             rewriter.replace(member, [], [result])

@@ -151,8 +151,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
     # 4. Save memory, and cut the batch. This changes no number, which the proof checks. ZeRO gathers weights for what
     # is recomputed too, and a pipeline orders all that the others have made. An evaluation is the step's forward pass,
     # so that its weights lie as in training, and ZeRO has a say in that.
-    # ZeRO 3 is for want of memory, and a compiler fuses most of the copies and the small ops that save some more.
-    is_lean = layout.zero == 3 and bool(layout.compiled)
+    is_lean = _is_lean(layout)
     if recipe.is_evaluation:
         to_step += _zero(layout, recipe)
         to_step.append(ForwardOnly())
@@ -210,10 +209,15 @@ def length_multiple(layout: ParallelLayout) -> int:
     return multiple
 
 
+def _is_lean(layout: ParallelLayout) -> bool:
+    """ZeRO 3 is for want of memory, and a compiler fuses most of the copies and the small ops that save some more."""
+    return layout.zero == 3 and bool(layout.compiled)
+
+
 def _zero(layout: ParallelLayout, recipe: Recipe) -> list[Pass]:
     if not layout.zero:
         return []
-    zero = Zero(layout.zero, group=layout.zero_group or None)
+    zero = Zero(layout.zero, group=layout.zero_group or None, keep_last=_is_lean(layout))
     if recipe.hands_over and layout.zero < 3:
         # An optimizer outside the program shards its state only if the weights themselves are shards.
         zero = replace(zero, stage=3, keep=True)

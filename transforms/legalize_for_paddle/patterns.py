@@ -221,6 +221,6 @@ class WaitAtOnce(RewritePattern):
 
     @typed_pattern
     def match_and_rewrite(self, op: WaitOp, rewriter: PatternRewriter, /) -> None:
-        producer(op.x).set_attr("async_op", None)
-        producer(op.x).set_attr("starts_early", None)
+        for mark in ("async_op", "starts_early", "starts_with_next"):
+            producer(op.x).set_attr(mark, None)
         rewriter.replace(op, [], [op.x])

@@ -16,7 +16,7 @@ from ..lower_reshard import lower_reshards
 from .buckets import UpdateBuckets
 from .chunks import cut_into_chunks
 from .experts import cut_routes, fill_routes
-from .starts import Hoister, bytes_of_a_layer
+from .starts import Hoister, bytes_of_a_layer, start_operands_together
 from .update import with_early_reductions, with_weights_gathered_together
 from .waits import put_off_waits
 
@@ -46,7 +46,7 @@ class Overlap(Pass):
     )
 
     whole_layers: bool = option(
-        False, "let a layer's large weights share the collective too, and the small ones beside the layers"
+        False, "let a layer's large weights share the collective too, and those beside the layers the nearest one's"
     )
     chunks: int = option(1, "into how many a gather before a product, or a reduction after one, is cut with it")
     chunk_size: int | str = option(0, "halve that count, down to 2, while a chunk has fewer bytes than this")
@@ -90,6 +90,8 @@ class Overlap(Pass):
                 hoister = Hoister(ops, limit, bucket_size)
                 hoister.reduce_in_backward()
                 ops = hoister.ordered()
+            if self.whole_layers:
+                start_operands_together(ops)
             buckets = UpdateBuckets(ops, bucket_size)
             set_body(block, with_weights_gathered_together(with_early_reductions(ops, buckets), buckets))
         dist_to_dense(module)

@@ -25,6 +25,15 @@ def accumulates(op: Op) -> bool:
     return isinstance(op, AddInplaceOp) and op.role == "backward" and is_variable(producer(op.x))
 
 
+def call_kind(op: Op) -> object:
+    """Collectives of one kind can share a call: they do the same, among the same ranks, in one job."""
+    source = spec_of(op.operand_values[0]).placed
+    target = spec_of(op.results[0]).placed
+    pairs = zip(source.placements, target.placements)
+    changes = tuple(old is not new and (old if isinstance(old, Partial) else True) for old, new in pairs)
+    return type(op), target.mesh, changes, op.role, job_of(op)
+
+
 def _nearest_layers(ops: Sequence[Op]) -> dict[Op, LayerPath]:
     """For each op, its own repeated layer, or else that of the nearest op with its role that has one."""
     layer_of = repeated_layers(ops)
@@ -32,7 +41,8 @@ def _nearest_layers(ops: Sequence[Op]) -> dict[Op, LayerPath]:
     for order in (ops, ops[::-1]):
         latest: dict[str, tuple[int, LayerPath]] = {}
         for position, op in enumerate(order):
-            if layer := layer_of(op.attr("struct_name", "")):
+            layer = layer_of(op.attr("struct_name", ""))
+            if layer and not is_variable(op):
                 latest[op.role] = position, layer
             if op.role in latest:
                 at, layer = latest[op.role]
@@ -56,15 +66,16 @@ class UpdateBuckets:
             return self._nearest.get(op)
         return self._layer_named(op.attr("struct_name", ""))
 
+    def nearest_layer(self, op: Op) -> LayerPath | None:
+        """There is none without `small`."""
+        return self._nearest.get(op)
+
     def _kind(self, op: Op) -> object:
-        """Collectives of one kind can share a call."""
+        """Collectives of one kind can share a bucket."""
         layer = self.layer_of(op)
-        src, dst = spec_of(op.operand_values[0]), spec_of(op.results[0])
         if layer is None or not isinstance(op, AllGatherOp | ReduceScatterOp) or "bucket" in op.attributes:
             return op
-        pairs = zip(src.placed.placements, dst.placed.placements)
-        changes = tuple(old is not new and (old if isinstance(old, Partial) else True) for old, new in pairs)
-        return type(op), dst.placed.mesh, changes, src.dtype, op.role, job_of(op), layer
+        return call_kind(op), spec_of(op.operand_values[0]).dtype, layer
 
     def grouped(self, ops: Iterable[Op]) -> list[list[Op]]:
         """In the order of their first members."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from ...analysis.execution.order import job_of
+from ...analysis.execution.runs import is_models_own
 from ...analysis.execution.storage import Accesses
 from ...analysis.layers import repeated_layers
 from ...analysis.sharding.meshes import stated_mesh
@@ -19,7 +21,7 @@ from ...dialects.pd_op import AddNOp, CastOp, MatmulGradOp, ReshapeGradOp, Trans
 from ...dialects.pir import CombineOp
 from ...dialects.pir.module import is_weight
 from ..editing.splitting import split_off
-from .buckets import UpdateBuckets, accumulates, bytes_of
+from .buckets import UpdateBuckets, accumulates, bytes_of, call_kind
 
 
 def _is_weight(value: SSAValue) -> bool:
@@ -44,6 +46,28 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
             sizes.setdefault(layer_of(op.attr("struct_name", "")) or weight, {})[weight] = 4 * spec.largest_tile.size
     repeated = [layer for key, layer in sizes.items() if isinstance(key, tuple)]
     return max((sum(layer.values()) for layer in repeated or sizes.values()), default=0)
+
+
+class _Call(NamedTuple):
+    """Gathers that start as one. Those `beside` the bucket keep their own tensors, and so need no copies."""
+
+    bucket: list[Op]
+    beside: list[Op]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [*self.beside, *self.bucket]
+
+
+def start_operands_together(ops: Sequence[Op]) -> None:
+    """Gathers in a row for one op, such as the ids and the gradient for an embedding's, share a call."""
+    for op, following in itertools.pairwise(ops):
+        if not isinstance(op, AllGatherOp) or not isinstance(following, AllGatherOp):
+            continue
+        if "bucket" in op.attributes or call_kind(op) != call_kind(following):
+            continue
+        if set(users_of(op.out)) == set(users_of(following.out)):
+            op.set_attr("starts_with_next", True)
 
 
 class Hoister:
@@ -78,16 +102,63 @@ class Hoister:
             if not self.accesses.written_between(op.operand_values[0], -1, self.position[op]):
                 parts.setdefault((job_of(op), spec_of(op.results[0]).placed.mesh), []).append(op)
         for gathers in parts.values():
-            waiting, limit = deque[list[Op]](), self._bytes_in_a_layer(gathers) if by_one_layer else self.limit
-            for bucket in self._declared_in_time(self.buckets.grouped(gathers)):
-                waiting.append(bucket)
-                while len(waiting) > 1 and sum(map(bytes_of, list(waiting)[1:])) > limit:
+            limit = self.limit
+            if by_one_layer:
+                limit = self._bytes_in_a_layer(gathers)
+            waiting: deque[_Call] = deque()
+            calls = self._calls(self._declared_in_time(self.buckets.grouped(gathers)))
+            for call in calls:
+                waiting.append(call)
+                while len(waiting) > 1 and sum(bytes_of(later.bucket) for later in list(waiting)[1:]) > limit:
                     waiting.popleft()
                 # It follows the gather whose result is used next, which stays where it is needed or has moved already.
-                after = max(self.position[waiting[0][0]], *map(self._declared_at, bucket))
-                self.buckets.mark(bucket)
+                after = self._needed_at(waiting[0])
+                if call is calls[0]:
+                    after = self._before_kept_layers(call)
+                after = max(after, *map(self._declared_at, call.ops))
+                self.buckets.mark(call.bucket)
+                for op in call.beside:
+                    op.set_attr("starts_with_next", True)
                 # In one order for forward and backward, the shards can lie in their bucket.
-                self.move(sorted(bucket, key=self._declared_at), min(after + 1, self.position[bucket[0]]))
+                call.bucket.sort(key=self._declared_at)
+                self.move(call.ops, min(after + 1, self._needed_at(call)))
+
+    def _needed_at(self, call: _Call) -> int:
+        return min(map(self.position.__getitem__, call.ops))
+
+    def _before_kept_layers(self, first: _Call) -> int:
+        """Backward's first gather runs beside the layer whose weights forward has kept, if there is one."""
+        gather = first.bucket[0]
+        needed_at = self._needed_at(first)
+        if gather.role != "backward" or not self.buckets.small:
+            return needed_at
+        for op in self.ops[:needed_at]:
+            is_near = job_of(op) == job_of(gather) and is_models_own(op) and stated_mesh(op) is stated_mesh(gather)
+            if is_near and self.buckets.layer_of(op):
+                return self.position[op] - 1
+        return needed_at
+
+    def _calls(self, buckets: Sequence[list[Op]]) -> list[_Call]:
+        """With whole layers, a large weight beside them, such as the head's, shares the nearest layer's call."""
+        calls: list[_Call] = []
+        by_layer: dict[object, _Call] = {}
+        # The layers' own buckets come first, so that the others find them.
+        for bucket in sorted(buckets, key=lambda bucket: self.buckets.layer_of(bucket[0]) is None):
+            first = bucket[0]
+            layer = self.buckets.nearest_layer(first)
+            call = by_layer.get((call_kind(first), layer))
+            if call and len(bucket) == 1 and self._may_join(call, first):
+                call.beside.append(first)
+                continue
+            calls.append(_Call(bucket, []))
+            if layer and self.buckets.layer_of(first):
+                by_layer.setdefault((call_kind(first), layer), calls[-1])
+        return sorted(calls, key=self._needed_at)
+
+    def _may_join(self, call: _Call, gather: Op) -> bool:
+        joined = _Call(call.bucket, [*call.beside, gather])
+        is_declared = max(map(self._declared_at, joined.ops)) < self._needed_at(joined)
+        return is_declared and self.buckets.layer_of(gather) is None
 
     def _declared_at(self, gather: Op) -> int:
         return self.position[producer(gather.operand_values[0])]

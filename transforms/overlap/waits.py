@@ -81,7 +81,8 @@ class _Sinker:
                 oldest.is_counted = False
             else:
                 self.finish([oldest])
-        self.started.append(_Started(op, size, read=set(read), is_overlapped=op.flag("starts_early")))
+        is_overlapped = op.flag("starts_early") or op.flag("starts_with_next")
+        self.started.append(_Started(op, size, read=set(read), is_overlapped=is_overlapped))
         self.pending[op.results[0]] = self.started[-1]
 
     def finish(self, due: Sequence[_Started]) -> None:
