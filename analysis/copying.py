@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from ..dialects.dist.tensors import Spec
+from ..dialects.dist.tensors import Kind, Spec
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, is_list, kind_of, replace_uses
 from ..dialects.opdef.terms import Term
@@ -43,11 +43,14 @@ def copy_op(b: Emitter, op: Op, slots: Sequence[SSAValue], specs: Sequence[Spec 
     return results
 
 
-def replace_op(op: Op, name: str, operands: Sequence[SSAValue], results: Sequence[SSAValue]) -> None:
-    """Puts another op with the same attributes in its place, which yields these of its results."""
+def replace_op(
+    op: Op, name: str, operands: Sequence[SSAValue], results: Sequence[SSAValue], more: Sequence[Kind] = ()
+) -> Op:
+    """Puts another op with the same attributes in its place, which yields these of its results, and then `more`."""
     b = Emitter().like(op)
-    new = b.raw(name, operands, map(kind_of, results), op.attributes)
+    new = b.raw(name, operands, [*map(kind_of, results), *more], op.attributes)
     op.put_before(b.ops)
     for old, value in zip(results, new.results):
         replace_uses(old, value)
     op.remove()
+    return new

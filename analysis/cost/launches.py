@@ -18,6 +18,8 @@ _IN_ALL = {
     "adamw_": 8,
     "arange": 3,
     "argsort": 5,
+    "biased_expert_ffn": 48,
+    "biased_expert_ffn_grad": 24,
     "c_embedding": 10,
     "c_embedding_grad": 25,
     "dropout": 5,

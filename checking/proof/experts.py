@@ -96,7 +96,7 @@ def _at_experts(form: Form, sizes: Sizes, per_rank: int, first: int, place: int,
 
 
 def run_at_experts(source: Source, form: Form, inputs: Sequence[Held], first: PerRank, results: Sequence[Held]) -> None:
-    route, is_weight = inputs[1].routed.route, [side.port in ("up", "down") for side in form.inputs]
+    route, is_weight = inputs[1].routed.route, [side.port.startswith(("up", "down")) for side in form.inputs]
     arrived = all(held.routed and held.routed.route == route for held, own in zip(inputs, is_weight) if not own)
     if not arrived or not inputs[1].routed.is_ids or inputs[2].shape[0] != route.experts_per_rank:
         return
@@ -134,7 +134,16 @@ def without_kept_products(block: Block) -> None:
         for user in users_of(op.kept):
             if not isinstance(user, ExpertFfnGradFromKeptOp) or user.first_expert != op.first_expert:
                 continue
-            if all(map(hold_the_same, op.operand_values[:3], user.operand_values)):
-                replace_op(user, "pir.expert_ffn_grad", user.operand_values[:-1], user.results)
-        if op.kept.first_use is None:
-            replace_op(op, "pir.expert_ffn", op.operand_values, [op.out])
+            if not all(map(hold_the_same, op.operand_values[:3], user.operand_values)):
+                continue
+            layer = user.operand_values[:4]
+            if bias := user.operand("up_bias"):
+                replace_op(user, "pir.biased_expert_ffn_grad", [*layer, bias, user.out_grad], user.results)
+            elif user.results[3].first_use is None:
+                replace_op(user, "pir.expert_ffn_grad", [*layer, user.out_grad], user.results[:3])
+        if op.kept.first_use is not None:
+            continue
+        if op.operand("up_bias"):
+            replace_op(op, "pir.biased_expert_ffn", op.operand_values, [op.out])
+        else:
+            replace_op(op, "pir.expert_ffn", op.operand_values[:4], [op.out])

@@ -19,7 +19,7 @@ from ...dialects.dist.tiles import Offset, resolved
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer, spec_of
 from ...dialects.opdef.rule import WHOLE
-from ...dialects.pir import ExpertFfnGradOp, ExpertFfnOp
+from ...dialects.pir.experts import runs_experts
 from ...dialects.pir.module import body_ops, inside, layout_of, ranks_of, specs_in
 from .algebra import OWN_RULES, note_moves
 from .blocks import relate_by_blocks
@@ -181,7 +181,7 @@ class Relations:
         own = [results[side.at] for side in form.results]
         if all(held.is_empty for held in own) and form.name != "pd_op.slice":
             return inputs
-        if isinstance(op, ExpertFfnOp | ExpertFfnGradOp) and inputs[1].routed:
+        if runs_experts(op) and inputs[1].routed:
             run_at_experts(self.source, form, inputs, self.by_rank(call_of(op).first_expert), own)
             return inputs
         if op.definition.is_optimizer and not self.source.scales_loss:

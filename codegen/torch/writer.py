@@ -23,7 +23,7 @@ from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of, 
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
 from ...dialects.pir import TiledOp, WaitOp, YieldOp
-from ...dialects.pir.experts import AllToAllV, ExpertFfn
+from ...dialects.pir.experts import AllToAllV, runs_experts
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
 from .arguments import Arguments, number_in
@@ -317,7 +317,7 @@ class Writer:
             waiting = code("{started}.wait()", started=self.code_for(op.x))
             yield self._statement(op, waiting, [self._new_tensor(op, op.x)], is_pure=False)
         elif not definition.views and not is_scaled_by_reader(op):
-            is_routed = isinstance(definition.forward or definition, AllToAllV | ExpertFfn)
+            is_routed = runs_experts(op) or isinstance(definition, AllToAllV)
             require(is_routed or all(spec.is_known for spec in specs_in(op.results) if spec), "its size is dynamic")
             a = Arguments(op, self)
             if definition.inplace and len(definition.inplace) == len(op.results):

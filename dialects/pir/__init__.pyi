@@ -48,6 +48,81 @@ class AttendedPositionsOp(DefinedOp):
         attributes: Attributes = ...,
     ) -> None: ...
 
+class BiasedExpertFfnOp(DefinedOp):
+    """`expert_ffn` with a bias for its first product, which is [experts, parts, inner]."""
+
+    activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
+    first_expert: int
+    rows: int | None
+    out: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue
+    up_bias: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand,
+        up_bias: Operand,
+        *,
+        activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
+class BiasedExpertFfnGradOp(DefinedOp):
+    """The gradient of `biased_expert_ffn`."""
+
+    activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
+    first_expert: int
+    rows: int | None
+    x_grad: OpResult
+    up_grad: OpResult
+    down_grad: OpResult
+    up_bias_grad: OpResult
+    x: SSAValue
+    ids: SSAValue
+    up: SSAValue
+    down: SSAValue
+    up_bias: SSAValue
+    out_grad: SSAValue
+    def __init__(
+        self,
+        x: Operand,
+        ids: Operand,
+        up: Operand,
+        down: Operand,
+        up_bias: Operand,
+        out_grad: Operand,
+        *,
+        activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
+        first_expert: int = ...,
+        rows: int | None = ...,
+        results: ResultTypes = ...,
+        attributes: Attributes = ...,
+    ) -> None: ...
+
 class CheckFiniteOp(DefinedOp):
     """Has the PyTorch runtime note `what` if `x`, which is computed from `sources`, is the first that is not finite."""
 
@@ -88,6 +163,10 @@ class ExpertFfnOp(DefinedOp):
     """Takes each row of `x` through the expert that `ids` names. A negative id drops the row, which gives zeros."""
 
     activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
     first_expert: int
     rows: int | None
     out: OpResult
@@ -103,6 +182,10 @@ class ExpertFfnOp(DefinedOp):
         down: Operand | None = ...,
         *,
         activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
         first_expert: int = ...,
         rows: int | None = ...,
         results: ResultTypes = ...,
@@ -113,6 +196,10 @@ class ExpertFfnGradOp(DefinedOp):
     """The gradient of `expert_ffn`."""
 
     activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
     first_expert: int
     rows: int | None
     x_grad: OpResult
@@ -132,6 +219,10 @@ class ExpertFfnGradOp(DefinedOp):
         out_grad: Operand = ...,
         *,
         activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
         first_expert: int = ...,
         rows: int | None = ...,
         results: ResultTypes = ...,
@@ -142,17 +233,23 @@ class ExpertFfnGradFromKeptOp(DefinedOp):
     """`expert_ffn_grad` in a dense program, which takes the first product from `expert_ffn_keeping`."""
 
     activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
     first_expert: int
     rows: int | None
     x_grad: OpResult
     up_grad: OpResult
     down_grad: OpResult
+    up_bias_grad: OpResult
     x: SSAValue
     ids: SSAValue
     up: SSAValue
     down: SSAValue
     out_grad: SSAValue
     kept: SSAValue
+    up_bias: SSAValue | None
     def __init__(
         self,
         x: Operand,
@@ -161,8 +258,13 @@ class ExpertFfnGradFromKeptOp(DefinedOp):
         down: Operand,
         out_grad: Operand,
         kept: Operand,
+        up_bias: Operand | None = ...,
         *,
         activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
         first_expert: int = ...,
         rows: int | None = ...,
         results: ResultTypes = ...,
@@ -170,9 +272,13 @@ class ExpertFfnGradFromKeptOp(DefinedOp):
     ) -> None: ...
 
 class ExpertFfnKeepingOp(DefinedOp):
-    """`expert_ffn` in a dense program, which also yields its first product, with the rows in their experts' order."""
+    """`expert_ffn` in a dense program, which also yields its first product: unbiased, and in the experts' order."""
 
     activation: str
+    slope: float
+    limit: float | None
+    shift: float
+    interleaved: bool
     first_expert: int
     rows: int | None
     out: OpResult
@@ -181,14 +287,20 @@ class ExpertFfnKeepingOp(DefinedOp):
     ids: SSAValue
     up: SSAValue
     down: SSAValue
+    up_bias: SSAValue | None
     def __init__(
         self,
         x: Operand,
         ids: Operand,
         up: Operand,
         down: Operand,
+        up_bias: Operand | None = ...,
         *,
         activation: str = ...,
+        slope: float = ...,
+        limit: float | None = ...,
+        shift: float = ...,
+        interleaved: bool = ...,
         first_expert: int = ...,
         rows: int | None = ...,
         results: ResultTypes = ...,

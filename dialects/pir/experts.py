@@ -11,7 +11,7 @@ from ...core.diagnostics import require
 from ..dist.tensors import DYNAMIC, Spec
 from ..opdef.definition import Emitted, OpDef
 from ..opdef.local import Local
-from ..opdef.operation import kind_of, spec_of
+from ..opdef.operation import Op, kind_of, spec_of
 from ..opdef.rule import WHOLE, Rule
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.work import Kernel, bytes_of
@@ -20,6 +20,33 @@ from ..pd_op.indexing import require_indices
 from ..pd_op.shapes import common_dtype, same_shape
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+# What lies between the two products.
+GATE = {
+    "activation": Attr("str", "silu"),
+    "slope": Attr("f64", 1.0),
+    "limit": Attr("f64", None),
+    "shift": Attr("f64", 0.0),
+    "interleaved": Attr("bool", False),
+}
+
+
+def runs_experts(op: Op) -> bool:
+    """Whether it is one of the ops for a routed layer, or for its gradient."""
+    return isinstance(op.definition.forward or op.definition, ExpertFfn)
+
+
+def _bias_of(c: Call) -> Spec | None:
+    return c.arguments.get("up_bias")
+
+
+def _inner(c: Call) -> int:
+    """The width of what the second product takes."""
+    return c.up.shape[2] // (1 + c.interleaved)
+
+
+def _first_width(c: Call) -> int:
+    """That of the first product."""
+    return math.prod(c.up.shape[1:3])
 
 
 def _expected_rows(c: Call) -> int:
@@ -39,15 +66,17 @@ def _at_experts(c: Call, local: Local, *names: str) -> tuple[list[SSAValue], dic
     operands = [local.op.operand(port.name) for port in local.op.definition.operands]
     for name in names:
         operands[local.op.definition.operand_index[name]] = _route(c, local, local.value(name))
-    attrs = {"activation": c.activation, "first_expert": local.offset("up", 0), "rows": local.local_spec("ids").size}
+    attrs = {name: local.op.attr(name) for name in GATE}
+    attrs |= {"first_expert": local.offset("up", 0), "rows": local.local_spec("ids").size}
     return cast("list[SSAValue]", operands), attrs
 
 
 def _kernels(c: Call, products: int, passes: int) -> list[Kernel]:
     """The rows are sorted by expert and put back. The products are grouped, with the activation between them."""
     rows = _expected_rows(c)
-    _, parts, inner, width = c.up.shape
-    traffic = (bytes_of([c.up, c.down]) + rows * (2 * width + (parts + 1) * inner) * c.x.itemsize) / 2
+    width = c.up.shape[3]
+    inner = _inner(c)
+    traffic = (bytes_of([c.up, c.down]) + rows * (2 * width + _first_width(c) + inner) * c.x.itemsize) / 2
     product = Kernel(traffic, 0, c.definition.flops(c) / products, c.x.dtype, min(width, inner))
     moved = 4 * width
     if c.down:
@@ -59,14 +88,16 @@ class ExpertFfn(OpDef):
     """Takes each row of `x` through the expert that `ids` names. A negative id drops the row, which gives zeros.
 
     `up` is [experts, parts, inner, width] and `down` is [experts, width, inner]. With two parts, the first is a gate:
-    `down (activation(up[0] x) * up[1] x)`. Without `down`, the result is just `up[0] x`. Where the experts are split,
+    `down (activation(up[0] x) * up[1] x)`. Without `down`, the result is just `up[0] x`. With `interleaved`, one
+    part has the rows of both in turn. Before the activation, `limit` caps the gate, and bounds the other part on both
+    sides; `shift` is then added to that. `slope` makes silu `x sigmoid(slope x)`. Where the experts are split,
     the rows travel to them and stay there for the gradient op, which computes the first product again, unless
     `--tune-for-torch` has it kept.
     """
 
     name = "pir.expert_ffn"
     signature = "x, ids, up, down? -> out"
-    attrs = {"activation": Attr("str", "silu"), "first_expert": Attr("i64", 0), "rows": Attr("i64", None)}
+    attrs = {**GATE, "first_expert": Attr("i64", 0), "rows": Attr("i64", None)}
     grad = "x, ids, up, down?, out_grad -> x_grad, up_grad, down_grad"
     is_product = True
     is_fused = may_be_redefined = True
@@ -79,8 +110,17 @@ class ExpertFfn(OpDef):
         require(c.activation in ACTIVATIONS, f"the activation should be one of {', '.join(ACTIVATIONS)}")
         require(c.ids.ndim and same_shape(c.x.shape[:-1], c.ids.shape), f"x is {c.x}, but ids is {c.ids}")
         require(c.up.ndim == 4 and c.up.shape[3] == c.x.shape[-1], f"up is {c.up}, which does not fit {c.x}")
-        experts, parts, inner, _ = c.up.shape
+        experts, parts, rows, _ = c.up.shape
+        inner = _inner(c)
         require(parts == 1 or (parts == 2 and c.down), f"up has {parts} parts")
+        require(not c.interleaved or (parts == 1 and rows % 2 == 0 and c.down), f"{c.up} cannot be interleaved")
+        has_gate = parts == 2 or c.interleaved
+        require(has_gate or (c.limit is None and not c.shift), "limit and shift need a gate")
+        require(c.limit is None or c.limit > 0, "limit should be positive")
+        require(c.slope == 1 or c.activation == "silu", "only silu has a slope")
+        if bias := _bias_of(c):
+            require(bias.shape == c.up.shape[:3], f"up_bias is {bias}, but up is {c.up}")
+            common_dtype(c.up, bias)
         if c.down is None:
             return Spec((*c.ids.shape, inner), common_dtype(c.x, c.up))
         require(c.down.ndim == 3 and c.down.shape[::2] == (experts, inner), f"down is {c.down}, but up is {c.up}")
@@ -98,7 +138,11 @@ class ExpertFfn(OpDef):
         travels = c.ids.is_known and c.first_expert == 0
         expert = "E" if travels else WHOLE
         dims = {"x": rows + WHOLE, "ids": rows, "up": f"{expert}.n.", "out": rows + (WHOLE if c.down else "n")}
-        return Rule(dims | ({"down": f"{expert}.n"} if c.down else {}), along={"E": "a"} if travels else {})
+        if c.down:
+            dims["down"] = f"{expert}.n"
+        if _bias_of(c):
+            dims["up_bias"] = f"{expert}.n"
+        return Rule(dims, along={"E": "a"} if travels else {})
 
     def localize(self, c: Call, local: Local) -> Emitted:
         if not local.is_split("up", 0):
@@ -119,8 +163,9 @@ class ExpertFfn(OpDef):
 
     def workspace(self, c: Call) -> int:
         """The sorted rows and what lies between the products, and for the gradient op also the gradients of those."""
-        _, parts, inner, width = c.up.shape
-        forward = width + (parts + 1) * inner if c.down else width + inner
+        forward = c.up.shape[3] + _first_width(c)
+        if c.down:
+            forward += _inner(c)
         return abs(_expected_rows(c)) * c.x.itemsize * (2 * forward if c.definition.forward else forward)
 
     def flops(self, c: Call) -> int:
@@ -145,43 +190,52 @@ class ExpertFfn(OpDef):
     grad_kernels = kernels
 
 
-def _kept_type(c: Call) -> Spec:
-    _, parts, inner, _ = c.up.shape
+class BiasedExpertFfn(ExpertFfn):
+    """`expert_ffn` with a bias for its first product, which is [experts, parts, inner]."""
+
+    name = "pir.biased_expert_ffn"
+    signature = "x, ids, up, down, up_bias -> out"
+    grad = "x, ids, up, down, up_bias, out_grad -> x_grad, up_grad, down_grad, up_bias_grad"
+
+    def grad_infer(self, g: Call) -> Inferred:
+        return [*cast("list[Spec]", super().grad_infer(g)), g.up_bias]
+
+
+def kept_type(c: Call) -> Spec:
     rows = DYNAMIC
     if c.ids.is_known:
         rows = c.ids.size
-    return Spec((rows, parts * inner), common_dtype(c.x, c.up))
+    return Spec((rows, _first_width(c)), common_dtype(c.x, c.up))
 
 
 class ExpertFfnKeeping(ExpertFfn):
-    """`expert_ffn` in a dense program, which also yields its first product, with the rows in their experts' order."""
+    """`expert_ffn` in a dense program, which also yields its first product: unbiased, and in the experts' order."""
 
     name = "pir.expert_ffn_keeping"
-    signature = "x, ids, up, down -> out, kept"
+    signature = "x, ids, up, down, up_bias? -> out, kept"
     grad = None
 
     def infer(self, c: Call) -> Inferred:
-        return [cast(Spec, super().infer(c)), _kept_type(c)]
+        return [cast(Spec, super().infer(c)), kept_type(c)]
 
     def rule(self, c: Call) -> Rule:
         return Rule()
 
     def workspace(self, c: Call) -> int:
-        _, parts, inner, _ = c.up.shape
-        return super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * parts * inner
+        return super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * _first_width(c)
 
 
 class ExpertFfnGradFromKept(ExpertFfn):
     """`expert_ffn_grad` in a dense program, which takes the first product from `expert_ffn_keeping`."""
 
     name = "pir.expert_ffn_grad_from_kept"
-    signature = "x, ids, up, down, out_grad, kept -> x_grad, up_grad, down_grad"
+    signature = "x, ids, up, down, out_grad, kept, up_bias? -> x_grad, up_grad, down_grad, up_bias_grad"
     grad = None
 
     def infer(self, c: Call) -> Inferred:
         super().infer(c)
-        require(same_shape(c.kept.shape, _kept_type(c).shape), f"kept is {c.kept}, but should be {_kept_type(c)}")
-        return self.grad_infer(c)
+        require(same_shape(c.kept.shape, kept_type(c).shape), f"kept is {c.kept}, but should be {kept_type(c)}")
+        return [*cast("list[Spec]", self.grad_infer(c)), c.up_bias]
 
     def rule(self, c: Call) -> Rule:
         return Rule()
@@ -190,8 +244,7 @@ class ExpertFfnGradFromKept(ExpertFfn):
         return 2 * super().flops(c)
 
     def workspace(self, c: Call) -> int:
-        _, parts, inner, _ = c.up.shape
-        return 2 * super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * parts * inner
+        return 2 * super().workspace(c) - abs(_expected_rows(c)) * c.x.itemsize * _first_width(c)
 
     def kernels(self, c: Call) -> list[Kernel]:
         return _kernels(c, products=4, passes=3)

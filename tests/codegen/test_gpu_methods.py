@@ -101,11 +101,12 @@ def test_experts_in_tiles_of_fixed_sizes(seed, monkeypatch):
     torch.manual_seed(seed)
     ids = torch.randint(-1, 1 + seed % 4, (7 + seed, 2))
     x, grad = torch.randn(2, *ids.shape, 5)
-    up, down = torch.randn(4, 2, 3, 5), torch.randn(4, 5, 3)
+    up, down, bias = torch.randn(4, 2, 3, 5), torch.randn(4, 5, 3), torch.randn(4, 2, 3)
 
     def results():
-        rest = ("silu", 0, lambda function, dynamic: function)
-        return experts.expert_ffn(x, ids, up, down, *rest), experts.expert_ffn_grad(x, ids, up, down, grad, *rest)
+        rest = (bias, experts.Gate(2, "silu"), 0, lambda function, dynamic: function)
+        out, _ = experts.expert_ffn_keeping(x, ids, up, down, *rest)
+        return out, experts.expert_ffn_grad_from_kept(x, ids, up, down, grad, None, *rest)
 
     expected = results()
     monkeypatch.setattr(experts, "is_being_captured", lambda _: True)

@@ -85,14 +85,35 @@ def test_tokens_travel_to_their_experts_and_no_weight_does(shared, tmp_path):
     assert not any("experts" in op.attr("cause") for op in calls if op.name != "pir.all_to_all_v")
 
 
-def test_experts_with_biases_and_a_gate_of_their_own(shared, tmp_path):
+def gpt_oss():
     settings = dict(models.DECODER, num_hidden_layers=1, num_local_experts=4, num_experts_per_tok=2, head_dim=8)
     model, batch = models.build("gpt_oss", {"gpt_oss": (models.CAUSAL, settings)})
     for name, weight in model.named_parameters():
         weight.data += 0.1 * torch.randn_like(weight) * name.endswith("bias")
+    # Some of the gates are then cut off.
+    model.model.layers[0].mlp.experts.limit = 0.1
+    return model, batch
+
+
+@pytest.mark.parametrize(("is_known", "round_trips"), [(True, 1), (False, 2)])
+def test_experts_with_biases_and_a_gate_of_their_own(shared, tmp_path, is_known, round_trips):
+    model, batch = gpt_oss()
+    if not is_known:
+        model.model.layers[0].mlp.experts._apply_gate = lambda x: x[..., ::2].tanh() * x[..., 1::2]
     module, weights = api.from_torch(model, batch)
     placed = planned(module, plan_of(dict.fromkeys([*batch, "*.experts.*_proj"], "shard(0)")), tmp_path)
-    assert busiest_share(module, assert_trains_alike(placed, weights, batch, reference(model, batch))) <= 0.65
+    ranks = assert_trains_alike(placed, weights, batch, reference(model, batch))
+    assert busiest_share(module, ranks) <= 0.65
+    rows = [op for op in calls_in(ranks) if op.name == "pir.all_to_all_v" and op.x is not op.ids]
+    assert len(rows) == 4 * round_trips
+
+
+def test_each_rank_takes_some_columns_of_interleaved_experts(shared, tmp_path):
+    model, batch = gpt_oss()
+    module, weights = api.from_torch(model, batch)
+    styles = {"*.gate_up_proj": "colwise", "*.gate_up_proj_bias": "colwise", "*.down_proj": "rowwise"}
+    ranks = assert_trains_alike(planned(module, plan_of(styles), tmp_path), weights, batch, reference(model, batch))
+    assert {op.name for op in calls_in(ranks)} == {"pd_op.all_reduce"}
 
 
 def test_a_decoders_attention_is_causal_and_grouped_and_keeps_only_the_padding_as_a_mask(shared):

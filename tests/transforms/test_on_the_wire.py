@@ -169,13 +169,38 @@ def test_under_compiled_zero_3_a_layer_takes_three_collectives_with_the_last_nor
     causes = [op.attr("cause") for op in api.ops(ranks) if op.name in ("pd_op.all_gather", "pd_op.reduce_scatter")]
     sizes = [int(cause.split()[3].rstrip(",")) for cause in causes if cause.startswith("a bucket of")]
     assert (
-        len(sizes) == 3 * 2
+        len(sizes) == 3 * 2 - 1
         and max(sizes) > min(sizes)
         and not any("norm" in cause for cause in causes if not cause.startswith("a bucket"))
     )
     assert api.check(step, ranks, prove=True).proved
     # The copies out of each gathered bucket and into each reduced one are functions of their own.
     assert program_text(ranks).count("side_by_side=True") >= 3
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_under_compiled_zero_3_only_the_first_gather_is_waited_for_and_those_beside_the_layers_need_no_call(tied):
+    step, ranks = planned("dp=2 zero=3 compiled=1", 3, 1, tie_word_embeddings=tied, vocab_size=4096)
+    ops = api.ops(ranks)
+    gathers = [op for op in named(ops, "pd_op.all_gather") if "weight" in op.attr("cause")]
+    calls = [op for op in gathers if not op.flag("starts_with_next")]
+    assert [op.role for op in calls] == ["forward"] * 3 + ["backward"] * 2
+    # These are the embedding, the last norm and the head.
+    assert len(gathers) - len(calls) == 3
+    assert all(products_beside(ops, op) for op in calls[1:])
+    assert api.check(step, ranks, prove=True).proved
+
+
+@pytest.mark.parametrize("keys", ["dp=2 ep=2 tp-overlap=1", "dp=2 ep=2 tp=2 recompute=full"])
+def test_experts_with_biases_take_one_round_trip_each_way_and_are_proved(keys):
+    model, batch = causal_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
+    layout = ONE | {"micro-batch": 2} | dict(key.split("=") for key in keys.split())
+    text = " ".join(f"{key}={value}" for key, value in layout.items())
+    (plan,) = api.plan(model, 2 * int(layout["tp"]), 4, example=batch, layout=text, top=1)
+    rows = [op for op in named(api.ops(plan.lowered), "pir.all_to_all_v") if op.x is not op.ids]
+    # The first cuts each into two chunks, and the second sends forward's again.
+    assert len(rows) == 2 * (8 if "overlap" in keys else 6)
+    assert api.check(plan.source, plan.lowered, prove=True).proved
 
 
 def test_zero_3_keeps_no_gathered_weight_of_the_experts_for_backward():

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -73,6 +73,8 @@ class ByExpert:
         self.is_dropped = (ids < 0).reshape(-1, 1)
         torch._assert_async(((ids < 0) | ((ids >= first) & (ids < first + count))).all(), "an id names no expert")
         experts, self.order = torch.where(ids < 0, count, ids - first).flatten().sort(stable=True)
+        # That of each row in this order. A dropped row has the count of experts.
+        self.experts = experts
         self.places = torch.empty_like(self.order).scatter_(
             0, self.order, torch.arange(len(experts), device=ids.device)
         )
@@ -120,39 +122,94 @@ class ByExpert:
             torch.mm(x[rows].T, y[rows], out=own)
         return out
 
+    def sums(self, x: Tensor) -> Tensor:
+        """Over each expert's rows. The matmul sums in float32 and in a fixed order, but needs rows of 16 bytes."""
+        return self.outer(x, x.new_ones(len(x), 16 // x.itemsize))[..., 0]
 
-def activated(x: Tensor, activation: str) -> Tensor:
-    if activation == "gelu_tanh":
+
+def _for_matmuls(weights: Tensor) -> Tensor:
+    """The kernels take each expert's matrix by rows or by columns, so one that is stored transposed needs no copy."""
+    if weights.mT.is_contiguous():
+        return weights
+    return weights.contiguous()
+
+
+class Gate(NamedTuple):
+    """What lies between the two matmuls. Of two parts, the first gates the second. A single one is only activated."""
+
+    parts: int
+    activation: str
+    slope: float = 1.0
+    limit: float | None = None
+    shift: float = 0.0
+    interleaved: bool = False
+
+
+def _activated(x: Tensor, gate: Gate) -> Tensor:
+    if gate.activation == "gelu_tanh":
         return F.gelu(x, approximate="tanh")
-    return getattr(F, activation)(x)
+    if gate.slope != 1:
+        return x * (x * gate.slope).sigmoid()
+    return getattr(F, gate.activation)(x)
 
 
-def activated_grad(x: Tensor, grad: Tensor, activation: str) -> Tensor:
-    if activation == "relu":
+def _activated_grad(x: Tensor, grad: Tensor, gate: Gate) -> Tensor:
+    if gate.activation == "relu":
         return torch.where(x > 0, grad, 0)
-    if activation == "silu":
+    if gate.slope != 1:
+        x = x * gate.slope
+    if gate.activation == "silu":
         return torch.ops.aten.silu_backward(grad, x)
-    if activation == "gelu_tanh":
+    if gate.activation == "gelu_tanh":
         return torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
     return torch.ops.aten.gelu_backward(grad, x)
 
 
-def gated(parts: Tensor, activation: str, count: int) -> Tensor:
-    """Of two parts side by side, the first gates the second. A single one is only activated."""
-    if count == 1:
-        return activated(parts, activation)
-    gate, value = parts.tensor_split(2, -1)
-    return activated(gate, activation).mul_(value)
+def _with_bias(first: Tensor, bias: Tensor | None, experts: Tensor) -> Tensor:
+    if bias is None:
+        return first
+    return first + bias.flatten(1)[experts.clamp(max=len(bias) - 1)]
 
 
-def gated_grad(parts: Tensor, grad: Tensor, activation: str, count: int) -> tuple[Tensor, Tensor]:
+def _two_parts(first: Tensor, gate: Gate) -> tuple[Tensor, ...]:
+    if gate.interleaved:
+        return first.unflatten(1, (first.shape[1] // 2, 2)).unbind(2)
+    return first.tensor_split(2, 1)
+
+
+def _limited(opener: Tensor, value: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    if gate.limit is not None:
+        opener = opener.clamp(max=gate.limit)
+        value = value.clamp(-gate.limit, gate.limit)
+    if gate.shift:
+        value = value + gate.shift
+    return opener, value
+
+
+def gated(first: Tensor, bias: Tensor | None, experts: Tensor, gate: Gate) -> Tensor:
+    first = _with_bias(first, bias, experts)
+    if gate.parts == 1:
+        return _activated(first, gate)
+    opener, value = _limited(*_two_parts(first, gate), gate)
+    return _activated(opener, gate).mul_(value)
+
+
+def gated_grad(first: Tensor, bias: Tensor | None, experts: Tensor, grad: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
     """The result again, and the gradient."""
-    if count == 1:
-        return activated(parts, activation), activated_grad(parts, grad, activation)
-    gate, value = parts.tensor_split(2, -1)
-    opening = activated(gate, activation)
-    gate_grad = activated_grad(gate, grad * value, activation)
-    return opening * value, torch.cat([gate_grad, grad * opening], -1)
+    first = _with_bias(first, bias, experts)
+    if gate.parts == 1:
+        return _activated(first, gate), _activated_grad(first, grad, gate)
+    raw_opener, raw_value = _two_parts(first, gate)
+    opener, value = _limited(raw_opener, raw_value, gate)
+    opening = _activated(opener, gate)
+    opener_grad = _activated_grad(opener, grad * value, gate)
+    value_grad = grad * opening
+    if gate.limit is not None:
+        opener_grad = opener_grad.masked_fill(raw_opener > gate.limit, 0)
+        value_grad = value_grad.masked_fill(raw_value.abs() > gate.limit, 0)
+    if gate.interleaved:
+        return opening * value, torch.stack([opener_grad, value_grad], 2).flatten(1)
+    return opening * value, torch.cat([opener_grad, value_grad], 1)
 
 
 # Forward leaves the order here for backward. It lasts as long as the ids that it is for.
@@ -160,19 +217,22 @@ _ORDERS = WeakTensorKeyDictionary()
 
 
 def expert_ffn_keeping(
-    x: Tensor, ids: Tensor, up: Tensor, down: Tensor | None, activation: str, first_expert: int, compiled: Compiled
+    x: Tensor,
+    ids: Tensor,
+    up: Tensor,
+    down: Tensor | None,
+    up_bias: Tensor | None,
+    gate: Gate,
+    first_expert: int,
+    compiled: Compiled,
 ) -> tuple[Tensor, Tensor]:
+    """The result, and the first matmul's."""
     groups = _ORDERS[ids] = ByExpert(ids, first_expert, up, down)
-    out = kept = groups.times(groups.sorted(x), up.flatten(1, 2).contiguous().mT)
+    out = kept = groups.times(groups.sorted(x), _for_matmuls(up.flatten(1, 2)).mT)
     if down is not None:
-        out = groups.times(compiled(gated, dynamic=True)(kept, activation, up.shape[1]), down.contiguous().mT)
+        inner = compiled(gated, dynamic=True)(kept, up_bias, groups.experts, gate)
+        out = groups.times(inner, _for_matmuls(down).mT)
     return groups.unsorted(out, (*ids.shape, out.shape[1])), kept
-
-
-def expert_ffn(
-    x: Tensor, ids: Tensor, up: Tensor, down: Tensor | None, activation: str, first_expert: int, compiled: Compiled
-) -> Tensor:
-    return expert_ffn_keeping(x, ids, up, down, activation, first_expert, compiled)[0]
 
 
 def expert_ffn_grad_from_kept(
@@ -182,39 +242,31 @@ def expert_ffn_grad_from_kept(
     down: Tensor | None,
     out_grad: Tensor,
     kept: Tensor | None,
-    activation: str,
+    up_bias: Tensor | None,
+    gate: Gate,
     first_expert: int,
     compiled: Compiled,
 ) -> Any:
+    """Without `kept`, it computes the first matmul again."""
     groups = _ORDERS.get(ids)
     if groups is None or groups.key != _key_of(ids, first_expert, up, down):
         groups = ByExpert(ids, first_expert, up, down)
-    weights = up.flatten(1, 2).contiguous()
+    weights = _for_matmuls(up.flatten(1, 2))
     inputs = groups.sorted(x)
     grad = groups.sorted(out_grad)
     down_grad = None
     if down is not None:
         if kept is None:
             kept = groups.times(inputs, weights.mT)
-        inner_grad = groups.times(grad, down.contiguous())
-        inner, parts_grad = compiled(gated_grad, dynamic=True)(kept, inner_grad, activation, up.shape[1])
+        inner_grad = groups.times(grad, _for_matmuls(down))
+        inner, first_grad = compiled(gated_grad, dynamic=True)(kept, up_bias, groups.experts, inner_grad, gate)
         del kept, inner_grad
         down_grad = groups.outer(grad, inner)
         del inner
-        grad = parts_grad
+        grad = first_grad
     x_grad = groups.unsorted(groups.times(grad, weights), x.shape)
     up_grad = groups.outer(grad, inputs).view(up.shape)
-    return x_grad, up_grad, down_grad
-
-
-def expert_ffn_grad(
-    x: Tensor,
-    ids: Tensor,
-    up: Tensor,
-    down: Tensor | None,
-    out_grad: Tensor,
-    activation: str,
-    first_expert: int,
-    compiled: Compiled,
-) -> Any:
-    return expert_ffn_grad_from_kept(x, ids, up, down, out_grad, None, activation, first_expert, compiled)
+    bias_grad = None
+    if up_bias is not None:
+        bias_grad = groups.sums(grad).reshape(up_bias.shape).contiguous()
+    return x_grad, up_grad, down_grad, bias_grad

@@ -194,7 +194,7 @@ class MakeEmptyResults(DefinitionPattern):
             rewriter.replace(op, b.ops, made)
 
 
-_OURS_ALONE = ("pir.expert_ffn", "pir.all_to_all_v", "pir.momentum_direction_")
+_OURS_ALONE = ("pir.expert_ffn", "pir.biased_expert_ffn", "pir.all_to_all_v", "pir.momentum_direction_")
 _OURS_ALONE += ("pir.float8_scale", "pir.quantize", "pir.scaled_matmul", "pir.hand_over_", "pir.check_finite")
 
 

@@ -18,7 +18,8 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import flops_of
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, kind_of, producer, replace_uses, spec_of, users_of
-from ...dialects.pir import AllToAllVOp, ExpertFfnGradOp, ExpertFfnOp
+from ...dialects.pir import AllToAllVOp
+from ...dialects.pir.experts import runs_experts
 from ...dialects.pir.module import body_ops, has_effect, inputs_of, set_body
 
 # Each chunk reads all weights again and makes a gradient for them, so more chunks lose what they hide.
@@ -34,7 +35,7 @@ def _is_worth_cutting(ids: SSAValue, least_bytes: int) -> bool:
     routes = [op for op in users_of(ids) if isinstance(op, AllToAllVOp) and op.ids is ids]
     arrived = {op.out for op in routes if not op.returns}
     experts = {user for value in arrived for user in users_of(value)}
-    if not all(isinstance(op, ExpertFfnOp | ExpertFfnGradOp) and {op.x, op.ids} <= arrived for op in experts):
+    if not all(runs_experts(op) and {*op.operand_values[:2]} <= arrived for op in experts):
         return False
     results = {op.results[0] for op in experts if spec_of(op.results[0])}
     is_closed = results == {op.x for op in routes if op.returns} and all(
@@ -69,7 +70,7 @@ def cut_routes(block: Block, least_bytes: int) -> None:
             parts[op.out] = [twin(op, pair, [spec.with_shape(shape)])[0] for pair in pairs]
             if op.returns:
                 replace_uses(op.out, b.concat(parts.pop(op.out), dim))
-        elif isinstance(op, ExpertFfnOp | ExpertFfnGradOp) and producer(op.x) in gone:
+        elif runs_experts(op) and producer(op.operand_values[0]) in gone:
             operands = zip(*(parts[v] if producer(v) in gone else [v] * _CHUNKS for v in op.operand_values))
             parts[op.results[0]], *gradients = zip(*(twin(op, own, [*map(kind_of, op.results)]) for own in operands))
             for result, addends in zip(op.results[1:], gradients):

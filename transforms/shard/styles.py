@@ -19,7 +19,7 @@ from ...dialects.opdef.operation import Op, producer, replace_uses, retype, spec
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
-from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
+from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp, LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
 from ...dialects.pir.module import is_weight, name_of
 from ...formats.stored_forms import as_attribute, strides_of, whole_piece
 from ..editing.editor import Editor
@@ -39,8 +39,11 @@ def styled(weight: SSAValue, style: str) -> Placement:
             return styled(user.out, style)
         if isinstance(user, _LINEAR | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
             return Shard(int(is_colwise != user.flag("transpose_y")))
-        if ndim == 4 and isinstance(user, ExpertFfnOp):
+        if ndim == 4 and isinstance(user, ExpertFfnOp | BiasedExpertFfnOp):
             return Shard(2 if is_colwise else 3)
+        if ndim == 2 and is_colwise and _reaches_experts(user):
+            # It is their bias.
+            return Shard(1)
         if ndim == 3 and _reaches_experts(user):
             return Shard(1 if is_colwise != isinstance(user, TransposeOp) else 2)
     raise PirError(f"{style} is for the weights of a linear layer, an embedding or experts", hint="give a shard(d)")
@@ -52,7 +55,7 @@ def _reaches_layer(cast: CastOp) -> bool:
 
 def _reaches_experts(op: Op) -> bool:
     is_view = isinstance(op, ReshapeOp | TransposeOp)
-    return isinstance(op, ExpertFfnOp) or (is_view and any(map(_reaches_experts, users_of_op(op))))
+    return isinstance(op, ExpertFfnOp | BiasedExpertFfnOp) or (is_view and any(map(_reaches_experts, users_of_op(op))))
 
 
 def _packed_parts(value: SSAValue) -> dict[SSAValue, int]:
@@ -132,7 +135,9 @@ def _declare_gates_apart(editor: Editor, weight: SSAValue) -> bool:
     if others or not isinstance(view, ReshapeOp) or spec_of(weight).ndim != 3:
         return False
     shape = spec_of(view.out).shape
-    is_read_by_experts = all(isinstance(op, ExpertFfnOp) and op.up is view.out for op in readers_of(view.out))
+    is_read_by_experts = all(
+        isinstance(op, ExpertFfnOp | BiasedExpertFfnOp) and op.up is view.out for op in readers_of(view.out)
+    )
     op = producer(weight)
     if not is_read_by_experts or len(shape) != 4 or shape[1] == 1 or editor.setter_of(name_of(op)):
         return False

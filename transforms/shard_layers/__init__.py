@@ -15,7 +15,7 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, retype, spec_of
 from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, ExpandOp, ReshapeOp, TakeAlongAxisOp
-from ...dialects.pir import ExpertFfnOp, LinearCrossEntropyOp
+from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp, LinearCrossEntropyOp
 from ...dialects.pir.module import body_ops, is_variable, is_weight, layout_of, meshes_in, name_of
 from ..canonicalize import FoldReshapes, RemoveIdentityOp
 from ..dce import remove_unused_ops
@@ -68,11 +68,10 @@ def _plan(ops: Sequence[Op], mesh: Mesh, styles: Mapping[Op, str]) -> Plan:
         if style == "colwise" and (bias := _bias_after(op)) and layout_of(bias).ndim == 1:
             tensors[name_of(bias)] = _along(mesh, tp=style)
     for op in ops:
-        if not isinstance(op, ExpertFfnOp):
+        if not isinstance(op, ExpertFfnOp | BiasedExpertFfnOp):
             continue
-        for name, style in (("up", "colwise"), ("down", "rowwise")):
-            operand = op.operand(name)
-            if operand and (weight := weight_behind(operand)):
+        for operand, style in zip(op.operand_values[2:], ("colwise", "rowwise", "colwise")):
+            if weight := weight_behind(operand):
                 tensors[name_of(weight)] = _along(mesh, ep=Shard(0), tp=style)
     return Plan([mesh], tensors)
 
@@ -135,9 +134,9 @@ class _Activations:
                 retype(op.out, spec_of(op.out).with_dist(self.residual))
 
 
-def _entry_of(experts: ExpertFfnOp) -> Op:
+def _entry_of(experts: Op) -> Op:
     """The first of the ops that repeat each token for the experts that it goes to."""
-    op: Op = experts
+    op = experts
     while isinstance(maker := maker_of(op.operand_values[0]), ExpandOp | ReshapeOp | CastOp):
         op = maker
     return op
@@ -148,7 +147,7 @@ def _place_activations(block: Block, mesh: Mesh, splits_sequence: bool) -> None:
     ops = activations.editor.ops
     styles = megatron_styles(ops)
     entries = [op for op, style in styles.items() if style == "colwise" and not isinstance(op, EmbeddingOp)]
-    entries += [_entry_of(op) for op in ops if isinstance(op, ExpertFfnOp)]
+    entries += [_entry_of(op) for op in ops if isinstance(op, ExpertFfnOp | BiasedExpertFfnOp)]
     activations.place_between_layers()
     for op, style in styles.items():
         if style == "rowwise":

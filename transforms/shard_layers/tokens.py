@@ -18,13 +18,13 @@ from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.schema import NotConstant, OpSchema
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import ArgsortOp, CastOp, ExpandOp, MatmulOp, ScaleOp, SliceOp, SoftmaxOp, SumOp
-from ...dialects.pir import ExpertFfnOp
+from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp
 from ..editing.matching import before_reshapes, is_plain
 from ..framework.patterns import DefinitionPattern
 
 # For each op that names dimensions, the argument that does.
 _AXES = {SoftmaxOp: "axis", ArgsortOp: "axis", SumOp: "axis", SliceOp: "axes"}
-_KINDS = (*_AXES, CastOp, ScaleOp, ExpandOp, MatmulOp, ExpertFfnOp)
+_KINDS = (*_AXES, CastOp, ScaleOp, ExpandOp, MatmulOp, ExpertFfnOp, BiasedExpertFfnOp)
 
 
 class UnflattenTokens(DefinitionPattern):

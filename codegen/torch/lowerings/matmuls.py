@@ -13,6 +13,7 @@ from ....dialects.opdef.operation import producer, spec_of
 from ....dialects.pd_op import FlashAttnGradOp, FlashAttnOp
 from ....dialects.pd_op.attention import blocks_of, first_position, reach
 from ....dialects.pd_op.convolution import paddings_of
+from ....dialects.pir.experts import GATE
 from ....dialects.pir.head_loss import chunk_rows, vocab_size_of
 from ..arguments import Arguments
 from ..syntax import Code, call, code, dtype_literal
@@ -128,3 +129,32 @@ def _attention(a: Arguments) -> Code:
     if not op.definition.is_pure(c):
         given["compiled"] = a["compiled"]
     return a.call(short_name(op), **given)
+
+
+def _experts(a: Arguments, function: str) -> Code:
+    """For any op of the family. Those that lack a bias or a kept product give None for it."""
+    settings = {name: a[name] for name, attr in GATE.items() if a[name] != attr.default}
+    parts = a.c.up.shape[1] * (1 + a.c.interleaved)
+    gate = call("Gate", parts, **{"activation": a.c.activation} | settings)
+    lacking = {name: None for name in ("up_bias", "kept") if name not in a.op.definition.operand_index}
+    return a.call(function, gate=gate, **lacking)
+
+
+@lowers("expert_ffn", "biased_expert_ffn")
+def _experts_alone(a: Arguments) -> Code:
+    return code("{both}[0]", both=_experts(a, "expert_ffn_keeping"))
+
+
+@lowers("expert_ffn_keeping")
+def _experts_keeping(a: Arguments) -> Code:
+    return _experts(a, "expert_ffn_keeping")
+
+
+@lowers("expert_ffn_grad")
+def _unbiased_experts_grad(a: Arguments) -> Code:
+    return code("{all}[:3]", all=_experts(a, "expert_ffn_grad_from_kept"))
+
+
+@lowers("biased_expert_ffn_grad", "expert_ffn_grad_from_kept")
+def _experts_grad(a: Arguments) -> Code:
+    return _experts(a, "expert_ffn_grad_from_kept")
