@@ -140,11 +140,13 @@ class Communicator:
 
         return Started(work, result, f"all_reduce {self.label}")
 
-    def all_gather(self, x: Tensor, with_next: bool = False) -> Started:
+    def all_gather(self, x: Tensor, with_next: bool = False, into: Tensor | None = None) -> Started:
         """`with_next` puts its start off until the group's next gather, so that the two are one call."""
+        out = into
+        if out is None:
+            out = x.new_empty(self.size * len(torch.atleast_1d(x)), *x.shape[1:])
         if self.handle is None:
-            return Started(None, x.clone)
-        out = x.new_empty(self.size * len(torch.atleast_1d(x)), *x.shape[1:])
+            return Started(None, lambda: out.copy_(x))
         gathers = self._put_off
         if gathers is None or gathers.has_started:
             gathers = _Gathers(self.handle)
@@ -154,7 +156,13 @@ class Communicator:
             self._put_off = gathers
         else:
             gathers.start()
-        return Started(gathers, lambda: self._reordered(out, back=True), f"all_gather {self.label}")
+
+        def in_order() -> Tensor:
+            if self.order is None:
+                return out
+            return out.copy_(self._reordered(out, back=True))
+
+        return Started(gathers, in_order, f"all_gather {self.label}")
 
     def all_to_all(self, x: Tensor) -> Started:
         if self.handle is None:

@@ -102,7 +102,15 @@ def _spread(cluster: Cluster, ranks: Group | Sequence[int]) -> tuple[int, int, L
 
 Table = dict[str, Any]
 _TABLES = ("device", "node", "network", "host")
-_SHARES = ("efficiency", "attention_efficiency", "contention", "reserve")
+_SHARES = (
+    "efficiency",
+    "attention_efficiency",
+    "flash_share",
+    "flex_share",
+    "efficient_share",
+    "contention",
+    "reserve",
+)
 _MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve", "group_reserve", "host", "runs_ahead")
 
 

@@ -27,6 +27,8 @@ def kernel_seconds(kernel: Kernel, cluster: Cluster) -> float:
         rate *= rates.float8_speedup
     elif kernel.dtype in LOW:
         rate *= math.gcd(rates.alignment, *kernel.rows) / rates.alignment
+        shares = {"flash": rates.flash_share, "flex": rates.flex_share, "efficient": rates.efficient_share}
+        rate *= shares.get(kernel.method, 1)
     else:
         rate *= rates.float32_share
     moving = max(kernel.traffic / rates.memory_bandwidth, kernel.indexed / rates.element_rate)

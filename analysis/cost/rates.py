@@ -13,6 +13,10 @@ class Rates:
     # Shares of the device's FLOP/s: what a large 16-bit product sustains, and attention with heads of width 128.
     efficiency: float = 1.0
     attention_efficiency: float = 1.0
+    # Shares of that rate of attention: FlashAttention 2, `flex_attention`, and the memory-efficient kernel.
+    flash_share: float = 1.0
+    flex_share: float = 1.0
+    efficient_share: float = 1.0
     # The peak in float32, as a share of the 16-bit one.
     float32_share: float = 1.0
     # How many times faster a large product is in 8 bits than in 16.

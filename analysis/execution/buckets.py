@@ -15,7 +15,16 @@ from ...dialects.dist.tensors import LOW
 from ...dialects.opdef.buffers import buffer_uses, is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, producer, sole_user, spec_of, users_of
-from ...dialects.pd_op import AddInplaceOp, CastOp, ConcatOp, FillInplaceOp, MatmulGradOp, MatmulOp, ReshapeOp
+from ...dialects.pd_op import (
+    AddInplaceOp,
+    AssignOutInplaceOp,
+    CastOp,
+    ConcatOp,
+    FillInplaceOp,
+    MatmulGradOp,
+    MatmulOp,
+    ReshapeOp,
+)
 from ...dialects.pir import CombineOp, WaitOp
 from ...dialects.pir.module import in_program, is_variable, name_of
 from .order import Execution, job_of
@@ -68,6 +77,8 @@ class Buckets:
                 members = (op.operand_values[0],)
                 if self._may_reduce_in_place(op, members, [self._arrived(op)]):
                     self.spans[op.results[0]] = members
+            elif op.definition.communicates == "all_gather":
+                self._gather_in_place(op)
         for op in execution.ops:
             if isinstance(op, MatmulGradOp) and spec_of(op.y_grad) and spec_of(op.y).size and is_linear_layer(op):
                 self._sink(op)
@@ -89,14 +100,15 @@ class Buckets:
 
     def last_read(self, value: SSAValue) -> float:
         """Of the value's memory, also through views. An output, a send or a transfer reads it at any time."""
-        last = 0.0
-        for user in users_of(value):
-            d = user.definition
-            if user not in self.position or d.publishes or d.communicates == "send" or d.moves_to:
-                return math.inf
-            shares = d.is_plumbing or d.aliased_operands or is_view(user)
-            last = max(last, self.position[user], *map(self.last_read, user.results if shares else ()))
-        return last
+        return max(map(self._last_read_by, users_of(value)), default=0.0)
+
+    def _last_read_by(self, user: Op) -> float:
+        d = user.definition
+        if user not in self.position or d.publishes or d.communicates == "send" or d.moves_to:
+            return math.inf
+        if d.is_plumbing or d.aliased_operands or is_view(user):
+            return max([self.position[user], *map(self.last_read, user.results)])
+        return self.position[user]
 
     def is_cleared_after(self, variable: SSAValue, since: int, until: float) -> bool:
         """Whether the variable's next use after `since` fills it, later than `until`."""
@@ -119,6 +131,26 @@ class Buckets:
             and self.is_cleared_after(member, self.position[op], self.last_read(part))
             for member, part in zip(members, parts)
         )
+
+    def _gather_in_place(self, op: Op) -> None:
+        """An updated shard is gathered straight into its weight, if nothing reads that meanwhile."""
+        arrived = self._arrived(op)
+        store = sole_user(arrived)
+        if not isinstance(store, AssignOutInplaceOp) or store.x is not arrived or store.output not in self._variables:
+            return
+        weight = store.output
+        is_near = store in self.position and job_of(store) == job_of(op)
+        if not is_near or spec_of(weight) is not spec_of(arrived) or store.results[0].first_use:
+            return
+        for user in users_of(weight):
+            # The shard that the update writes is a copy, and no view.
+            is_copy = is_view(user) and user in self.position and all(map(is_overwritten, user.results))
+            if is_copy and self.position[user] < self.position[op]:
+                continue
+            if user is not store and self._last_read_by(user) >= self.position[op]:
+                return
+        self.spans[op.results[0]] = (weight,)
+        self.absorbed.add(store)
 
     def _join(self, op: ConcatOp) -> None:
         listed, spec, axis = producer(op.x), spec_of(op.out), call_of(op).arguments["axis"]

@@ -70,6 +70,8 @@ def _collective(a: Arguments, program: Op) -> Code:
         started = call(kind, a["x"], event.reduction)
     elif kind == "all_gather" and op.flag("starts_with_next"):
         started = call(kind, a["x"], with_next=True)
+    elif kind == "all_gather" and op.results[0] in a.context.persistent.spans:
+        started = call(kind, a["x"], into=a.context.persistent.code_for(op.results[0]))
     elif kind == "broadcast":
         started = call(kind, a["x"], a["root"])
     else:

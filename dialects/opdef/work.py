@@ -20,8 +20,9 @@ class Kernel(NamedTuple):
     depth: float = math.inf
     # The lengths of the rows that it loads and stores.
     rows: tuple[int, ...] = ()
-    # For attention, how many keys a query sees.
+    # For attention, how many keys a query sees, and which of the device's kernels it is.
     keys: float = 0
+    method: str = "fastest"
 
 
 def bytes_of(specs: Iterable[Spec | None]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.caching import bounded_cache
 from ...core.diagnostics import require
 from ...core.sizes import Size, example, is_at_most
-from ..dist.tensors import DYNAMIC, Spec, wide
+from ..dist.tensors import DYNAMIC, LOW, Spec, wide
 from ..dist.tiles import Offset
 from ..opdef.definition import Emitted, Gradients, OpDef
 from ..opdef.emit import Emitter
@@ -18,11 +18,15 @@ from ..opdef.local import Local
 from ..opdef.rule import WHOLE, Rule, broadcast_dims
 from ..opdef.schema import Attr, Call, Inferred
 from ..opdef.terms import Term
-from ..opdef.work import Kernel, traffic_of
+from ..opdef.work import Kernel, bytes_of, traffic_of
 from .normalization import require_floats
 from .shapes import common_dtype, same_shape, same_size
 
 UNBOUNDED = -1
+# FlashAttention works heads in steps of this width.
+_CHANNELS_OF_FLASH = 32
+# How often written-out attention reads or writes its float32 scores, for the bias, the softmax and dropout.
+_PASSES_OVER_SCORES = 16
 # Not Paddle's. `--legalize-for-paddle` writes an op out that has one of these.
 EXTENSIONS = {
     "softmax_scale": Attr("f64", None),
@@ -82,6 +86,25 @@ def _visible_pairs(c: Call) -> int:
 def _pairs(first: int, queries: int, keys: int, left: float, right: float) -> int:
     seen = (min(place + right + 1, keys) - max(place - left, 0) for place in range(first, first + queries))
     return int(sum(max(count, 0) for count in seen))
+
+
+def method_of(c: Call) -> str:
+    """The kernel that the PyTorch runtime takes on a GPU: `fastest`, `flex`, `flash`, `efficient` or `written out`."""
+    drops = c.dropout > 0 and not c.arguments.get("is_test")
+    has_plain_scores = not c.soft_cap and c.mask_value is None
+    suits_flex = hides_keys(c) or has_segments(c) or (c.soft_cap and not c.attn_mask)
+    if suits_flex and not drops and c.mask_value is None:
+        return "flex"
+    if c.q.dtype in LOW and has_plain_scores:
+        distances = reach(False, c.window_size_left, c.window_size_right)
+        has_window = distances[0] < example(c.k.shape[1]) - 1 or (distances[1] < math.inf and not c.causal)
+        if not (c.attn_mask or drops or has_window):
+            return "fastest"
+        if c.k.shape[3] == c.v.shape[3] and (not c.attn_mask or hides_keys(c)):
+            return "flash"
+    if has_plain_scores and not drops:
+        return "efficient"
+    return "written out"
 
 
 class FlashAttn(OpDef):
@@ -213,9 +236,25 @@ class FlashAttn(OpDef):
         return None if c.in_blocks else ("q", 1)
 
     def kernels(self, c: Call) -> list[Kernel]:
+        method = method_of(c)
         widths = c.k.shape[3] + c.v.shape[3]
-        keys = self.flops(c) / 2 / max(math.prod(c.q.shape[:3]) * widths, 1)
-        return [Kernel(traffic_of(c), 0, c.definition.flops(c), c.q.dtype, widths / 2, keys=max(keys, 1))]
+        flops = c.definition.flops(c)
+        scores = self.flops(c) / 2 / max(widths, 1)
+        if method == "written out":
+            passes = _PASSES_OVER_SCORES
+            if c.definition.forward:
+                passes *= 2
+            return [Kernel(traffic_of(c), 0, flops, "float32", widths / 2), Kernel(4 * scores * passes)]
+        keys = max(scores / max(math.prod(c.q.shape[:3]), 1), 1)
+        main = Kernel(traffic_of(c), 0, flops, c.q.dtype, widths / 2, keys=keys, method=method)
+        if method == "flash" and c.attn_mask:
+            # Padding takes one more channel, for which the operands are copied and the kernel works a wider head.
+            widened = main._replace(flops=flops * (1 + _CHANNELS_OF_FLASH / c.k.shape[3]))
+            return [widened, Kernel(2 * traffic_of(c))]
+        if method == "efficient" and c.k.shape[2] != c.q.shape[2]:
+            # It takes no grouped heads, so the keys and values are repeated.
+            return [main, Kernel(bytes_of([c.k, c.v]) * (1 + c.q.shape[2] / c.k.shape[2]))]
+        return [main]
 
     def grad_kernels(self, g: Call) -> list[Kernel]:
         """It first takes a product of each row of the output, and sums the queries' gradient in float32."""
