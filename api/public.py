@@ -69,6 +69,7 @@ from ..transforms.pipeline.schedules import B, F, W, schedule
 from ..transforms.print_rules import PrintRules
 from ..transforms.propagate import Propagate
 from ..transforms.prune_ranks import PruneRanks
+from ..transforms.quantize_once import QuantizeOnce
 from ..transforms.recompute import Recompute
 from ..transforms.recompute_cheap import RecomputeCheap
 from ..transforms.recompute_mlps import RecomputeMlps
@@ -149,6 +150,7 @@ __all__ = [
     "PrintRules",
     "Propagate",
     "PruneRanks",
+    "QuantizeOnce",
     "Recompute",
     "RecomputeCheap",
     "RecomputeMlps",

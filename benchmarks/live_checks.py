@@ -42,7 +42,7 @@ def job(rank, store, results):
     trainer.step(batch)
     # Beside the weights: Adam's two moments, and the gradients' buckets.
     program = trainer._live.program
-    others = 2 * share + sum(x.nbytes for x in program.rank.gradients.values())
+    others = 2 * share + sum(x.nbytes for x in program.rank.lasting.values())
     held = bytes_in_tensors() - others
     times = []
     for _ in range(200):

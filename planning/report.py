@@ -81,7 +81,10 @@ def _sampled(series: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
 
 def _runs(execution: Execution) -> Counter[Op]:
     jobs = Counter(job.name for job in execution.jobs)
-    return Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
+    runs = Counter({op: jobs[name] for name, ops in execution.parts.items() for op in ops})
+    for op in execution.per_update.intersection(runs):
+        runs[op] = 1
+    return runs
 
 
 # One of the five products in attention's gradient is the scores again, and one of the head's three the logits.

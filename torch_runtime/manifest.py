@@ -166,15 +166,18 @@ class Stage(NamedTuple):
     startup: Job
     derive: Job
     schedule: Sequence[tuple[Job, int | None]]
-    # The keys of the tensors that lie side by side, and the shapes and dtypes of those that are no variables.
+    # The keys of the tensors that lie side by side.
     buckets: Sequence[Sequence[str]] = ()
-    gradients: Sequence[tuple[str, tuple[int, ...], torch.dtype]] = ()
+    # The keys, shapes and dtypes of the tensors that keep their memory, but are no variables.
+    lasting: Sequence[tuple[str, tuple[int, ...], torch.dtype]] = ()
     # The keys of the powers of Adam's betas, with the betas.
     powers: Sequence[tuple[str, str, float, float]] = ()
     # The first op that keeps the step out of a CUDA graph.
     needs_host: str | None = None
     # Whether it sends a tensor to a single rank.
     sends: bool = False
+    # Whether a collective is one op with its matmul.
+    fuses_matmuls: bool = False
 
 
 class SizeSource(NamedTuple):

@@ -29,7 +29,7 @@ class Memory:
             if variable.kind in ("constant", "gradient"):
                 # Another trace may give the same name to other values.
                 labels[key] = object()
-        for key, shape, dtype in stage.gradients:
+        for key, shape, dtype in stage.lasting:
             types[key] = (shape, dtype)
             labels[key] = (key, shape, dtype)
         # For each member of a bucket: the bucket, and where it starts and ends there.
@@ -53,7 +53,7 @@ class Memory:
             if key not in tensors:
                 tensors[key] = self._zeros(labels[key], shape, dtype, key in variables and variables[key].on_host)
         self.state = {key: tensors.pop(key) for key in variables}
-        self.gradients = tensors
+        self.lasting = tensors
 
     def _zeros(self, label: Any, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool = False) -> Tensor:
         tensor = self.pool.get(label)

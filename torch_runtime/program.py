@@ -162,6 +162,7 @@ class BaseProgram(ProgramState):
         rank = self.rank
         job, _ = rank.stage.schedule[number]
         rank.sizes = self._sizes_in(feeds, 0)
+        rank.is_first = True
         rank.is_last = True
         rank.draw = draw
         rank.shard_of_feed = partial(self._shard_of, feeds, 0, 0)
@@ -203,6 +204,7 @@ class BaseProgram(ProgramState):
         last = self.plan.micro_batches - 1
         jobs = [(job, last if index is None else index, index is None) for job, index in rank.stage.schedule]
         last_position = {index: position for position, (_, index, _) in enumerate(jobs)}
+        feeds_weights = any(self.plan.variables[key].kind == "weight" for key in fed_variables)
         saved: dict[int, dict[Any, Any]] = {}
         rank.outputs = {}
         for position, (job, index, is_update) in enumerate(jobs):
@@ -210,6 +212,7 @@ class BaseProgram(ProgramState):
                 continue
             rank.micro_batch = index
             rank.sizes = sizes[index]
+            rank.is_first = index == present[0] or feeds_weights
             rank.is_last = index == last
             rank.draw = first_draw + index
             rank.shard_of_feed = partial(feeding, index)

@@ -15,6 +15,7 @@ from .collectives import Communicator, Started, as_bytes
 from .manifest import Manifest, Sharding, Variable
 from .memory import Memory
 from .offloading import HostLink
+from .peer_memory import FusedMatmuls, seats_of
 from .sizes import Tile, carrier, marking, nearly_equal
 from .world import World
 
@@ -82,10 +83,14 @@ class Rank:
         self._lanes: list[Any] = []
         if any(stage.sends for stage in plan.stages):
             self._lanes = [self.world.lane(number, device) for number in range(_LANES)]
+        self.fused: dict[str, FusedMatmuls] = {}
+        if any(stage.fuses_matmuls for stage in plan.stages):
+            seats = seats_of(self.world, device)
+            self.fused = {name: FusedMatmuls(group, seats) for name, group in self.groups.items()}
 
         self.memory = Memory(plan, self.stage, self.number, device, pool)
         self.state = self.memory.state
-        self.gradients = self.memory.gradients
+        self.lasting = self.memory.lasting
         self.span = self.memory.span
         self.host = HostLink(device)
         self.constants = [
@@ -103,6 +108,8 @@ class Rank:
         self.micro_batch = 0
         self.is_last = False
         self.draw = 0
+        # Whether it has to quantize the weights, which the later ones then find.
+        self.is_first = True
         self.sizes: Mapping[str, int] = {}
         self.carrier = carrier
         self.shard_of_feed: Callable[[Variable], Tensor]

@@ -111,7 +111,17 @@ _SHARES = (
     "contention",
     "reserve",
 )
-_MAY_BE_ZERO = ("latency", "launch", "ramp", "contention", "reserve", "group_reserve", "host", "runs_ahead")
+_MAY_BE_ZERO = (
+    "latency",
+    "launch",
+    "ramp",
+    "contention",
+    "reserve",
+    "group_reserve",
+    "host",
+    "runs_ahead",
+    "peer_memory",
+)
 
 
 def _read_preset(path: Path) -> Cluster:
@@ -133,7 +143,7 @@ def _number(key: str, value: Any, may_be_zero: bool = False) -> float:
         0 if key in _MAY_BE_ZERO or may_be_zero else 0.001 if key in (*_SHARES, "float32_share") else 1,
         1 if key in _SHARES else 1e30,
     )
-    is_whole = key in ("devices", "alignment", "runs_ahead")
+    is_whole = key in ("devices", "alignment", "runs_ahead", "peer_memory")
     if not isinstance(value, int | float) or not lowest <= value <= highest or (is_whole and value % 1):
         raise PirError(f"{key} should be a number from {lowest} {'to 1' if key in _SHARES else 'up'}, not {value!r}")
     return int(value) if is_whole or key in ("memory", "group_reserve") else value

@@ -17,6 +17,7 @@ from ...dialects.pir import Float8ScaleOp, TiledOp
 from ...dialects.pir.module import is_random
 from ..execution.bucket_copies import anchors_of_copies
 from ..execution.buckets import Buckets
+from ..execution.fused_collectives import fused_collectives
 from ..execution.order import Execution
 from ..execution.runs import Layers, is_models_own
 from ..execution.storage import Buffer, buffer_spec
@@ -103,15 +104,17 @@ class Computing:
         self.chains: list[list[Op]] = []
         self.unstored: set[Buffer] = set()
         self._anchors: dict[Op, Op] = {}
+        self.fused = {fused.collective: fused for fused in fused_collectives(execution.ops)}
         if is_compiled:
             self._fuse()
 
     def _fuse(self) -> None:
         views, parts = self.views, self.execution.parts
+        per_update = self.execution.per_update
         self._anchors = anchors_of_copies(self.execution.ops)
         for ops in parts.values():
-            runs = itertools.groupby(ops, lambda op: (_fuses(op), self._anchors.get(op)))
-            self.chains += [list(run) for (fuses, _), run in runs if fuses]
+            runs = itertools.groupby(ops, lambda op: (_fuses(op), self._anchors.get(op), op in per_update))
+            self.chains += [list(run) for (fuses, *_), run in runs if fuses]
         chain_of = {op: index for index, chain in enumerate(self.chains) for op in chain if _runs(op)}
         job_of = {op: name for name, ops in parts.items() for op in ops}
         readers: dict[Buffer | None, list[Op]] = {}

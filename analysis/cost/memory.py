@@ -129,7 +129,11 @@ def memory_changes(computing: Computing) -> tuple[list[int], list[tuple[Job, lis
     for value in execution.variables:
         if computing.views.owner(value) is not None:
             held[categories[value]] += spec_of(value).nbytes
-    held[_GRADIENTS] += sum(spec_of(value).nbytes for value in computing.views.lasting)
+    for value in computing.views.lasting:
+        if producer(value) in execution.per_update:
+            held[_WEIGHTS] += spec_of(value).nbytes
+        else:
+            held[_GRADIENTS] += spec_of(value).nbytes
     step, sequences = list(execution.step()), dict[int, list[list[Instruction]]]()
     for job, instructions in step:
         sequences.setdefault(job.micro_batch, []).append(instructions)

@@ -32,6 +32,8 @@ class Rates:
     alignment: int = 1
     # The share of an overlapped collective's time that the computing beside it loses.
     contention: float = 0.0
+    # 1 if the devices of a node can read each other's memory.
+    peer_memory: int = 0
     # Seconds that the host takes to issue a kernel or a view, and 1 if the device meanwhile runs the earlier ones.
     host: float = 0.0
     runs_ahead: int = 1

@@ -20,6 +20,7 @@ from ..execution.timeline import Job, Span
 from ..sharding.reshard_plan import reshard_bytes
 from .cluster import Cluster
 from .computing import Computing
+from .peer_memory import added_seconds, has_peer_memory
 
 _NOTHING = Spec((), "bool")
 _FEW_RANKS = 64
@@ -40,8 +41,8 @@ class Action(NamedTuple):
     leaves_node: bool = False
     # The programs that take part.
     members: tuple[int, ...] = ()
-    # Whether only the last micro-batch does it.
-    is_early: bool = False
+    # The one micro-batch that does it, or None if all do.
+    only_in: int | None = None
 
 
 class TimedTrace(NamedTuple):
@@ -108,6 +109,18 @@ def computing_of(program: Op) -> Computing:
     return Computing(Execution(inside(program)), program.flag("compiled"))
 
 
+def _cut(execution: Execution, segments: Mapping[Op, str]) -> dict[str, dict[str, list[Op]]]:
+    """Each segment is priced by itself. So nothing runs early, and what is done once for an update counts with that."""
+    pieces: dict[str, dict[str, list[Op]]] = {}
+    for job, ops in execution.parts.items():
+        runs = itertools.groupby((op for op in ops if op not in execution.per_update), segments.__getitem__)
+        pieces[job] = {f"{job}/{name}": list(run) for name, run in runs}
+    if once := [op for ops in execution.parts.values() for op in ops if op in execution.per_update]:
+        update = execution.jobs[-1].name
+        pieces[update].setdefault(f"{update}/update", []).extend(once)
+    return pieces
+
+
 def trace_of(
     program: Op, computing: Computing, cluster: Cluster, meetings: Meetings, segments: Mapping[Op, str] | None = None
 ) -> TimedTrace:
@@ -117,11 +130,18 @@ def trace_of(
     parts, on_device = dict[str, list[Action]](), sum(seconds.values())
     seconds = computing.with_host(seconds, cluster)
     execution = computing.execution
-    pieces, early = {job: {job: ops} for job, ops in execution.last_parts.items()}, execution.early
+    pieces = {job: {job: ops} for job, ops in execution.last_parts.items()}
+    only_in = dict.fromkeys(execution.per_update, 0) | dict.fromkeys(execution.early, execution.micro_batches - 1)
     if segments:
-        # Each segment is priced by itself, so nothing runs early.
-        cut = {job: itertools.groupby(ops, segments.__getitem__) for job, ops in execution.parts.items()}
-        pieces, early = {job: {f"{job}/{name}": list(ops) for name, ops in own} for job, own in cut.items()}, set[Op]()
+        pieces = _cut(execution, segments)
+        only_in = {}
+
+    def communication(op: Op) -> Action:
+        action = _communication(op, program, cluster, meetings)
+        fused = computing.fused.get(op)
+        if fused and has_peer_memory(fused, cluster):
+            return action._replace(seconds=added_seconds(fused, cluster))
+        return action
 
     def actions(ops: Iterable[Op]) -> Iterator[Action]:
         pending = 0.0
@@ -131,10 +151,9 @@ def trace_of(
             if segments and op.flag("starts_with_next"):
                 continue
             if segments and isinstance(op, WaitOp) and producer(op.x).flag("starts_with_next"):
-                gather = _communication(producer(op.x), program, cluster, meetings)
-                yield gather._replace(computing=pending, kind="call")
+                yield communication(producer(op.x))._replace(computing=pending, kind="call")
             elif op.definition.communicates:
-                yield _communication(op, program, cluster, meetings)._replace(computing=pending)
+                yield communication(op)._replace(computing=pending)
             elif op.definition.moves_to:
                 size = spec_of(op.operand_values[0]).nbytes
                 yield Action(pending, f"to {op.definition.moves_to}", op, size / cluster.host.bandwidth)
@@ -146,8 +165,8 @@ def trace_of(
         yield Action(pending)
 
     for name, ops in (pair for own in pieces.values() for pair in own.items()):
-        runs = itertools.groupby(ops, early.__contains__)
-        parts[name] = [action._replace(is_early=is_early) for is_early, run in runs for action in actions(run)]
+        runs = itertools.groupby(ops, only_in.get)
+        parts[name] = [action._replace(only_in=micro_batch) for micro_batch, run in runs for action in actions(run)]
     return TimedTrace(
         [Job(name, job.micro_batch) for job in execution.jobs for name in pieces[job.name]],
         parts,
@@ -164,11 +183,10 @@ def _play(trace: TimedTrace, contention: float) -> Process:
     link = {"to host": 0.0, "to device": 0.0}
     transfers: dict[object, float] = {}
     offloading = defaultdict[str, float](float)
-    last = max((job.micro_batch for job in trace.jobs), default=0)
     for job in trace.jobs:
         start, before = None, compute + communication
-        for computing, kind, op, seconds, leaves_node, members, is_early in trace.parts[job.name]:
-            if is_early and job.micro_batch != last:
+        for computing, kind, op, seconds, leaves_node, members, only_in in trace.parts[job.name]:
+            if only_in not in (None, job.micro_batch):
                 continue
             start = clock if start is None and computing else start
             clock, compute = clock + computing, compute + computing

@@ -28,6 +28,7 @@ from ...dialects.pd_op import (
 from ...dialects.pir import CombineOp, WaitOp
 from ...dialects.pir.module import in_program, is_variable, name_of
 from .order import Execution, job_of
+from .per_update import kept_results
 from .views import Views, is_view
 
 Members = tuple[SSAValue, ...]
@@ -63,8 +64,9 @@ class Buckets:
         self._variables = {value for value, op in execution.variables.items() if names[name_of(op)] == 1}
         self.rows: list[Members] = []
         self.places: dict[SSAValue, tuple[int, int]] = {}
-        # The members that are no variables.
+        # The members that are no variables, and what the first micro-batch makes for all.
         self.gradients: list[SSAValue] = []
+        self.per_update = kept_results(execution.ops, execution.per_update)
         # For a result that is the memory of some members, those.
         self.spans: dict[SSAValue, Members] = {}
         self.sinks: dict[Op, Sink] = {}
@@ -85,7 +87,9 @@ class Buckets:
 
     def views(self) -> Views:
         owners = {value: members[0] for value, members in self.spans.items()}
-        return Views(self.execution.ops, self.execution.storage, owners, self.gradients, self.absorbed)
+        return Views(
+            self.execution.ops, self.execution.storage, owners, [*self.gradients, *self.per_update], self.absorbed
+        )
 
     def are_neighbours(self, members: Sequence[SSAValue]) -> bool:
         row, first = self.places.get(members[0], (-1, 0))

@@ -17,6 +17,7 @@ from ...dialects.opdef.operation import Op, kind_of, spec_of
 from ...dialects.pir import ProgramOp
 from ...dialects.pir.module import body_ops, inputs_of, is_variable, schedule_of
 from .early import with_early_ops
+from .per_update import per_update_ops
 from .storage import Buffer, Storage, buffer_spec
 from .timeline import UPDATE_JOBS, Job
 
@@ -98,6 +99,13 @@ class Execution:
         return {
             op for name in self.parts if name in UPDATE_JOBS for op in {*self.parts[name]} - {*self.last_parts[name]}
         }
+
+    @cached_property
+    def per_update(self) -> set[Op]:
+        """The ops that a PyTorch program runs in the first micro-batch alone."""
+        if self.micro_batches == 1:
+            return set()
+        return per_update_ops(self.ops)
 
     def jobs_for(self, micro_batches: range | None = None) -> list[Job]:
         """The update reads the last micro-batch's values, so a part of a step that lacks that one has no update."""

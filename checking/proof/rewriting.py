@@ -37,6 +37,7 @@ from ...transforms.editing.fitting import without_loops_and_transfers
 from ...transforms.editing.formulas import expand_formulas, runs_in_paddle, runs_in_torch
 from .components import Mismatch
 from .experts import without_kept_products
+from .float8 import without_transposed_weights
 from .forms import fill_of
 from .joining import follows_at_once, unjoined
 from .relations import ensure
@@ -176,6 +177,7 @@ def rewritten(module: ModuleOp, is_rounded: bool = False) -> tuple[ModuleOp, dic
     for block in all_blocks(module):
         without_loops_and_transfers(block)
         without_kept_products(block)
+        without_transposed_weights(block)
         expand_formulas(block, lambda definition: runs_in_paddle(definition) and runs_in_torch(definition))
     for block in [own for top in all_blocks(module) for own in (top, *nested_blocks(body_ops(top)))]:
         ops: list[Op] = []

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from ...analysis.execution.communication import events_of, rings_of
+from ...analysis.execution.fused_collectives import FusedCollective
 from ...analysis.sharding.exchange import transfers_to
+from ...dialects.dist.mesh import Group
 from ...dialects.dist.tensors import Spec
 from ...dialects.dist.tiles import Box, relative, tile
 from ...dialects.opdef.operation import Op, kind_of, spec_of
+from ...dialects.pd_op import MatmulGradOp
 from ...dialects.pir import AllToAllVOp
 from ...dialects.pir.module import ranks_of
 from .arguments import Arguments
@@ -53,11 +56,27 @@ def _peer(a: Arguments, program: Op, position: int) -> Code:
     return a.context.tables.per_rank("PEERS", peers)
 
 
+def _name_of(a: Arguments, group: Group) -> str:
+    return a.context.tables.group(group, group.label, lambda: group.rings)
+
+
+def lowered_with_matmul(a: Arguments, fused: FusedCollective) -> Code:
+    """`a` has the matmul's arguments. After a gather, the result is the product and what was gathered."""
+    weight = a["y"]
+    if a.c.transpose_y != isinstance(a.op, MatmulGradOp):
+        weight = a.code("{y}.mT")
+    if fused.gathers:
+        both = call("gather_matmul", a.context.code_for(fused.shard), weight)
+    else:
+        both = call("matmul_scatter", a["x"], weight)
+    return code("rank.fused[{name}].{both}", name=_name_of(a, fused.collective.attr("group")), both=both)
+
+
 def _collective(a: Arguments, program: Op) -> Code:
     op = a.op
     event = events_of(op, ranks_of(program)[0], rings_of(program))[0]
     if group := op.attr("group"):
-        name = a.context.tables.group(group, group.label, lambda: group.rings)
+        name = _name_of(a, group)
     else:
         name = a.context.tables.group(event.members, "ring", lambda: [event.members])
     kind = op.definition.communicates

@@ -12,6 +12,7 @@ from xdsl.ir import Block as IrBlock
 from ... import torch_runtime
 from ...analysis.execution.bucket_copies import anchors_of_copies
 from ...analysis.execution.buckets import Buckets
+from ...analysis.execution.fused_collectives import fused_collectives
 from ...analysis.execution.matching import check_communication
 from ...analysis.execution.order import Execution
 from ...analysis.execution.residency import check_residency
@@ -142,7 +143,10 @@ class _ModuleWriter:
         writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
         if program.flag("compiled"):
             self.functions.regions.anchors |= anchors_of_copies(execution.ops)
-        parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, execution.early))
+        conditions = dict.fromkeys(execution.per_update, "rank.is_first") | dict.fromkeys(
+            execution.early, "rank.is_last"
+        )
+        parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, conditions))
         who = name_ranks(ranks_of(program))
         heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}
         self.functions.add(parts, _job_orders(execution), heads)
@@ -177,7 +181,8 @@ class _ModuleWriter:
             powers.append((*own_keys, call_of(op).beta1, call_of(op).beta2))
         optional = {
             "buckets": persistent.bucket_members(),
-            "gradients": persistent.gradient_types(),
+            "lasting": persistent.lasting_types(),
+            "fuses_matmuls": bool(fused_collectives(execution.ops)),
             "powers": powers,
             "needs_host": first_on_host and first_on_host.name,
             "sends": any(op.definition.communicates in ("send", "exchange") for op in walk(execution.ops)),

@@ -143,8 +143,8 @@ class _Bodies:
     def of(self, part: LayerPart) -> tuple[Any, ...]:
         local_names = Names()
         nodes = tuple(node for statement in part.statements for node in self._placed(statement, local_names))
-        if part.is_early:
-            return (Block(text("if rank.is_last"), nodes),)
+        if part.condition:
+            return (Block(text(f"if {part.condition}"), nodes),)
         return nodes
 
 

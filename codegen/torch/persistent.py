@@ -1,4 +1,4 @@
-"""The persistent buffers, which outlive a job: variables, and the members of lasting buckets."""
+"""The persistent buffers, which outlive a job: variables, the members of lasting buckets, and weights in 8 bits."""
 
 from __future__ import annotations
 
@@ -36,23 +36,24 @@ class PersistentBuffers:
         self.buckets = buckets
         self.storage = buckets.execution.storage
         self.spans = {self.storage.of(value): members for value, members in buckets.spans.items()}
-        # The key of each gradient that lies in a bucket. It begins with its layer's number, for a loop to count.
-        self.gradients: dict[Buffer, str] = {}
+        # The key of each that is no variable. It begins with its layer's number, for a loop to count.
+        self.lasting: dict[Buffer, str] = {}
         counts: Counter[str] = Counter()
-        for member in buckets.gradients:
-            layer = layers.of_value(member) or OUTSIDE
-            stem = "gradient"
-            if layer != OUTSIDE:
-                stem = f"{layer.number}.gradient"
-            counts[stem] += 1
-            self.gradients[self.storage.of(member)] = f"{stem}_{counts[stem]}"
+        for kind, values in (("gradient", buckets.gradients), ("quantized", buckets.per_update)):
+            for value in values:
+                layer = layers.of_value(value) or OUTSIDE
+                stem = kind
+                if layer != OUTSIDE:
+                    stem = f"{layer.number}.{kind}"
+                counts[stem] += 1
+                self.lasting[self.storage.of(value)] = f"{stem}_{counts[stem]}"
 
     def __contains__(self, buffer: Buffer) -> bool:
-        return any(buffer in table for table in (self.variables, self.gradients, self.spans, self.given))
+        return any(buffer in table for table in (self.variables, self.lasting, self.spans, self.given))
 
     def _key(self, member: SSAValue) -> Code:
         buffer = self.storage.of(member)
-        return numbered(self.variables.get(buffer) or self.gradients[buffer])
+        return numbered(self.variables.get(buffer) or self.lasting[buffer])
 
     def code_for(self, buffer: Buffer) -> Code:
         if buffer in self.given:
@@ -62,8 +63,9 @@ class PersistentBuffers:
             key = self.variables[buffer]
             within_layer = re.split(r"\.\d+\.", key)[-1]
             return self.outers.of(code("rank.state[{key}]", key=numbered(key)), identifier(within_layer), spec)
-        if buffer in self.gradients:
-            return self.outers.of(code("rank.gradients[{key}]", key=numbered(self.gradients[buffer])), "gradient", spec)
+        if buffer in self.lasting:
+            key = self.lasting[buffer]
+            return self.outers.of(code("rank.lasting[{key}]", key=numbered(key)), key.strip("0123456789._"), spec)
         assert spec is not None
         return self.span(self.spans[buffer], spec.shape)
 
@@ -87,7 +89,6 @@ class PersistentBuffers:
     def bucket_members(self) -> list[Items]:
         return [Items(map(self._key, members)) for members in self.buckets.rows]
 
-    def gradient_types(self) -> list[tuple[Code, tuple[int, ...], Code]]:
-        """For the members of buckets that are no variables."""
-        members = self.buckets.gradients
+    def lasting_types(self) -> list[tuple[Code, tuple[int, ...], Code]]:
+        members = [*self.buckets.gradients, *self.buckets.per_update]
         return [(self._key(member), spec_of(member).shape, dtype_literal(spec_of(member).dtype)) for member in members]

@@ -41,8 +41,8 @@ class LayerPart(NamedTuple):
 
     layer: Layer
     statements: Sequence[Statement]
-    # Whether it belongs to the update, so that only the last micro-batch runs it.
-    is_early: bool = False
+    # For what is done once for an update, the test for the micro-batch that does it.
+    condition: str | None = None
 
     @property
     def stem(self) -> str:

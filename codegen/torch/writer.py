@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from xdsl.ir import Block as IrBlock
 from xdsl.ir import OpResult, SSAValue
 
 from ...analysis.execution.buckets import Buckets
+from ...analysis.execution.fused_collectives import FusedCollective, fused_collectives
 from ...analysis.execution.host import is_pure, needs_host
 from ...analysis.execution.order import Execution
-from ...analysis.execution.runs import Layers, is_models_own
+from ...analysis.execution.runs import Layers, Run, is_models_own
 from ...analysis.execution.storage import Buffer, buffer_spec
 from ...analysis.execution.views import is_scaled_by_reader, is_view, short_name
 from ...analysis.layers import OUTSIDE
@@ -21,14 +23,14 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.definition import has_formula
 from ...dialects.opdef.operation import Op, is_list, ops_of, producer, spec_of, users_of
 from ...dialects.opdef.schema import NotConstant
-from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, WhileOp
+from ...dialects.pd_op import FullIntArrayOp, FullLikeOp, FullOp, IfOp, MatmulGradOp, WhileOp
 from ...dialects.pir import TiledOp, WaitOp, YieldOp
 from ...dialects.pir.experts import AllToAllV, runs_experts
 from ...dialects.pir.module import has_effect, name_of, ranks_of, specs_in
 from ...kernels.dispatch import needs_kernel
 from .arguments import Arguments, number_in
 from .buffers import Buffers
-from .communication import lowered_communication
+from .communication import lowered_communication, lowered_with_matmul
 from .library import operations
 from .lowerings import LOWERINGS, InPlace, Lowered
 from .persistent import PersistentBuffers
@@ -102,6 +104,10 @@ class Writer:
         # The tensors of the current region. To write over any other would change a compiled function's argument.
         self.fresh: set[Buffer] = set()
         self.first_on_host: Op | None = None
+        fused = fused_collectives(persistent.buckets.execution.ops)
+        # A collective that is one op with its matmul is written where that stands.
+        self.fused = {one.matmul: one for one in fused}
+        self.absorbed = persistent.buckets.absorbed | {op for one in fused for op in (one.collective, *one.between)}
 
     def code_for(self, value: SSAValue) -> Any:
         """An expression, or a list of them for a list."""
@@ -218,9 +224,9 @@ class Writer:
                 yield from self._settled(op, buffer)
 
     def _settled(self, op: Op, buffer: Buffer) -> Iterator[Statement]:
-        """A gradient goes into its bucket, and a view that a write would change is copied."""
+        """What lasts goes to its place, as a gradient into its bucket. A view that a write would change is copied."""
         made = self.tensors[buffer]
-        if buffer in self.persistent.gradients:
+        if buffer in self.persistent.lasting and not op.flag("async_op"):
             del self.tensors[buffer]
             yield self._statement(op, code("{place}.copy_({made})", place=self.persistent.code_for(buffer), made=made))
             return
@@ -278,6 +284,20 @@ class Writer:
         for result in op.results:
             yield from self._settled(op, result)
 
+    def _with_collective(self, fused: FusedCollective) -> Iterator[Statement]:
+        op = fused.matmul
+        a = Arguments(op, self)
+        value = lowered_with_matmul(a, fused)
+        results = [fused.shard]
+        if fused.gathers:
+            results = [op.results[0], fused.whole]
+        yield self._statement(op, value, [self._new_tensor(op, result) for result in results], is_pure=False)
+        for result in results:
+            yield from self._settled(op, result)
+        if isinstance(op, MatmulGradOp):
+            _, weight_grad = cast("list[Any]", self._lowered(a))
+            yield from self._assignments(op, [None, weight_grad])
+
     def _transfer(self, op: Op) -> Statement:
         method = op.definition.short_name.removesuffix("_")
         started = call(f"rank.host.{method}", *map(self.code_for, op.operand_values))
@@ -296,7 +316,7 @@ class Writer:
 
     def _statements_of(self, op: Op, publish: Publish | None) -> Iterator[Statement]:
         definition = op.definition
-        if definition.is_plumbing or _is_inlined(op) or op in self.persistent.buckets.absorbed:
+        if definition.is_plumbing or _is_inlined(op) or op in self.absorbed:
             return
         if definition.declares:
             if op.results[0] not in self.persistent.variables:
@@ -316,6 +336,10 @@ class Writer:
         elif isinstance(op, WaitOp):
             waiting = code("{started}.wait()", started=self.code_for(op.x))
             yield self._statement(op, waiting, [self._new_tensor(op, op.x)], is_pure=False)
+            if op.x in self.persistent.lasting:
+                yield from self._settled(op, op.x)
+        elif op in self.fused:
+            yield from self._with_collective(self.fused[op])
         elif not definition.views and not is_scaled_by_reader(op):
             is_routed = runs_experts(op) or isinstance(definition, AllToAllV)
             require(is_routed or all(spec.is_known for spec in specs_in(op.results) if spec), "its size is dynamic")
@@ -326,10 +350,14 @@ class Writer:
                 yield from self._assignments(op, self._lowered(a))
 
     def jobs(
-        self, jobs: Mapping[str, Sequence[Op]], publish: Publish, early: Collection[Op] = ()
+        self, jobs: Mapping[str, Sequence[Op]], publish: Publish, conditions: Mapping[Op, str] | None = None
     ) -> dict[str, list[LayerPart]]:
-        """The jobs are cut into layers by the code that `--outline-layers` uses."""
-        runs = {job: self.layers.runs([op for op in ops if not _is_inlined(op)]) for job, ops in jobs.items()}
+        """The jobs are cut into layers by the code that `--outline-layers` uses, and where `conditions` change."""
+        conditions = conditions or {}
+        runs: dict[str, list[Run]] = {job: [] for job in jobs}
+        for job, ops in jobs.items():
+            for run in self.layers.runs([op for op in ops if not _is_inlined(op)]):
+                runs[job] += [Run(run.layer, list(alike)) for _, alike in itertools.groupby(run.ops, conditions.get)]
         run_of = {op: run for own in runs.values() for run in own for op in run.ops}
         written: dict[Op, list[Statement]] = {}
         current = None
@@ -353,7 +381,7 @@ class Writer:
                 # The feeds come first, where they cut no region.
                 ordered = sorted(run.ops, key=lambda op: not op.definition.declares)
                 if statements := [statement for op in ordered for statement in written[op] if is_needed(statement)]:
-                    parts[job].append(LayerPart(run.layer, statements, run.ops[0] in early))
+                    parts[job].append(LayerPart(run.layer, statements, conditions.get(run.ops[0])))
         return parts
 
 

@@ -13,7 +13,7 @@ MARKS = (
     *("stop_gradient", "trainable", "persistable", "is_parameter", "need_clip", "anchored", "repeatable", "regather"),
     *("layout", "layouts", "group", "async_op", "starts_early", "bucket", "cause", "rng_id", "rng_shape", "rng_offset"),
     *("l1_decay", "l2_decay", "aliases", "stored_as", "is_constant", "in_float32", "tp_style", "gradient_scale"),
-    *("on_host", "starts_with_next"),
+    *("on_host", "starts_with_next", "with_matmul", "per_update"),
 )
 # Paddle's own, which are close to some op's.
 _PADDLES = ("is_distributed", "use_calc_stream", "use_model_parallel", "ring_id", "rank", "ranks")

@@ -37,10 +37,11 @@ def _expression(node: Any) -> Expression:
 def _traced(function: Callable[[Any], Any]) -> Expression:
     """The stand-in has no sizes and no numbers, so code that would choose by them raises. That gives None."""
     from torch import fx
+    from torch.fx.proxy import GraphAppendingTracer
 
     graph = fx.Graph()
     try:
-        result = function(fx.Proxy(graph.placeholder("x"), fx.proxy.GraphAppendingTracer(graph)))
+        result = function(fx.Proxy(graph.placeholder("x"), GraphAppendingTracer(graph)))
         expression = _expression(result.node)
     except Exception:
         return None

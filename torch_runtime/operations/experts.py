@@ -190,7 +190,8 @@ def gated(first: Tensor, bias: Tensor | None, experts: Tensor, gate: Gate) -> Te
     first = _with_bias(first, bias, experts)
     if gate.parts == 1:
         return _activated(first, gate)
-    opener, value = _limited(*_two_parts(first, gate), gate)
+    opener, value = _two_parts(first, gate)
+    opener, value = _limited(opener, value, gate)
     return _activated(opener, gate).mul_(value)
 
 

@@ -34,7 +34,7 @@ def _step(b: Emitter, op: Op, rank: int) -> StepLowering:
 
 def _keep_start(op: Op, spelt: Sequence[Op]) -> None:
     for collective in (one for one in spelt if one.definition.communicates):
-        for mark in ("starts_early", "starts_with_next"):
+        for mark in ("starts_early", "starts_with_next", "with_matmul"):
             collective.set_attr(mark, op.attr(mark))
 
 

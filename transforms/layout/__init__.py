@@ -58,7 +58,7 @@ class Layout(Pass):
     fused_loss: bool = option(True, "fuse the head with its cross-entropy")
     dtype: str = option("bf16", "bf16 or f32, for the arithmetic")
     fp8: bool = option(False, "run the layers' matmuls in 8 bits")
-    tp_overlap: bool = option(False, "cut tensor-parallel collectives and their matmuls into chunks")
+    tp_overlap: bool = option(False, "overlap tensor-parallel collectives with their own matmuls")
     zero_group: int = option(0, "shard ZeRO's state within groups of so many ranks; 0 is all")
     schedule: str = option("", "one that `--pipeline` knows (default: 1f1b, or with vpp interleaved)")
     unpad: bool = option(False, "run on the live positions alone, whose places are then inputs as for `--unpad=fed`")

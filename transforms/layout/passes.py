@@ -30,6 +30,7 @@ from ..optimizer import Optimizer
 from ..overlap import Overlap
 from ..own_rows import OwnRows
 from ..pipeline import Pipeline
+from ..quantize_once import QuantizeOnce
 from ..recompute import Recompute
 from ..recompute_cheap import RecomputeCheap
 from ..recompute_mlps import RecomputeMlps
@@ -48,7 +49,8 @@ from .keys import ParallelLayout
 
 DEFAULT_OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
 # A smaller chunk loses more to the latency of its collective than it hides.
-OVERLAP_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB")
+# Every preset of a GPU has eight in a node.
+OVERLAP_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB", node=8)
 
 
 class Recipe(NamedTuple):
@@ -168,6 +170,8 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
             to_ranks.append(Regather())
         if keeps_most and is_lean:
             to_ranks.append(RecomputeCheap())
+        if layout.fp8 and recipe.micro_batches > 1 and "weights" not in layout.offload:
+            to_ranks.append(QuantizeOnce())
         to_ranks += _zero(layout, recipe)
         if recipe.micro_batches > 1:
             to_ranks.append(GradientMerge(steps=recipe.micro_batches, wide=layout.accumulate == "f32"))

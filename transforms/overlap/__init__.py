@@ -50,9 +50,11 @@ class Overlap(Pass):
     )
     chunks: int = option(1, "into how many a gather before a product, or a reduction after one, is cut with it")
     chunk_size: int | str = option(0, "halve that count, down to 2, while a chunk has fewer bytes than this")
+    node: int = option(0, "the ranks of a node. Within one, a split sequence gets `with_matmul` in place of chunks.")
 
     def __post_init__(self) -> None:
         self.check(0 < self.chunks <= 64, "chunks lies from 1 to 64")
+        self.check(self.node >= 0, "node is a count of ranks")
         parse_bytes(self.chunk_size)
         if self.memory is not None:
             parse_bytes(self.memory)
@@ -63,7 +65,7 @@ class Overlap(Pass):
             lower_reshards(module)
         if self.chunks > 1:
             require(is_whole, "--overlap can cut chunks only before the ranks are pruned")
-            cut_into_chunks(block, self.chunks, parse_bytes(self.chunk_size))
+            cut_into_chunks(block, self.chunks, parse_bytes(self.chunk_size), self.node)
             lower_reshards(module)
         if is_whole and (schedule := schedule_of(block)) and schedule.attr("stages"):
             schedule.set_attr("sends_early", True)

@@ -64,7 +64,8 @@ class _Sinker:
             return
         self.finish([s for s in self.started if s in needed or s in clashing])
         kind = op.definition.communicates
-        if kind not in (None, "send", "recv", "exchange") and not op.definition.inplace and not op.flag("async_op"):
+        is_settled = op.definition.inplace or op.flag("async_op") or op.flag("with_matmul")
+        if kind not in (None, "send", "recv", "exchange") and not is_settled:
             self.start(op, read)
         elif op.definition.is_known and flops_of(op):
             for started in self.started:

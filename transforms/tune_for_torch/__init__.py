@@ -15,6 +15,7 @@ from ..framework.patterns import rewrite_block
 from .casts import CastAgain
 from .copies import gather_copies
 from .experts import keep_first_products
+from .float8 import transpose_once
 from .products import join_products
 from .update import average_at_readers
 
@@ -27,7 +28,8 @@ class TuneForTorch(Pass):
 
     Products of one input with several weights become one. The update averages a gradient where it reads it, and clears
     its accumulator at once. A tensor that was only widened is kept in 16 bits. Ops that are just a formula become that.
-    The gradient of recomputed experts takes their first product from them.
+    The gradient of recomputed experts takes their first product from them. A weight that is quantized once is
+    also transposed once.
     """
 
     name = "tune-for-torch"
@@ -48,6 +50,7 @@ class TuneForTorch(Pass):
         for program in programs_of(module):
             join_products(inside(program))
             keep_first_products(inside(program), self.keep_experts)
+            transpose_once(inside(program))
             rewrite_block(inside(program), [CastAgain()])
             average_at_readers(program, meetings)
             if self.compiled:
