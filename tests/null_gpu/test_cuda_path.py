@@ -7,6 +7,7 @@ import ctypes
 import os
 import socket
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from side_by_side import FIXED, adamw
 from tiny_models import causal_model
 from torch._inductor import config as inductor
+from torch.distributed import _symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pir_opt import api
@@ -168,7 +170,52 @@ def test_the_other_kernels_of_attention(dtype, scores, kernel):
     assert ops_of(step)[kernel]
 
 
-def in_a_pipeline(rank, port, folder):
+def trainer_and_ops(layout):
+    model, batch = causal_model("llama", **SIZES)
+    trainer = api.parallelize(model, adamw(model), batch, 2, FIXED | layout, compile=False, prove=False)
+    return trainer, ops_of(lambda: trainer.step(batch))
+
+
+def pipeline_and_save(folder):
+    trainer, ops = trainer_and_ops({"pp": 2})
+    assert ops["c10d::send"] and ops["c10d::recv_"]
+    for wait in True, False:
+        trainer.save(folder, wait=wait)
+    trainer.wait()
+    trainer.resume(folder)
+
+
+def gather_in_one_call():
+    _, ops = trainer_and_ops({"dp": 2, "zero": 3, "compiled": 1})
+    assert ops["c10d::allgather_into_tensor_coalesced_"]
+
+
+class Workspace:
+    """A null GPU cannot map another's memory, so this stands in for that. PyTorch's pipelining is the real one."""
+
+    world_size = 2
+
+    def __init__(self, group_name, min_size):
+        self.rank = dist.get_rank()
+
+    def barrier(self, channel=0):
+        pass
+
+    def get_buffer(self, rank, shape, dtype, storage_offset=0):
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def matmuls_on_symmetric_memory():
+    layout = {"tp": 2, "sp": 1, "tp-overlap": 1, "micro-batch": 2}
+    _symmetric_memory.get_symm_mem_workspace = Workspace
+    for are_peers in True, False:
+        with mock.patch.object(torch.cuda, "can_device_access_peer", return_value=are_peers):
+            _, ops = trainer_and_ops(layout)
+        for name in "fused_all_gather_matmul", "fused_matmul_reduce_scatter":
+            assert bool(ops[f"symm_mem::{name}"]) == are_peers
+
+
+def in_one_of_two(rank, port, folder):
     os.environ |= dict(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.cuda.set_device(rank)
     on_first_device = count(CALLS_ON_DEVICE)
@@ -176,21 +223,16 @@ def in_a_pipeline(rank, port, folder):
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2, device_id=device)
     # Whether a tensor is finite would be read from the device.
     ProgramState.not_finite = lambda *_: []
-    model, batch = causal_model("llama", **SIZES)
-    trainer = api.parallelize(model, adamw(model), batch, 2, FIXED | {"pp": 2}, compile=False, prove=False)
-    ops = ops_of(lambda: trainer.step(batch))
-    assert ops["c10d::send"] and ops["c10d::recv_"]
-    for wait in True, False:
-        trainer.save(folder, wait=wait)
-    trainer.wait()
-    trainer.resume(folder)
+    pipeline_and_save(folder)
+    gather_in_one_call()
+    matmuls_on_symmetric_memory()
     assert rank == 0 or count(CALLS_ON_DEVICE) == on_first_device
     dist.destroy_process_group()
 
 
-def test_two_processes_run_a_pipeline_and_save_each_on_its_own_device(tmp_path, capfd):
+def test_two_processes_under_nccl_keep_each_to_its_own_device(tmp_path, capfd):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torch.multiprocessing.spawn(in_a_pipeline, (port, tmp_path / "run"), 2)
+    torch.multiprocessing.spawn(in_one_of_two, (port, tmp_path / "run"), 2)
     assert "unbatched" not in capfd.readouterr().err and len(list((tmp_path / "run").glob("checkpoint-*"))) == 2
