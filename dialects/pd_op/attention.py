@@ -25,6 +25,8 @@ from .shapes import common_dtype, same_shape, same_size
 UNBOUNDED = -1
 # FlashAttention works heads in steps of this width.
 _CHANNELS_OF_FLASH = 32
+_WIDEST_FOR_FLASH = 256
+_NARROWEST_FOR_FLEX = 16
 # How often written-out attention reads or writes its float32 scores, for the bias, the softmax and dropout.
 _PASSES_OVER_SCORES = 16
 # Not Paddle's. `--legalize-for-paddle` writes an op out that has one of these.
@@ -68,13 +70,13 @@ def blocks_of(c: Call) -> int:
     return c.attn_mask.shape[2] if c.in_blocks else 1
 
 
-def _visible_pairs(c: Call) -> int:
+def _visible_pairs(c: Call, skips_other_sequences: bool = True) -> int:
     """For the rank that has the most."""
     queries, keys, offset = abs(c.q.shape[1]) // blocks_of(c), abs(c.k.shape[1]) // blocks_of(c), c.query_offset
     first = offset.plus + offset.size - queries if isinstance(offset, Offset) else first_position(offset, queries, keys)
     left, right = reach(c.causal, c.window_size_left, c.window_size_right)
     pairs = _pairs(*map(example, (first, queries, keys)), left, right)
-    if c.sequences != 1:
+    if skips_other_sequences and c.sequences != 1:
         within_sequences = example(queries * keys) // example(c.sequences)
         if 0 in (left, right):
             within_sequences //= 2
@@ -93,14 +95,18 @@ def method_of(c: Call) -> str:
     drops = c.dropout > 0 and not c.arguments.get("is_test")
     has_plain_scores = not c.soft_cap and c.mask_value is None
     suits_flex = hides_keys(c) or has_segments(c) or (c.soft_cap and not c.attn_mask)
-    if suits_flex and not drops and c.mask_value is None:
+    is_wide_enough = min(c.k.shape[3], c.v.shape[3]) >= _NARROWEST_FOR_FLEX
+    if suits_flex and is_wide_enough and not drops and c.mask_value is None:
         return "flex"
-    if c.q.dtype in LOW and has_plain_scores:
+    width = c.k.shape[3]
+    if c.attn_mask:
+        width += _CHANNELS_OF_FLASH
+    if c.q.dtype in LOW and has_plain_scores and width <= _WIDEST_FOR_FLASH:
         distances = reach(False, c.window_size_left, c.window_size_right)
         has_window = distances[0] < example(c.k.shape[1]) - 1 or (distances[1] < math.inf and not c.causal)
         if not (c.attn_mask or drops or has_window):
             return "fastest"
-        if c.k.shape[3] == c.v.shape[3] and (not c.attn_mask or hides_keys(c)):
+        if c.k.shape[3] == c.v.shape[3] and (not c.attn_mask or hides_keys(c) or has_segments(c)):
             return "flash"
     if has_plain_scores and not drops:
         return "efficient"
@@ -248,7 +254,8 @@ class FlashAttn(OpDef):
         keys = max(scores / max(math.prod(c.q.shape[:3]), 1), 1)
         main = Kernel(traffic_of(c), 0, flops, c.q.dtype, widths / 2, keys=keys, method=method)
         if method == "flash" and c.attn_mask:
-            # Padding takes one more channel, for which the operands are copied and the kernel works a wider head.
+            # A mask takes more channels, for which the operands are copied. The kernel skips none of what they hide.
+            flops *= _visible_pairs(c, skips_other_sequences=False) / max(_visible_pairs(c), 1)
             widened = main._replace(flops=flops * (1 + _CHANNELS_OF_FLASH / c.k.shape[3]))
             return [widened, Kernel(2 * traffic_of(c))]
         if method == "efficient" and c.k.shape[2] != c.q.shape[2]:

@@ -20,6 +20,8 @@ MASKS = {
     "none": None,
     "packed": (PLACES // 7).view(1, 1, 1, 20),
     "unpadded": torch.stack([PLACES // 7 - 9 * (PLACES % 4 == 0), PLACES // 7]).view(1, 1, 2, 20),
+    "scattered": torch.stack([PLACES % 3 * 2**40 - 5, PLACES // 2]).view(2, 1, 1, 20),
+    "queries without keys": torch.stack([PLACES // 7 * 2, PLACES // 4]).view(1, 1, 2, 20),
     # The first queries of the second row see no key.
     "padded": torch.stack([PLACES % 5 > 0, PLACES > 10]).view(2, 1, 1, 20),
 }
@@ -75,8 +77,9 @@ def flash_backward(grad, q, k, v, out, lse, *_, **options):
     return torch.autograd.grad(again - out * weights.sum(3).mT[..., None], inputs, grad)
 
 
-@pytest.mark.parametrize(("mask", "first", "left"), [("padded", 8, None), ("padded", 6, 3), ("none", 6, 3)])
-def test_one_more_channel_hides_keys_from_flash_attention(mask, first, left, monkeypatch):
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("first", "left"), [(8, None), (6, 3)])
+def test_more_channels_hide_keys_from_flash_attention(mask, first, left, monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_forward)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", flash_backward)
     assert_attends_as_the_blocks(Flash, MASKS[mask], Scores(first, left, 0, 0.3, None, None))

@@ -109,8 +109,9 @@ def test_a_step_that_needs_the_host_is_not_captured():
         step_of("llama", options={"cuda_graph": True}, attention_dropout=0.1)
 
 
-def test_padding_with_dropout_and_layer_norms():
-    ops = ops_of(step_of("gpt2", padded=True))
+@pytest.mark.parametrize("rows", ["padded", "packed"])
+def test_masks_with_dropout_and_layer_norms(rows):
+    ops = ops_of(step_of("gpt2", **{rows: True}))
     assert ops["_flash_attention_backward"] == 2 and ops["native_layer_norm_backward"] == 5
     assert not SLOW_ATTENTION & ops.keys()
 

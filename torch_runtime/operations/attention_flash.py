@@ -35,15 +35,48 @@ def flash_window(use: AttentionUse) -> tuple[int | None, int | None] | None:
     return left, right
 
 
+def _bits_of_a_sequence(use: AttentionUse) -> int:
+    return use.keys.bit_length()
+
+
+def _added_channels(use: AttentionUse) -> int:
+    if use.mask is None:
+        return 0
+    if use.has_segments:
+        return math.ceil(2 * _bits_of_a_sequence(use) / _CHANNELS) * _CHANNELS
+    return _CHANNELS
+
+
+def _clashes(use: AttentionUse) -> tuple[Tensor, Tensor]:
+    """Flags of the queries and of the keys, as [batch, sequence, flags]. A key is hidden where both have one set."""
+    mask = use.mask
+    assert mask is not None
+    if not use.has_segments:
+        return mask.new_ones(1, 1, 1), ~mask[:, 0, 0, use.seen, None]
+    of_keys = mask[:, 0, 0, use.seen].contiguous()
+    of_queries = mask[:, 0, -1].narrow(1, use.scores.first, use.queries).contiguous()
+    # The mask's numbers may be any, so a sequence goes by its first place among the sorted keys.
+    in_order = of_keys.sort().values
+    key_places = torch.searchsorted(in_order, of_keys)
+    query_places = torch.searchsorted(in_order, of_queries)
+    has_no_key = query_places == torch.searchsorted(in_order, of_queries, right=True)
+    query_places.masked_fill_(has_no_key, use.keys)
+    # Two places differ if one has a bit that the other lacks.
+    shifts = torch.arange(_bits_of_a_sequence(use), device=mask.device)
+    query_bits = (query_places[..., None] >> shifts & 1).bool()
+    key_bits = (key_places[..., None] >> shifts & 1).bool()
+    return torch.cat([query_bits, ~query_bits], 2), torch.cat([~key_bits, key_bits], 2)
+
+
 def suits_flash(use: AttentionUse) -> bool:
     width = use.q.shape[3]
     if capability(use.q) < 8 or use.q.dtype not in LOW or width != use.v.shape[3] or width % _CHANNELS:
         return False
     if use.mask is not None:
-        # The channel that hides a key must fit into float16.
-        if not use.hides_keys or use.scores.scale < 1e-3:
+        # The channels that hide a key must fit into float16.
+        if not (use.hides_keys or use.has_segments) or use.scores.scale < 1e-3:
             return False
-        width += _CHANNELS
+        width += _added_channels(use)
     widest = 256
     if use.dropout and capability(use.q) < 9:
         # Below Hopper, not all GPUs have the gradient with dropout for wider heads.
@@ -67,7 +100,10 @@ def _drawing_from(random: torch.Generator | None, device: torch.device) -> Itera
 
 
 class Flash:
-    """Keys are hidden by one more channel, in which all queries are large and the hidden keys very negative."""
+    """Keys are hidden by more channels, in which a query is large and a key that it must not see very negative.
+
+    For a key that it sees, every product in those channels is zero, so the score loses no precision.
+    """
 
     def __init__(self, use: AttentionUse) -> None:
         self.use = use
@@ -77,8 +113,10 @@ class Flash:
         self.v = self._widened(use.v[:, :, use.seen])
         if use.mask is not None:
             large = math.sqrt(_HIDDEN / use.scores.scale)
-            self.q[..., self.width].fill_(large)
-            self.k[..., self.width].masked_fill_(~use.mask[:, 0, 0, use.seen, None], -large)
+            of_queries, of_keys = _clashes(use)
+            channels = slice(self.width, self.width + of_keys.shape[2])
+            self.q[..., channels].masked_fill_(of_queries[:, :, None], large)
+            self.k[..., channels].masked_fill_(of_keys[:, :, None], -large)
         self.sizes = (self.q.shape[1], self.k.shape[1])
         left, right = flash_window(use) or (None, None)
         self.options = {"scale": use.scores.scale, "window_size_left": left, "window_size_right": right}
@@ -87,7 +125,7 @@ class Flash:
         """The kernel has the sequence before the heads."""
         if self.use.mask is None:
             return x.transpose(1, 2)
-        return F.pad(x.transpose(1, 2), (0, _CHANNELS))
+        return F.pad(x.transpose(1, 2), (0, _added_channels(self.use)))
 
     def _narrowed(self, x: Tensor) -> Tensor:
         return x[..., : self.width].transpose(1, 2)
