@@ -23,6 +23,8 @@ from .normalization import require_floats
 from .shapes import common_dtype, same_shape, same_size
 
 UNBOUNDED = -1
+# Beside a visible key, one whose score is lowered by this much has no weight, even in float64.
+HIDING = -9000.0
 # FlashAttention works heads in steps of this width.
 _CHANNELS_OF_FLASH = 32
 _WIDEST_FOR_FLASH = 256
@@ -96,7 +98,7 @@ def method_of(c: Call) -> str:
     has_plain_scores = not c.soft_cap and c.mask_value is None
     suits_flex = hides_keys(c) or has_segments(c) or (c.soft_cap and not c.attn_mask)
     is_wide_enough = min(c.k.shape[3], c.v.shape[3]) >= _NARROWEST_FOR_FLEX
-    if suits_flex and is_wide_enough and not drops and c.mask_value is None:
+    if suits_flex and is_wide_enough and not drops and (c.mask_value is None or c.mask_value <= HIDING):
         return "flex"
     width = c.k.shape[3]
     if c.attn_mask:

@@ -42,15 +42,25 @@ def assert_attends_as_the_blocks(method, mask, scores):
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("mask", "cap"), [("none", 2.0), ("packed", None), ("unpadded", 2.0), ("padded", None)])
-def test_flex_attention(mask, cap, monkeypatch):
+@pytest.mark.parametrize(
+    ("mask", "cap", "mask_value"),
+    [
+        ("none", 2.0, None),
+        ("packed", None, None),
+        ("unpadded", 2.0, None),
+        ("padded", None, None),
+        ("padded", 2.0, torch.finfo(torch.float32).min),
+        ("queries without keys", None, -65504.0),
+    ],
+)
+def test_flex_attention(mask, cap, mask_value, monkeypatch):
     # Its plain form has a gradient on a CPU too.
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
 
     def compiled(function, dynamic, always):
         return torch.compile(function, dynamic=dynamic, fullgraph=True, backend="eager")
 
-    assert_attends_as_the_blocks(lambda use: Flex(use, compiled), MASKS[mask], Scores(8, 9, 0, 0.3, cap, None))
+    assert_attends_as_the_blocks(lambda use: Flex(use, compiled), MASKS[mask], Scores(8, 9, 0, 0.3, cap, mask_value))
 
 
 def band(queries, keys, first, left, right):

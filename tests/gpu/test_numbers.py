@@ -28,6 +28,7 @@ JOBS = {
     "packed": ("llama", {"packed": True}, {}, {}),
     "window": ("mistral", {"sliding_window": 40}, {}, {}),
     "sinks": ("gpt_oss", EXPERTS | {"sliding_window": 40}, {}, {}),
+    "finite mask": ("gemma2", {"padded": True}, {}, {}),
     "layer norms": ("gpt2", NO_DROPOUT | {"padded": True}, {}, {}),
     "experts": ("mixtral", EXPERTS, {}, {}),
     "offloaded": ("llama", {"layers": 4}, OFFLOADED, {}),

@@ -130,6 +130,11 @@ def test_padded_batches_of_any_length_and_layers_of_any_scale_share_flex_attenti
     assert not SLOW_ATTENTION & ops.keys() and graphs[1] == graphs[-1]
 
 
+def test_padding_under_a_finite_mask_with_a_soft_cap():
+    ops = ops_of(step_of("gemma2", padded=True))
+    assert any("flex_attention_backward" in name for name in ops) and not SLOW_ATTENTION & ops.keys()
+
+
 def test_sinks():
     ops = ops_of(step_of("gpt_oss", num_local_experts=4, num_experts_per_tok=2, sliding_window=40), not IS_HOPPER)
     assert ops["_flash_attention_backward"] and not SLOW_ATTENTION & ops.keys()

@@ -20,8 +20,10 @@ from .common import Compiled, version_of
 
 # Each type, width of a head and kind of size needs its own kernels, and one model may have several of each.
 _MOST_VARIANTS = 128
+# A finite `mask_value` from here down leaves a hidden key no weight beside one that is seen.
+_HIDING = -9000.0
 # The block masks that have been built from a mask. They last as long as it does, so all layers share them.
-_BLOCK_MASKS: Any = WeakTensorKeyDictionary()
+_HIDINGS: Any = WeakTensorKeyDictionary()
 # By the memory of a log-sum-exp, which the program keeps for just as long as backward may come.
 _GRAPHS: WeakKeyDictionary[Any, _Graph] = WeakKeyDictionary()
 
@@ -29,7 +31,8 @@ _GRAPHS: WeakKeyDictionary[Any, _Graph] = WeakKeyDictionary()
 def suits_flex(use: AttentionUse) -> bool:
     if not use.q.is_cuda or use.q.dtype == torch.float64 or min(use.q.shape[3], use.v.shape[3]) < 16:
         return False
-    if use.dropout or use.scores.mask_value is not None:
+    mask_value = use.scores.mask_value
+    if use.dropout or (mask_value is not None and mask_value > _HIDING):
         return False
     if use.mask is None:
         return bool(use.scores.soft_cap)
@@ -53,8 +56,8 @@ def _segments_of(use: AttentionUse) -> tuple[Tensor, Tensor]:
     return of_queries, of_keys
 
 
-def _visibility(use: AttentionUse) -> Callable[..., Tensor]:
-    of_queries, of_keys = _segments_of(use)
+def _reach(use: AttentionUse) -> tuple[int, int]:
+    """The least and the most by which the index of a key that a query sees exceeds the query's."""
     scores = use.scores
     least = -use.queries
     if scores.left is not None:
@@ -62,12 +65,32 @@ def _visibility(use: AttentionUse) -> Callable[..., Tensor]:
     most = use.keys
     if scores.right is not None:
         most = scores.first + scores.right
-    earliest = of_keys.new_full((), least)
-    latest = of_keys.new_full((), most)
+    return least, most
+
+
+def _sees_no_key(use: AttentionUse) -> Tensor:
+    """Sorted by segment and then by index, the keys that a query sees are neighbours."""
+    of_queries, of_keys = _segments_of(use)
+    least, most = _reach(use)
+    keys = torch.arange(use.keys, device=of_keys.device)
+    queries = torch.arange(use.queries, device=of_keys.device)
+    in_order = (of_keys.long() * use.keys + keys).sort().values
+    segment_starts = of_queries.long() * use.keys
+    starts = torch.searchsorted(in_order, segment_starts + (queries + least).clamp(0, use.keys))
+    stops = torch.searchsorted(in_order, segment_starts + (queries + most + 1).clamp(0, use.keys))
+    return stops <= starts
+
+
+def _visibility(use: AttentionUse, sees_all: Tensor | None) -> Callable[..., Tensor]:
+    of_queries, of_keys = _segments_of(use)
+    earliest, latest = (of_keys.new_full((), bound) for bound in _reach(use))
 
     def is_seen(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         ahead = key - query
-        return (ahead >= earliest) & (ahead <= latest) & (of_keys[row, key] == of_queries[row, query])
+        seen = (ahead >= earliest) & (ahead <= latest) & (of_keys[row, key] == of_queries[row, query])
+        if sees_all is None:
+            return seen
+        return seen | sees_all[row, query]
 
     return is_seen
 
@@ -78,20 +101,33 @@ def _block_mask(is_seen: Callable[..., Tensor], q: Tensor, k: Tensor) -> Any:
     return create_block_mask(is_seen, q.shape[0], None, q.shape[2], k.shape[2], q.device)
 
 
-def _scoring(scale: Tensor, cap: Tensor | None) -> Callable[..., Tensor]:
-    def scored(score: Tensor, _row: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
-        if cap is None:
-            return score * scale
-        return cap * (score * scale / cap).tanh()
+def _scoring(scale: Tensor, cap: Tensor | None, added: Tensor | None) -> Callable[..., Tensor]:
+    def scored(score: Tensor, row: Tensor, _head: Tensor, query: Tensor, _key: Tensor) -> Tensor:
+        score = score * scale
+        if cap is not None:
+            score = cap * (score / cap).tanh()
+        if added is not None:
+            # The sum rounds the score as the model's does. Taking it off again keeps the log-sum-exp exact.
+            score = (score + added[row, query]) - added[row, query]
+        return score
 
     return scored
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: Tensor, cap: Tensor | None) -> tuple[Tensor, Tensor]:
+class _Hiding(NamedTuple):
+    """Under a finite `mask_value`, a query that sees no key attends to all, with that value `added` to their scores."""
+
+    blocks: Any
+    added: Tensor | None
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: Tensor, cap: Tensor | None, added: Tensor | None
+) -> tuple[Tensor, Tensor]:
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     asked: Any = {"scale": 1.0, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-    out, more = flex_attention(q, k, v, _scoring(scale, cap), blocks, **asked)
+    out, more = flex_attention(q, k, v, _scoring(scale, cap, added), blocks, **asked)
     return out, more.lse  # pyright: ignore
 
 
@@ -102,6 +138,7 @@ class _Graph(NamedTuple):
     strides: list[tuple[int, ...]]
     out: Tensor
     lse: Tensor
+    added: Tensor | None
 
 
 class Flex:
@@ -115,15 +152,23 @@ class Flex:
         with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
             return self.compiled(function, dynamic=None, always=True)(*arguments)
 
-    def _blocks(self) -> Any:
+    def _new_hiding(self) -> _Hiding:
         use = self.use
-        built: dict[object, Any] = {}
-        key = None
-        if use.mask is not None:
-            built = _BLOCK_MASKS.setdefault(use.mask, built)
-            key = (version_of(use.mask), len(use.q), use.queries, use.scores.first, use.scores.left, use.scores.right)
+        sees_all = None
+        added = None
+        if use.scores.mask_value is not None:
+            sees_all = _sees_no_key(use)
+            added = sees_all * _number(use.scores.mask_value, use.q.device)
+        return _Hiding(self._run(_block_mask, _visibility(use, sees_all), use.q, use.k), added)
+
+    def _hiding(self) -> _Hiding:
+        use = self.use
+        if use.mask is None:
+            return self._new_hiding()
+        built = _HIDINGS.setdefault(use.mask, {})
+        key = (version_of(use.mask), len(use.q), use.queries, use.scores.first, _reach(use), use.scores.mask_value)
         if key not in built:
-            built[key] = self._run(_block_mask, _visibility(use), use.q, use.k)
+            built[key] = self._new_hiding()
         return built[key]
 
     def _graph(self) -> _Graph:
@@ -132,11 +177,11 @@ class Flex:
         cap = None
         if scores.soft_cap:
             cap = _number(scores.soft_cap, device)
-        blocks = self._blocks()
+        blocks, added = self._hiding()
         inputs = [x.detach().requires_grad_() for x in self.tensors]
         with torch.enable_grad():
-            out, lse = self._run(_forward, *inputs, blocks, _number(scores.scale, device), cap)
-        return _Graph(inputs, [x.stride() for x in inputs], out, lse)
+            out, lse = self._run(_forward, *inputs, blocks, _number(scores.scale, device), cap, added)
+        return _Graph(inputs, [x.stride() for x in inputs], out, lse, added)
 
     def forward(self, random: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor | None]:
         graph = self._graph()
@@ -144,6 +189,8 @@ class Flex:
         for x in graph.inputs:
             x.data = x.new_empty(0)
         lse = graph.lse.detach().clone(memory_format=torch.contiguous_format)
+        if graph.added is not None:
+            lse += graph.added[:, None]
         _GRAPHS[lse.untyped_storage()] = graph
         return graph.out.detach(), lse, None
 

@@ -14,10 +14,10 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import producer, spec_of
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import BitwiseAndOp, ExpandOp, FlashAttnOp, LogicalAndOp, TakeAlongAxisOp, WhereOp
-from ...dialects.pd_op.attention import has_segments
+from ...dialects.pd_op.attention import HIDING, has_segments
 from ..editing.matching import is_plain, number_of, plain_maker
 from ..framework.patterns import typed_pattern
-from .masks import HIDING, Constants
+from .masks import Constants
 from .packing import by_index, positions_behind, segments_of
 from .patterns import is_untrained, joined, with_heads
 

@@ -17,6 +17,7 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, is_list, producer, spec_of
 from ...dialects.pd_op import ExpandOp, FullLikeOp, FullOp, ReshapeOp, SubtractOp, TrilOp, TriuOp
+from ...dialects.pd_op.attention import HIDING
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir.module import has_effect, specs_in
 from ...dialects.pir.sizes import attribute_sizes
@@ -24,8 +25,6 @@ from ...kernels.dispatch import BoundKernel, kernel_for
 from ...kernels.dtypes import Array, numpy_dtype, widened
 from .stripes import IndexFormulas, Ramp, seen_distances
 
-# Beside a visible key, one whose score is lowered by this much has no weight, even in float64.
-HIDING = -9000.0
 _LARGEST = 1 << 27
 _BLOCK = 1 << 22
 # These give the same when both their operands grow by one.

@@ -33,11 +33,11 @@ from ...dialects.pd_op import (
     TransposeOp,
     WhereOp,
 )
-from ...dialects.pd_op.attention import attention
+from ...dialects.pd_op.attention import HIDING, attention
 from ...dialects.pd_op.elementwise import Elementwise
 from ..editing.matching import is_plain, number_of, past_casts, scaled_by, sole_maker
 from ..framework.patterns import typed_pattern
-from .masks import HIDING, Constants
+from .masks import Constants
 from .sinks import scores_and_sink
 
 

@@ -21,13 +21,13 @@ from ...dialects import pd_op
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, spec_of
 from ...dialects.opdef.rule import WHOLE
-from ...dialects.pd_op.attention import has_segments
+from ...dialects.pd_op.attention import HIDING, has_segments
 from ...dialects.pd_op.elementwise import Elementwise
 from ...dialects.pir.module import is_variable, name_of
 from ...kernels.dispatch import BoundKernel
 from ...kernels.dtypes import numpy_dtype
 from ..editing.matching import number_of
-from ..fuse_attention.masks import HIDING, Constants
+from ..fuse_attention.masks import Constants
 from .liveness import LOSSES
 
 # The operand of these that says which size to make, or where to stop.
