@@ -1,5 +1,6 @@
 import gc
 from collections import Counter
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -36,6 +37,21 @@ def pytest_collection_modifyitems(config, items):
             counts[item.function] += 1
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def in_one_large_frame(test):
+    """CPython maps and unmaps memory whenever calls cross the end of a 16 KiB piece of its stack.
+
+    Tracing a model does that all the time. The piece that holds this frame has room for all that it calls.
+    """
+    test()
+
+
+in_one_large_frame.__code__ = in_one_large_frame.__code__.replace(co_stacksize=1 << 17)
+
+
+def pytest_runtest_setup(item):
+    item.runtest = partial(in_one_large_frame, item.runtest)
 
 
 def pytest_collection_finish():

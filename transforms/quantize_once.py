@@ -4,19 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.execution.per_update import is_steady_weight
 from ..analysis.sharding.meshes import stated_mesh
-from ..dialects.opdef.buffers import buffer_uses
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.operation import Op, producer, replace_uses
 from ..dialects.pir import Float8ScaleOp, QuantizeOp
-from ..dialects.pir.module import body_ops, is_variable, is_weight, set_body
+from ..dialects.pir.module import body_ops, is_variable, set_body
 from .framework.base import Pass
-
-
-def _reads_steady_weight(op: Op) -> bool:
-    weight = op.operand_values[0]
-    is_steady = all(isinstance(writer, Op) and writer.role == "optimize" for writer in buffer_uses(weight).writers)
-    return is_weight(producer(weight)) and is_steady
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class QuantizeOnce(Pass):
         first_of: dict[object, Op] = {}
         others: list[Op] = []
         for op in body_ops(block):
-            if not isinstance(op, Float8ScaleOp | QuantizeOp) or not _reads_steady_weight(op):
+            if not isinstance(op, Float8ScaleOp | QuantizeOp) or not is_steady_weight(producer(op.x)):
                 others.append(op)
                 continue
             key = call_of(op), op.operand_values, stated_mesh(op), op.attr("chunk_id")

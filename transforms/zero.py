@@ -321,7 +321,9 @@ class Zero(Pass):
 
     group: int | None = option(None, "shard within groups of so many neighbouring ranks, and replicate across them")
     keep: bool = option(False, "at stage 3, keep each gathered weight for backward")
-    keep_last: bool = option(False, "keep only those from the last layer on, which backward would have to wait for")
+    keep_last: bool = option(
+        False, "at stage 3, keep only those from the last layer on, which backward would have to wait for"
+    )
 
     def __post_init__(self) -> None:
         self.check(self.group is None or self.group > 1, "a group has at least 2 ranks")

@@ -55,6 +55,13 @@ class Cluster:
     def usable_memory(self) -> int:
         return int(self.memory * (1 - self.reserve))
 
+    @property
+    def peers(self) -> int:
+        """How many neighbouring ranks can read each other's memory, or 0."""
+        if not self.rates.peer_memory:
+            return 0
+        return self.devices_per_node
+
     def host_memory(self, devices: int) -> int:
         """What each rank of a job on so many devices may pin. A tenth stays for the processes and the system."""
         return int(0.9 * self.host.memory) // min(devices, self.devices_per_node)

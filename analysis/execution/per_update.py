@@ -13,6 +13,13 @@ from ...dialects.pir import WaitOp
 from ...dialects.pir.module import is_weight
 
 
+def is_steady_weight(op: Op) -> bool:
+    """Whether it declares a weight that only the update writes."""
+    if not is_weight(op):
+        return False
+    return all(isinstance(writer, Op) and writer.role == "optimize" for writer in buffer_uses(op.results[0]).writers)
+
+
 def _may_lead_there(op: Op) -> bool:
     """As the bucket does in which the scales are reduced. A gathered weight is no such op: ZeRO 3 must not keep it."""
     is_small_step = isinstance(op, AllReduceOp | WaitOp | CastOp | ConcatOp | FullOp | FullIntArrayOp)
@@ -26,10 +33,8 @@ def per_update_ops(ops: Sequence[Op]) -> set[Op]:
         return set()
     steady: set[Op] = set()
     for op in ops:
-        if is_weight(op):
-            writers = buffer_uses(op.results[0]).writers
-            if all(isinstance(writer, Op) and writer.role == "optimize" for writer in writers):
-                steady.add(op)
+        if is_steady_weight(op):
+            steady.add(op)
         elif op.role == "forward" and _may_lead_there(op):
             reads_steady = all(producer(value) in steady for value in op.operand_values)
             if reads_steady and not any(map(is_overwritten, op.results)):

@@ -10,7 +10,10 @@ from typing import Any
 from unittest.mock import patch
 
 from ...dialects.opdef.terms import Term
+from .changing import Changing
 from .gates import Attributes, gate_of
+from .numbers import Numbers, TracedNumber
+from .python_state import left_as_it_is
 from .table import Out, converts
 
 
@@ -81,12 +84,24 @@ def _forward(
     return (y * top_k_weights[..., None].to(y.dtype)).sum(1, dtype=y.dtype).to(hidden_states.dtype)
 
 
+def _fixed_gate(layer: Any, changing: Changing) -> Attributes | None:
+    """None also if it reads a number that keeps changing, or has an effect. The model's own trace must see those."""
+    numbers = Numbers(changing.values())
+    with changing.taken_out(numbers), left_as_it_is(layer) as state:
+        gate = gate_of(_between_matmuls(layer), layer.has_gate)
+        if gate is None or state.changes():
+            return None
+    if numbers.dependence.conditions or TracedNumber in map(type, gate.values()):
+        return None
+    return gate
+
+
 @contextmanager
-def experts_kept_whole(torch: Any, model: Any) -> Iterator[None]:
+def experts_kept_whole(torch: Any, model: Any, changing: Changing) -> Iterator[None]:
     """For the layers that `transformers` gives a choice of implementations, which it marks with these fields."""
     with ExitStack() as stack:
         for layer in model.modules():
             if all(hasattr(layer, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj")):
-                gate = gate_of(_between_matmuls(layer), layer.has_gate)
+                gate = _fixed_gate(layer, changing)
                 stack.enter_context(patch.object(layer, "forward", partial(_forward, torch, layer, gate)))
         yield

@@ -188,7 +188,7 @@ def exported(
     try:
         with (
             warnings.catch_warnings(action="ignore", category=FutureWarning),
-            experts_kept_whole(torch, model),
+            experts_kept_whole(torch, model, changing),
             head_written_out(),
             # Otherwise PyTorch takes each symbol to be at least 2, and a rank could not have just one image.
             fx_config.patch(backed_size_oblivious=True),  # pyright: ignore[reportAttributeAccessIssue]

@@ -39,7 +39,7 @@ class Estimator:
         self.global_batch = global_batch
         self.arithmetic = {key: getattr(arithmetic, key) for key in ARITHMETIC}
         self.base_recipe = recipe._replace(
-            is_low_already=model.is_low, packed=model.packed, is_per_rank=model.is_per_rank
+            is_low_already=model.is_low, packed=model.packed, is_per_rank=model.is_per_rank, peers=cluster.peers
         )
         # For batches with padding, what `--unpad` makes of a typical one. The time is then that of such a batch.
         self.unpadded_recipe: Recipe | None = None

@@ -16,8 +16,8 @@ from ...analysis.execution.storage import buffer_spec
 from ...analysis.layers import Layer, layer_names
 from ...dialects.opdef.operation import spec_of
 from ...dialects.pd_op import FlashAttnOp
-from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp
 from ...dialects.pir.module import body_ops, inside, is_weight, name_of, programs_of
+from ...dialects.pir.routed import RoutedOp
 from ...transforms.dist_to_dense import lower
 from ...transforms.editing.normal_form import normalize
 from ...transforms.layout.keys import ParallelLayout
@@ -100,7 +100,7 @@ def _by_unit(step: ModuleOp, layers: Sequence[Layer], cluster: Cluster, compiled
                     tally["selective"] += spec.nbytes
         if isinstance(op, FlashAttnOp):
             tally["keys"] += spec_of(op.k).nbytes + spec_of(op.v).nbytes
-        if isinstance(op, ExpertFfnOp | BiasedExpertFfnOp):
+        if isinstance(op, RoutedOp):
             if op.down:
                 first_product = spec_of(op.ids).size * math.prod(spec_of(op.up).shape[1:3]) * spec_of(op.x).itemsize
                 tally.update(none=first_product, inner=first_product)

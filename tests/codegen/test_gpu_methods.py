@@ -47,6 +47,7 @@ def assert_attends_as_the_blocks(method, mask, scores):
     [
         ("none", 2.0, None),
         ("packed", None, None),
+        ("scattered", None, None),
         ("unpadded", 2.0, None),
         ("padded", None, None),
         ("padded", 2.0, torch.finfo(torch.float32).min),

@@ -2,7 +2,8 @@
 
 import pytest
 from exporting import exported, on_ranks, torch
-from tiny_models import causal_model, planned
+from side_by_side import FIXED
+from tiny_models import SIZES, causal_model, planned
 
 from pir_opt import api
 from pir_opt.analysis.execution.fused_collectives import fused_collectives
@@ -43,7 +44,7 @@ def through_gloo(patch, calls):
 
 @pytest.mark.parametrize(("keys", "gathers"), [("micro-batch=1", 4), ("micro-batch=3 recompute=full", 6)])
 def test_it_trains_as_with_plain_collectives_on_symmetric_memory_and_without(keys, gathers, tmp_path, monkeypatch):
-    step, ranks = planned(f"tp=2 sp=1 tp-overlap=1 {keys}", 1)
+    step, ranks = planned(f"tp=2 sp=1 tp-overlap=1 {keys}", 1, peers=8)
     assert api.check(step, ranks, prove=True).proved
     fused_program = exported(ranks, tmp_path / "fused")
     plain_program = exported(planned(f"tp=2 sp=1 {keys}", 1)[1], tmp_path / "plain")
@@ -73,7 +74,7 @@ def test_a_models_batches_of_any_length_take_them(tmp_path):
         alone, _ = causal_model("qwen2", layers=1)
         optimizers = [torch.optim.SGD(one.parameters(), lr=0.1) for one in (model, alone)]
         trainer = api.parallelize(
-            model, optimizers[0], batch, 2, layout, dtype=torch.float32, compile=False, prove=False
+            model, optimizers[0], batch, 2, layout, dtype=torch.float32, cluster="h100", compile=False, prove=False
         )
         for length in 16, 10, 7:
             own = {key: x[:, :length] for key, x in batch.items()}
@@ -87,12 +88,28 @@ def test_a_models_batches_of_any_length_take_them(tmp_path):
     on_ranks(2, tmp_path, train)
 
 
-@pytest.mark.parametrize(("keys", "is_fused"), [("tp=2 sp=1", True), ("tp=2", False), ("tp=16 sp=1", False)])
-def test_only_a_sequence_that_is_split_within_a_node_takes_them(keys, is_fused):
-    sizes = {"num_attention_heads": 16, "num_key_value_heads": 16}
-    _, ranks = planned(f"{keys} tp-overlap=1", 1, **sizes)
-    ops = Execution(inside(programs_of(ranks)[0])).ops
-    assert bool(fused_collectives(ops)) == is_fused
+@pytest.mark.parametrize(
+    ("cluster", "keys", "vocabulary", "is_fused"),
+    [
+        ("", "sp=1", 64, True),
+        ("", "sp=1 dp=2 zero=3", 64, True),
+        ("", "sp=1", 50, False),
+        ("", "sp=0", 64, False),
+        ("", "sp=1 tiles=2", 64, False),
+        ("[node]\ndevices = 2", "sp=1", 64, False),
+        ("[device]\npeer_memory = 0", "sp=1", 64, False),
+    ],
+)
+def test_only_a_sequence_that_is_split_among_peers_takes_them(cluster, keys, vocabulary, is_fused, tmp_path):
+    (tmp_path / "cluster.toml").write_text(f'preset = "h100"\n{cluster}')
+    config = SIZES | {"model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 4, "vocab_size": vocabulary}
+    layout = FIXED | {"tp": 4, "tp-overlap": 1} | dict(key.split("=") for key in keys.split())
+    rows = int(layout["dp"])
+    (plan,) = api.plan(config, 4 * rows, rows, seq=16, cluster=tmp_path / "cluster.toml", layout=layout, top=1)
+    ops = Execution(inside(programs_of(plan.lowered)[0])).ops
+    marked = {op for op in ops if op.flag("with_matmul")}
+    assert bool(marked) == is_fused
+    assert {fused.collective for fused in fused_collectives(ops)} == marked
 
 
 @pytest.mark.parametrize(

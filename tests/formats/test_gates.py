@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import causal_model
 from transformers.activations import ACT2FN
 
+from pir_opt import api
 from pir_opt.formats.torch.gates import gate_of
 
 
@@ -61,3 +63,11 @@ def test_limits_a_slope_and_a_shift():
 )
 def test_a_gate_that_differs_at_all_is_not_taken_for_one_that_the_op_knows(combined):
     assert gate_of(halves(combined), has_gate=True) is None
+
+
+def test_a_hook_on_the_activation_is_left_with_nothing_from_the_trace():
+    model, batch = causal_model("mixtral", layers=1, num_local_experts=4)
+    seen = []
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda _, __, out: seen.append(out))
+    api.from_torch(model, batch)
+    assert not seen

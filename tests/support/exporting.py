@@ -1,5 +1,6 @@
 """Runs exported PyTorch programs without paying for a new interpreter each time."""
 
+import gc
 import os
 import runpy
 
@@ -37,6 +38,10 @@ def on_ranks(count, folder, function, **options):
     """Calls `function(rank)` in each of `count` processes of one group."""
 
     def run(rank):
+        # A full collection would copy every page that this process shares with its parent.
+        gc.freeze()
+        # PyTorch makes its thread pool anew after a fork, and gloo's threads would race for that.
+        torch.set_num_threads(1)
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count, **options)
         function(rank)
         torch.distributed.barrier()

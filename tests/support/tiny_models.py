@@ -13,14 +13,14 @@ SIZES |= {"vocab_size": 50, "initializer_range": 0.2}
 TRAINING = "backward,optimizer{lr=0.01 epsilon=0.01 clip=0.5}"
 
 
-def planned(keys, layers=4, micro_batches=2, dtype="float32", seq=16, **config):
+def planned(keys, layers=4, micro_batches=2, dtype="float32", seq=16, peers=0, **config):
     """The step and its lowering."""
     layout = ParallelLayout.of(keys)._replace(dtype={"float32": "f32", "bfloat16": "bf16"}[dtype])
     config = decoder_config(SIZES | {"model_type": "llama", "num_hidden_layers": layers} | config)
     model, chunks = DecoderModel(config, seq, layout), layout.pp * layout.vpp
     optimizer = api.Optimizer(lr=0.01, epsilon=0.01, clip=0.5)
     recipe = Recipe(micro_batches, optimizer, is_low_already=model.is_low, chunk_layers=[layers // chunks] * chunks)
-    return compile_layout(model.forward(layout.rows, micro_batches), layout, recipe)
+    return compile_layout(model.forward(layout.rows, micro_batches), layout, recipe._replace(peers=peers))
 
 
 def causal_model(kind, layers=2, rows=2, seq=16, padded=False, packed=False, **config):

@@ -126,6 +126,17 @@ def test_what_keeps_changing_is_not_compiled_each_time(capsys):
     assert capsys.readouterr().err.count("proved") <= 5
 
 
+def test_a_number_of_the_experts_gate_may_keep_changing():
+    model, batch = causal_model("gpt_oss", layers=1, rows=4, num_local_experts=4, num_experts_per_tok=2)
+    plain = copy.deepcopy(model)
+    trainer = trainer_for(model, adamw(model), batch, prove=False)
+    optimizer = adamw(plain)
+    for limit in 7.0, 3.0, 1.0, 0.5, 0.1:
+        for one in model, plain:
+            one.model.layers[0].mlp.experts.limit = limit
+        assert_steps_agree(trainer, plain, optimizer, [batch])
+
+
 def test_the_tensors_are_the_same_objects_and_current():
     model = Net()
     weights = list(model.parameters())

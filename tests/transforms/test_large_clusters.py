@@ -58,6 +58,15 @@ def test_groups_reduce_across_once_for_each_update():
     assert across and all(op.role == "optimize" and op.name == "pd_op.all_reduce" for op in across)
 
 
+def test_a_bucket_is_reduced_across_the_groups_in_one_call_during_backward():
+    step, _ = planned("dp=4", 3, 1)
+    ranks = api.transform(step, api.Zero(3, group=2), api.Overlap(whole_layers=True))
+    calls = [op for op in named(ranks, "pd_op.all_reduce") if op.attr("group").label == "dp_groups"]
+    of_layers = [op for op in calls if "layers" in op.attr("struct_name")]
+    assert [op.role for op in of_layers] == ["backward"] * 3
+    assert api.check(step, ranks, prove=True).proved
+
+
 def test_weights_are_gathered_in_8_bits_and_the_head_is_left():
     step, ranks = planned("dp=2 zero=3 fp8=1", 2)
     assert len([op for op in named(step, "pir.scaled_matmul") if op.role == "forward"]) == 2 * 7

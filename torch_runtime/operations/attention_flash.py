@@ -53,18 +53,11 @@ def _clashes(use: AttentionUse) -> tuple[Tensor, Tensor]:
     assert mask is not None
     if not use.has_segments:
         return mask.new_ones(1, 1, 1), ~mask[:, 0, 0, use.seen, None]
-    of_keys = mask[:, 0, 0, use.seen].contiguous()
-    of_queries = mask[:, 0, -1].narrow(1, use.scores.first, use.queries).contiguous()
-    # The mask's numbers may be any, so a sequence goes by its first place among the sorted keys.
-    in_order = of_keys.sort().values
-    key_places = torch.searchsorted(in_order, of_keys)
-    query_places = torch.searchsorted(in_order, of_queries)
-    has_no_key = query_places == torch.searchsorted(in_order, of_queries, right=True)
-    query_places.masked_fill_(has_no_key, use.keys)
-    # Two places differ if one has a bit that the other lacks.
+    of_queries, of_keys = use.sequence_numbers()
+    # Two numbers differ if one has a bit that the other lacks.
     shifts = torch.arange(_bits_of_a_sequence(use), device=mask.device)
-    query_bits = (query_places[..., None] >> shifts & 1).bool()
-    key_bits = (key_places[..., None] >> shifts & 1).bool()
+    query_bits = (of_queries[:, :, None] >> shifts & 1).bool()
+    key_bits = (of_keys[:, use.seen, None] >> shifts & 1).bool()
     return torch.cat([query_bits, ~query_bits], 2), torch.cat([~key_bits, key_bits], 2)
 
 

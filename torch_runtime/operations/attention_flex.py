@@ -49,10 +49,11 @@ def _segments_of(use: AttentionUse) -> tuple[Tensor, Tensor]:
     rows = len(use.q)
     of_queries = torch.ones(rows, use.queries, dtype=torch.int32, device=use.q.device)
     of_keys = of_queries.new_ones(rows, use.keys)
-    if use.mask is not None:
+    if use.has_segments:
+        for segments, numbers in zip((of_queries, of_keys), use.sequence_numbers()):
+            segments.copy_(numbers)
+    elif use.mask is not None:
         of_keys.copy_(use.mask[:, 0, 0, : use.keys])
-        if use.has_segments:
-            of_queries.copy_(use.mask[:, 0, -1].narrow(1, use.scores.first, use.queries))
     return of_queries, of_keys
 
 

@@ -78,6 +78,17 @@ class AttentionUse:
         """Whether they are what the ready-made kernels compute."""
         return not self.scores.soft_cap and self.scores.mask_value is None
 
+    def sequence_numbers(self) -> tuple[Tensor, Tensor]:
+        """Of the queries and of the keys, from 0 to the count of keys. The mask's own numbers may be any."""
+        assert self.mask is not None
+        of_keys = self.mask[:, 0, 0, : self.keys].contiguous()
+        of_queries = self.mask[:, 0, -1].narrow(1, self.scores.first, self.queries).contiguous()
+        # A sequence goes by its first place among the sorted keys.
+        in_order = of_keys.sort().values
+        places = torch.searchsorted(in_order, of_queries)
+        has_no_key = places == torch.searchsorted(in_order, of_queries, right=True)
+        return places.masked_fill_(has_no_key, self.keys), torch.searchsorted(in_order, of_keys)
+
     def seen_by(self, queries: slice) -> slice:
         """The keys that any of them sees. Under a finite `mask_value`, a query that sees no key attends to all."""
         scores = self.scores

@@ -51,7 +51,9 @@ class Layout(Pass):
     tiles: int = option(1, "the most pieces that a region runs in, as for `--tile`")
     offload: str = option("none", "none, or the kinds of `--offload`")
     offload_share: int = option(100, "the share of `--offload`")
-    cluster: str | Path | None = option(None, "whose memory recompute=auto has to fit, as for `pir-report`")
+    cluster: str | Path | None = option(
+        None, "as for `pir-report`: recompute=auto fits its memory, and tp-overlap takes its nodes"
+    )
     fused_attention: bool = option(True, "fuse attention")
     compiled: bool = option(False, "estimate the step as `torch.compile` would run it")
     accumulate: str = option("f32", "f32 or bf16, for the sum of the micro-batches' gradients")
@@ -113,6 +115,7 @@ class Layout(Pass):
             optimizer=optimizer_from(self.optimizer),
             is_low_already=computes_in_16_bits(module),
             packed_attention="all",
+            peers=Cluster.load(self.cluster).peers,
         )
         if layout.recompute == "auto" and self.keep is None:
             layout = layout._replace(keep=self._most_that_fits(module, layout, recipe))

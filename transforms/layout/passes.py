@@ -49,8 +49,7 @@ from .keys import ParallelLayout
 
 DEFAULT_OPTIMIZER = Optimizer(kind="adamw", clip=1.0)
 # A smaller chunk loses more to the latency of its collective than it hides.
-# Every preset of a GPU has eight in a node.
-OVERLAP_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB", node=8)
+OVERLAP_IN_CHUNKS = Overlap(chunks=4, chunk_size="32MiB")
 
 
 class Recipe(NamedTuple):
@@ -83,6 +82,8 @@ class Recipe(NamedTuple):
     # but for the `shared_feeds`, and backward is a job that takes the outputs' gradients.
     is_cut: bool = False
     shared_feeds: Sequence[str] = ()
+    # How many neighbouring ranks can read each other's memory, or 0.
+    peers: int = 0
 
 
 class Passes(NamedTuple):
@@ -184,10 +185,7 @@ def passes_for(layout: ParallelLayout, recipe: Recipe) -> Passes:
         to_ranks.append(OptimizeCollectives(bucket_size="4MiB"))
     else:
         to_ranks.append(OptimizeCollectives())
-    overlap = Overlap()
-    if layout.tp_overlap:
-        overlap = OVERLAP_IN_CHUNKS
-    to_ranks.append(replace(overlap, whole_layers=is_lean))
+    to_ranks.append(_overlap(layout, recipe))
     if recipe.is_cut:
         to_ranks.append(CutAtOutputs())
     has_room = layout.recompute == "none" and layout.tiles == 1 and not is_lean
@@ -216,6 +214,17 @@ def length_multiple(layout: ParallelLayout) -> int:
 def _is_lean(layout: ParallelLayout) -> bool:
     """ZeRO 3 is for want of memory, and a compiler fuses most of the copies and the small ops that save some more."""
     return layout.zero == 3 and bool(layout.compiled)
+
+
+def _overlap(layout: ParallelLayout, recipe: Recipe) -> Overlap:
+    overlap = Overlap()
+    if layout.tp_overlap:
+        overlap = OVERLAP_IN_CHUNKS
+    # A matmul inside a loop over tiles cannot be one op with its collective.
+    if layout.tp_overlap and layout.tiles == 1:
+        overlap = replace(overlap, node=recipe.peers)
+    # Within ZeRO's groups a call costs little, and the last layer's two reductions would be waited for whole.
+    return replace(overlap, whole_layers=_is_lean(layout) and not layout.zero_group)
 
 
 def _zero(layout: ParallelLayout, recipe: Recipe) -> list[Pass]:

@@ -12,8 +12,8 @@ from ...core.diagnostics import PirError, counted
 from ...dialects.dist.tensors import DYNAMIC, LOW
 from ...dialects.opdef.operation import spec_of
 from ...dialects.pd_op import FlashAttnOp
-from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp
 from ...dialects.pir.module import body_ops, clone_module, is_weight, layout_of, name_of, programs_of
+from ...dialects.pir.routed import RoutedOp
 from ...dialects.pir.verify import MAX_MICRO_BATCHES
 from ..editing.sizes import set_shapes
 from ..recompute.segments import layer_spans, marked_spans
@@ -88,9 +88,7 @@ class Structure(NamedTuple):
             seq=seq,
             has_matmuls=bool(styles),
             key_heads=math.gcd(*(spec_of(op.k).shape[2] for op in ops if isinstance(op, FlashAttnOp))),
-            experts=math.gcd(
-                *(spec_of(op.up).shape[0] for op in ops if isinstance(op, ExpertFfnOp | BiasedExpertFfnOp))
-            ),
+            experts=math.gcd(*(spec_of(op.up).shape[0] for op in ops if isinstance(op, RoutedOp))),
         )
 
     def objection(self, layout: ParallelLayout, global_batch: int) -> str | None:

@@ -6,8 +6,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...core.diagnostics import require
 from ...core.units import parse_bytes
-from ...dialects.dist import AllReduceOp, ReduceScatterOp
-from ...dialects.opdef.operation import producer
 from ...dialects.pir.module import body_ops, main_blocks, meshes_in, programs_of, schedule_of, set_body
 from ..dist_to_dense import dist_to_dense
 from ..editing.parallel_loss import take_collectives_out
@@ -16,7 +14,7 @@ from ..lower_reshard import lower_reshards
 from .buckets import UpdateBuckets
 from .chunks import cut_into_chunks
 from .experts import cut_routes, fill_routes
-from .starts import Hoister, bytes_of_a_layer, start_operands_together
+from .starts import Hoister, bytes_of_a_layer, follows_a_scatter, start_operands_together
 from .update import with_early_reductions, with_weights_gathered_together
 from .waits import put_off_waits
 
@@ -87,10 +85,10 @@ class Overlap(Pass):
             hoister.regather_ahead()
             hoister.reduce_beside_weight_gradients()
             ops = hoister.ordered()
-            if any(isinstance(op, AllReduceOp) and isinstance(producer(op.x), ReduceScatterOp) for op in ops):
-                # The reductions across ZeRO's groups follow those within, which have only just got their places.
+            if any(map(follows_a_scatter, ops)):
+                # The scatters have only just got their places.
                 hoister = Hoister(ops, limit, bucket_size)
-                hoister.reduce_in_backward()
+                hoister.reduce_across_groups()
                 ops = hoister.ordered()
             if self.whole_layers:
                 start_operands_together(ops)

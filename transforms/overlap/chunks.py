@@ -12,7 +12,6 @@ from ...analysis.execution.order import job_of
 from ...analysis.training import readers_of
 from ...core.sizes import divides
 from ...dialects.dist import AllGatherOp, AllReduceOp, ReduceScatterOp
-from ...dialects.dist.mesh import Group
 from ...dialects.dist.placement import Placement, Shard, TensorDistAttr, splitting_axes
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.buffers import is_overwritten
@@ -20,10 +19,11 @@ from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, replace_uses, retype, sole_user, spec_of
 from ...dialects.pd_op import MatmulGradOp, MatmulOp
 from ...dialects.pir import ScaledMatmulOp
-from ...dialects.pir.module import dist_attr_of
+from ...dialects.pir.module import body_ops, dist_attr_of
 from ..editing.editor import Editor
 from ..editing.splitting import split_off
 from .buckets import bytes_of
+from .fusing import Fusing, rows_of
 
 
 def _is_plain_product(op: Op) -> bool:
@@ -32,13 +32,6 @@ def _is_plain_product(op: Op) -> bool:
     fits = all(spec_of(scale).size == 1 for scale in op.operand_values[2:]) if is_scaled else is_linear_layer(op)
     tensors = (op.operand_values[0], *op.operand_values[2:], *op.results)
     return fits and dist_attr_of(op) is not None and not any(map(is_overwritten, tensors))
-
-
-def _rows_of(product: Op) -> SSAValue:
-    """What its first result multiplies with the matrix."""
-    if isinstance(product, MatmulGradOp):
-        return product.out_grad
-    return product.operand_values[0]
 
 
 def _product(b: Emitter, op: Op, x: SSAValue, y: SSAValue, spec: Spec) -> SSAValue:
@@ -93,7 +86,7 @@ def _chunk_gather(editor: Editor, gather: Op, chunks: int) -> None:
         op
         for op in readers
         if _is_plain_product(op)
-        and _rows_of(op) is gather.out
+        and rows_of(op) is gather.out
         and (op.role, job_of(op)) == (gather.role, job_of(gather))
         and spec_of(op.results[0])
     ]
@@ -148,34 +141,9 @@ def _chunk_reduction(editor: Editor, reduction: Op, chunks: int) -> None:
     editor.remove(op)
 
 
-def _positions_within_a_node(sharded: Spec, other: Spec, node: int) -> bool:
-    """Whether only the positions of [rows, positions, width] are split differently: evenly, and within a node."""
-    mesh = sharded.placed.mesh
-    pairs = enumerate(zip(sharded.placed.placements, other.placed.placements))
-    group = Group(mesh, tuple(axis for axis, (own, theirs) in pairs if own is not theirs and mesh.shape[axis] > 1))
-    if sharded.ndim != 3 or len(group.axes) != 1 or sharded.placed.placements[group.axes[0]] is not Shard(1):
-        return False
-    ways = math.prod(mesh.shape[axis] for axis in splitting_axes(sharded.placed.placements, 1))
-    return divides(ways, sharded.shape[1]) and all(min(ring) // node == max(ring) // node for ring in group.rings)
-
-
-def _fuses_with_matmul(op: Op, node: int) -> bool:
-    """PyTorch has such ops for a split sequence. The products in 8 bits keep their chunks."""
-    operand = op.operand_values[0]
-    result = op.results[0]
-    if isinstance(op, AllGatherOp):
-        products = [reader for reader in readers_of(result) if is_linear_layer(reader) and spec_of(reader.results[0])]
-        is_multiplied = any(_rows_of(product) is result for product in products)
-        return is_multiplied and _positions_within_a_node(spec_of(operand), spec_of(result), node)
-    product = producer(operand)
-    is_product = isinstance(product, MatmulOp) and is_linear_layer(product) and sole_user(operand) is op
-    if not isinstance(op, ReduceScatterOp) or not is_product:
-        return False
-    return _positions_within_a_node(spec_of(result), spec_of(operand), node)
-
-
 def cut_into_chunks(block: Block, most: int, least_bytes: int, node: int) -> None:
     """A reduction of an input's gradient needs none, since it runs beside the product for the weight's."""
+    fusing = Fusing(body_ops(block), node)
     for kinds, cut in ((AllGatherOp, _chunk_gather), (AllReduceOp | ReduceScatterOp, _chunk_reduction)):
         editor = Editor(block)
         for op in editor.ops:
@@ -185,7 +153,7 @@ def cut_into_chunks(block: Block, most: int, least_bytes: int, node: int) -> Non
                 and spec_of(op.results[0]).is_known
                 and not any(map(is_overwritten, (*op.operand_values, *op.results)))
             ):
-                if node and _fuses_with_matmul(op, node):
+                if fusing.suits(op):
                     op.set_attr("with_matmul", True)
                     continue
                 chunks = most

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -46,6 +46,10 @@ def bytes_of_a_layer(ops: Sequence[Op]) -> int:
             sizes.setdefault(layer_of(op.attr("struct_name", "")) or weight, {})[weight] = 4 * spec.largest_tile.size
     repeated = [layer for key, layer in sizes.items() if isinstance(key, tuple)]
     return max((sum(layer.values()) for layer in repeated or sizes.values()), default=0)
+
+
+def follows_a_scatter(op: Op) -> bool:
+    return isinstance(op, AllReduceOp) and isinstance(producer(op.x), ReduceScatterOp)
 
 
 class _Call(NamedTuple):
@@ -267,7 +271,21 @@ class Hoister:
         for op in self.ops:
             if isinstance(op, AllReduceOp | ReduceScatterOp) and op.role != "forward" and op not in self.moved:
                 units.setdefault(op.attr("bucket", op), []).append(op)
+        self._start_in_backward(units.values())
+
+    def reduce_across_groups(self) -> None:
+        """The reductions across ZeRO's groups follow those within, in the same buckets."""
+        units: dict[object, list[Op]] = {}
+        for op in filter(follows_a_scatter, self.ops):
+            scatter = producer(op.operand_values[0])
+            units.setdefault(op.attr("bucket", scatter.attr("bucket", op)), []).append(op)
+        self._start_in_backward(units.values())
         for members in units.values():
+            if self.moved.issuperset(members):
+                self.buckets.mark(members)
+
+    def _start_in_backward(self, units: Iterable[list[Op]]) -> None:
+        for members in units:
             chains = [self.chain(op.operand_values[0]) for op in members]
             sources = [(chain or [op])[0].operand_values[0] for chain, op in zip(chains, members)]
             ops = list(dict.fromkeys([*(op for chain in chains for op in chain), *members]))

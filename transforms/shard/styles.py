@@ -19,8 +19,9 @@ from ...dialects.opdef.operation import Op, producer, replace_uses, retype, spec
 from ...dialects.opdef.schema import NotConstant
 from ...dialects.opdef.terms import Term
 from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, MatmulOp, ReshapeOp, SplitWithNumOp, TransposeOp
-from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp, LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
+from ...dialects.pir import LinearCrossEntropyOp, QuantizeOp, ScaledMatmulOp
 from ...dialects.pir.module import is_weight, name_of
+from ...dialects.pir.routed import RoutedOp
 from ...formats.stored_forms import as_attribute, strides_of, whole_piece
 from ..editing.editor import Editor
 from ..framework.hazards import drops_stop_gradient
@@ -39,7 +40,7 @@ def styled(weight: SSAValue, style: str) -> Placement:
             return styled(user.out, style)
         if isinstance(user, _LINEAR | EmbeddingOp) and user.operand_values[1] is weight and ndim == 2:
             return Shard(int(is_colwise != user.flag("transpose_y")))
-        if ndim == 4 and isinstance(user, ExpertFfnOp | BiasedExpertFfnOp):
+        if ndim == 4 and isinstance(user, RoutedOp):
             return Shard(2 if is_colwise else 3)
         if ndim == 2 and is_colwise and _reaches_experts(user):
             # It is their bias.
@@ -55,7 +56,7 @@ def _reaches_layer(cast: CastOp) -> bool:
 
 def _reaches_experts(op: Op) -> bool:
     is_view = isinstance(op, ReshapeOp | TransposeOp)
-    return isinstance(op, ExpertFfnOp | BiasedExpertFfnOp) or (is_view and any(map(_reaches_experts, users_of_op(op))))
+    return isinstance(op, RoutedOp) or (is_view and any(map(_reaches_experts, users_of_op(op))))
 
 
 def _packed_parts(value: SSAValue) -> dict[SSAValue, int]:
@@ -135,9 +136,7 @@ def _declare_gates_apart(editor: Editor, weight: SSAValue) -> bool:
     if others or not isinstance(view, ReshapeOp) or spec_of(weight).ndim != 3:
         return False
     shape = spec_of(view.out).shape
-    is_read_by_experts = all(
-        isinstance(op, ExpertFfnOp | BiasedExpertFfnOp) and op.up is view.out for op in readers_of(view.out)
-    )
+    is_read_by_experts = all(isinstance(op, RoutedOp) and op.up is view.out for op in readers_of(view.out))
     op = producer(weight)
     if not is_read_by_experts or len(shape) != 4 or shape[1] == 1 or editor.setter_of(name_of(op)):
         return False

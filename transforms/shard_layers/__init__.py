@@ -15,8 +15,9 @@ from ...dialects.opdef.buffers import is_overwritten
 from ...dialects.opdef.emit import Emitter
 from ...dialects.opdef.operation import Op, producer, retype, spec_of
 from ...dialects.pd_op import AddOp, CastOp, EmbeddingOp, ExpandOp, ReshapeOp, TakeAlongAxisOp
-from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp, LinearCrossEntropyOp
+from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import body_ops, is_variable, is_weight, layout_of, meshes_in, name_of
+from ...dialects.pir.routed import RoutedOp
 from ..canonicalize import FoldReshapes, RemoveIdentityOp
 from ..dce import remove_unused_ops
 from ..editing.editor import Editor, redirect
@@ -68,7 +69,7 @@ def _plan(ops: Sequence[Op], mesh: Mesh, styles: Mapping[Op, str]) -> Plan:
         if style == "colwise" and (bias := _bias_after(op)) and layout_of(bias).ndim == 1:
             tensors[name_of(bias)] = _along(mesh, tp=style)
     for op in ops:
-        if not isinstance(op, ExpertFfnOp | BiasedExpertFfnOp):
+        if not isinstance(op, RoutedOp):
             continue
         for operand, style in zip(op.operand_values[2:], ("colwise", "rowwise", "colwise")):
             if weight := weight_behind(operand):
@@ -147,7 +148,7 @@ def _place_activations(block: Block, mesh: Mesh, splits_sequence: bool) -> None:
     ops = activations.editor.ops
     styles = megatron_styles(ops)
     entries = [op for op, style in styles.items() if style == "colwise" and not isinstance(op, EmbeddingOp)]
-    entries += [_entry_of(op) for op in ops if isinstance(op, ExpertFfnOp | BiasedExpertFfnOp)]
+    entries += [_entry_of(op) for op in ops if isinstance(op, RoutedOp)]
     activations.place_between_layers()
     for op, style in styles.items():
         if style == "rowwise":

@@ -9,8 +9,9 @@ from xdsl.ir import SSAValue
 from ...analysis.training import batch_feeds
 from ...dialects.opdef.operation import Op, producer
 from ...dialects.pd_op import CastOp, EmbeddingOp, MatmulOp, ReshapeOp, TransposeOp
-from ...dialects.pir import BiasedExpertFfnOp, ExpertFfnOp, LinearCrossEntropyOp
+from ...dialects.pir import LinearCrossEntropyOp
 from ...dialects.pir.module import is_weight, layout_of
+from ...dialects.pir.routed import RoutedOp
 
 
 def weight_behind(value: SSAValue) -> Op | None:
@@ -70,6 +71,6 @@ def megatron_styles(ops: Sequence[Op]) -> dict[Op, str]:
             if style != "replicate":
                 styles[op] = style
             is_split = style == "colwise"
-        if is_split and not isinstance(op, ExpertFfnOp | BiasedExpertFfnOp):
+        if is_split and not isinstance(op, RoutedOp):
             split_values.update(op.results)
     return styles

@@ -8,15 +8,15 @@ from ...analysis.copying import replace_op
 from ...analysis.execution.equal_values import hold_the_same
 from ...dialects.opdef.calls import call_of
 from ...dialects.opdef.operation import Op, users_of
-from ...dialects.pir import BiasedExpertFfnGradOp, BiasedExpertFfnOp, ExpertFfnGradOp, ExpertFfnOp
 from ...dialects.pir.experts import kept_type
 from ...dialects.pir.module import body_ops
+from ...dialects.pir.routed import RoutedGradOp, RoutedOp
 
 
 def _gradients_of(op: Op, position: dict[Op, int]) -> list[Op]:
     """The later gradient ops that would compute the same first product."""
     later = [user for user in users_of(op.operand_values[0]) if position.get(user, -1) > position[op]]
-    gradients = [user for user in later if isinstance(user, ExpertFfnGradOp | BiasedExpertFfnGradOp)]
+    gradients = [user for user in later if isinstance(user, RoutedGradOp)]
     return [user for user in gradients if all(map(hold_the_same, op.operand_values[:3], user.operand_values))]
 
 
@@ -32,7 +32,7 @@ def keep_first_products(block: Block, across_passes: bool) -> None:
     ops = body_ops(block)
     position = {op: index for index, op in enumerate(ops)}
     for op in ops:
-        if not isinstance(op, ExpertFfnOp | BiasedExpertFfnOp) or op.down is None:
+        if not isinstance(op, RoutedOp) or op.down is None:
             continue
         gradients = [gradient for gradient in _gradients_of(op, position) if across_passes or gradient.role == op.role]
         if not gradients:
