@@ -218,8 +218,9 @@ class InBlocks:
                 # Forward may have had other strips, and left out a query that sees no key.
                 own_lse = own_lse.masked_fill(own_lse.isneginf(), 0)
             found = kernel.backward(block, out[:, :, queries], own_lse, own_grad)
-            if (queries, keys) == (slice(0, use.queries), slice(0, use.keys)):
-                return found
+            if queries == slice(0, use.queries):
+                q_grad, k_grad, v_grad = found
+                return q_grad, use.for_all_keys(k_grad, keys), use.for_all_keys(v_grad, keys)
             totals = totals or [torch.zeros_like(x, dtype=wide_dtype(x)) for x in (use.q, use.k, use.v)]
             for total, places, part in zip(totals, (queries, keys, keys), found):
                 total[:, :, places].add_(part)

@@ -148,7 +148,4 @@ class Flash:
             *tensors, None, None, *self.sizes, use.dropout, False, state, state[0], **self.options
         )
         q_grad, k_grad, v_grad = map(self._narrowed, found)
-        if use.seen != slice(0, use.keys):
-            unseen = (0, 0, use.seen.start, use.keys - use.seen.stop)
-            return q_grad, F.pad(k_grad, unseen), F.pad(v_grad, unseen)
-        return q_grad, k_grad, v_grad
+        return q_grad, use.for_all_keys(k_grad, use.seen), use.for_all_keys(v_grad, use.seen)

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .common import is_emulated, wide_dtype
@@ -101,6 +102,13 @@ class AttentionUse:
         if scores.right is not None:
             stop = max(min(scores.first + queries.stop + scores.right, self.keys), start)
         return slice(start, stop)
+
+    def for_all_keys(self, grad: Tensor, keys: slice) -> Tensor:
+        """The gradient of those keys or their values, with zeros for the others."""
+        if keys == slice(0, self.keys):
+            return grad
+        # It is padded with the sequence before the heads, which is the order that the program wants.
+        return F.pad(grad.transpose(1, 2), (0, 0, 0, 0, keys.start, self.keys - keys.stop)).transpose(1, 2)
 
     def nothing_seen(self) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp."""
