@@ -16,11 +16,11 @@ from ..dialects.dist.tensors import wide
 from ..dialects.opdef.calls import call_of
 from ..dialects.opdef.emit import Emitter
 from ..dialects.opdef.operation import Op, producer, retype, spec_of
-from ..dialects.pd_op import FlashAttnOp, IfOp, WhileOp
+from ..dialects.pd_op import AddOp, CastOp, FlashAttnOp, IfOp, WhileOp
 from ..dialects.pir import LinearCrossEntropyOp
 from ..dialects.pir.cuts import Cut, cut_of, emit_cut
 from ..dialects.pir.head_loss import slope_types
-from ..dialects.pir.module import body_ops, dist_attr_of, is_variable, name_of, set_body
+from ..dialects.pir.module import body_ops, dist_attr_of, is_variable, is_weight, name_of, set_body
 from .editing.attention import write_out
 from .editing.editor import Editor
 from .editing.gradients import has_gradient, operand_gradients
@@ -139,6 +139,9 @@ class _Differentiator:
             self.reshard_back(op)
             return
         incoming = {result: self.total(result, op) for result in result_slots(op)}
+        if isinstance(op, AddOp) and self.only_shifts_a_weight(op) and (gradient := incoming[op.out]):
+            self.add(op.x, gradient, op)
+            return
         b = self.emitter(op)
         gradients = operand_gradients(op, b, incoming, self.active)
         self.refuse_overwritten(op, position, b.ops)
@@ -148,6 +151,13 @@ class _Differentiator:
             split_like_forward(b.ops[-1], op)
         for operand, gradient in gradients:
             self.add(operand, gradient, op)
+
+    def only_shifts_a_weight(self, op: AddOp) -> bool:
+        """As `weight + 1` does in Gemma's norms. Without an op for it, the gradient can share a reduction."""
+        source = producer(op.x)
+        while isinstance(source, CastOp):
+            source = producer(source.x)
+        return is_weight(source) and op.y not in self.active and spec_of(op.x).plain is spec_of(op.out).plain
 
     def reshard_back(self, op: Op) -> None:
         source, gradient = op.operand_values[0], self.total(op.results[0], op)

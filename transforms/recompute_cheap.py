@@ -8,6 +8,7 @@ from ..analysis.training import readers_of
 from ..dialects.opdef.operation import Op, producer, spec_of
 from ..dialects.pd_op import LayerNormOp, RmsNormOp, SwigluOp
 from ..dialects.pd_op.elementwise import Elementwise
+from ..dialects.pir import GegluOp
 from ..dialects.pir.module import is_variable
 from .editing.editor import Editor
 from .framework.base import Pass
@@ -19,7 +20,7 @@ def _is_read_in_backward(value: SSAValue) -> bool:
 
 
 def _is_cheap(op: Op) -> bool:
-    is_one_pass = isinstance(op.definition, Elementwise) or isinstance(op, LayerNormOp | RmsNormOp | SwigluOp)
+    is_one_pass = isinstance(op.definition, Elementwise) or isinstance(op, LayerNormOp | RmsNormOp | SwigluOp | GegluOp)
     return is_one_pass and op.role == "forward" and not op.definition.may_be_random
 
 

@@ -12,6 +12,8 @@ from pir_opt.runtime.backends.torch import launch, worker
 torch = pytest.importorskip("torch")
 # `make gpu` sets it, for the tests that can run on either.
 DEVICE = os.environ.get("PIR_OPT_TEST_DEVICE", "cpu")
+# PyTorch makes its thread pool anew after a fork, and gloo's threads would race for that.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 @pytest.fixture
@@ -40,8 +42,6 @@ def on_ranks(count, folder, function, **options):
     def run(rank):
         # A full collection would copy every page that this process shares with its parent.
         gc.freeze()
-        # PyTorch makes its thread pool anew after a fork, and gloo's threads would race for that.
-        torch.set_num_threads(1)
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count, **options)
         function(rank)
         torch.distributed.barrier()

@@ -191,6 +191,24 @@ def test_under_compiled_zero_3_only_the_first_gather_is_waited_for_and_those_bes
     assert api.check(step, ranks, prove=True).proved
 
 
+def test_under_compiled_zero_3_norms_in_float32_take_no_calls_of_their_own(forked):
+    model, batch = causal_model("gemma", layers=3, hidden_size=128, intermediate_size=512)
+    plans = [
+        api.plan(model, 2, 2, example=batch, layout=ONE | {"dp": 2} | keys, top=1)[0]
+        for keys in ({"zero": 3, "compiled": 1}, {})
+    ]
+    ops = api.ops(plans[0].lowered)
+    gathers = [op for op in named(ops, "pd_op.all_gather") if "weight" in op.attr("cause")]
+    assert {api.spec_of(op.x).dtype for op in gathers} == {"bfloat16", "float32"}
+    assert sum(not op.flag("starts_with_next") for op in gathers) == 3 + 2
+    assert len(named(ops, "pd_op.reduce_scatter")) <= 3 + 2
+    assert [op.role for op in named(ops, "pd_op.gelu")].count("backward") > 3
+    assert api.check(plans[0].source, plans[0].lowered, prove=True).proved
+    feeds = {key: x.expand(3, -1, -1).numpy() for key, x in batch.items()}
+    got, expected = (api.run(plan.lowered, model.state_dict(), feeds, backend="torch") for plan in plans)
+    np.testing.assert_allclose(got["loss"], expected["loss"], rtol=1e-2)
+
+
 @pytest.mark.parametrize("keys", ["dp=2 ep=2 tp-overlap=1", "dp=2 ep=2 tp=2 recompute=full"])
 def test_experts_with_biases_take_one_round_trip_each_way_and_are_proved(keys):
     model, batch = causal_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)

@@ -53,14 +53,14 @@ def follows_a_scatter(op: Op) -> bool:
 
 
 class _Call(NamedTuple):
-    """Gathers that start as one. Those `beside` the bucket keep their own tensors, and so need no copies."""
+    """Gathers that start as one. The buckets `beside` the main one keep their own tensors."""
 
     bucket: list[Op]
-    beside: list[Op]
+    beside: list[list[Op]]
 
     @property
     def ops(self) -> list[Op]:
-        return [*self.beside, *self.bucket]
+        return [*itertools.chain(*self.beside), *self.bucket]
 
 
 def start_operands_together(ops: Sequence[Op]) -> None:
@@ -120,11 +120,12 @@ class Hoister:
                 if call is calls[0]:
                     after = self._before_kept_layers(call)
                 after = max(after, *map(self._declared_at, call.ops))
-                self.buckets.mark(call.bucket)
-                for op in call.beside:
+                for bucket in (*call.beside, call.bucket):
+                    self.buckets.mark(bucket)
+                    # In one order for forward and backward, the shards can lie in their bucket.
+                    bucket.sort(key=self._declared_at)
+                for op in itertools.chain(*call.beside):
                     op.set_attr("starts_with_next", True)
-                # In one order for forward and backward, the shards can lie in their bucket.
-                call.bucket.sort(key=self._declared_at)
                 self.move(call.ops, min(after + 1, self._needed_at(call)))
 
     def _needed_at(self, call: _Call) -> int:
@@ -143,26 +144,30 @@ class Hoister:
         return needed_at
 
     def _calls(self, buckets: Sequence[list[Op]]) -> list[_Call]:
-        """With whole layers, a large weight beside them, such as the head's, shares the nearest layer's call."""
+        """With whole layers, what cannot lie in a layer's bucket shares its call.
+
+        That is a large weight beside the layers, such as the head's, or weights of another type, such as float32 norms.
+        """
         calls: list[_Call] = []
         by_layer: dict[object, _Call] = {}
-        # The layers' own buckets come first, so that the others find them.
-        for bucket in sorted(buckets, key=lambda bucket: self.buckets.layer_of(bucket[0]) is None):
+        # The layers' own large buckets come first, so that the others find them.
+        for bucket in sorted(buckets, key=lambda own: (self.buckets.layer_of(own[0]) is None, -bytes_of(own))):
             first = bucket[0]
             layer = self.buckets.nearest_layer(first)
             call = by_layer.get((call_kind(first), layer))
-            if call and len(bucket) == 1 and self._may_join(call, first):
-                call.beside.append(first)
+            if call and self._may_join(call, bucket):
+                call.beside.append(bucket)
                 continue
             calls.append(_Call(bucket, []))
             if layer and self.buckets.layer_of(first):
                 by_layer.setdefault((call_kind(first), layer), calls[-1])
         return sorted(calls, key=self._needed_at)
 
-    def _may_join(self, call: _Call, gather: Op) -> bool:
-        joined = _Call(call.bucket, [*call.beside, gather])
-        is_declared = max(map(self._declared_at, joined.ops)) < self._needed_at(joined)
-        return is_declared and self.buckets.layer_of(gather) is None
+    def _may_join(self, call: _Call, bucket: list[Op]) -> bool:
+        joined = _Call(call.bucket, [*call.beside, bucket])
+        if max(map(self._declared_at, joined.ops)) >= self._needed_at(joined):
+            return False
+        return self.buckets.layer_of(bucket[0]) is None or bytes_of(bucket) <= self.buckets.small
 
     def _declared_at(self, gather: Op) -> int:
         return self.position[producer(gather.operand_values[0])]

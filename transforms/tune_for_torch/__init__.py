@@ -17,6 +17,7 @@ from .copies import gather_copies
 from .experts import keep_first_products
 from .float8 import transpose_once
 from .products import join_products
+from .sums import sum_early
 from .update import average_at_readers
 
 __all__ = ["CastAgain", "ExpandFormula", "TuneForTorch", "tuned"]
@@ -36,7 +37,7 @@ class TuneForTorch(Pass):
     accepts_pruned = True
 
     compiled: bool = option(
-        False, "for `torch.compile`: mark the program for its estimates, and bring the copies of each bucket together"
+        False, "for `torch.compile`: mark the program for its estimates, and bring together what one kernel can do"
     )
     keep_experts: bool = option(False, "keep the experts' first product for backward, even where it is not recomputed")
 
@@ -54,6 +55,7 @@ class TuneForTorch(Pass):
             rewrite_block(inside(program), [CastAgain()])
             average_at_readers(program, meetings)
             if self.compiled:
+                sum_early(inside(program))
                 gather_copies(inside(program))
                 program.set_attr("compiled", True)
 
