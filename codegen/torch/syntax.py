@@ -233,7 +233,7 @@ def _scalar(value: object) -> str:
 
 def numbered(name: str) -> Code:
     """The string for a name whose numbers a loop may count through."""
-    if not re.fullmatch(r"[\w.@/ :-]*", name, re.ASCII):
+    if not re.fullmatch(r"[\w.@/ :*-]*", name, re.ASCII):
         return literal(name)
     parts: list[Any] = _NUMBER_IN_NAME.split(f'"{name}"')
     parts[1::2] = map(Number, parts[1::2])
