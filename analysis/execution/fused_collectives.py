@@ -55,7 +55,7 @@ def _has_all_positions(whole: SSAValue, shard: SSAValue, ways: int) -> bool:
     return len(shape) == 3 and spec_of(whole).shape == (shape[0], ways * shape[1], shape[2])
 
 
-def _multiplies(op: Op, x: SSAValue) -> bool:
+def multiplies(op: Op, x: SSAValue) -> bool:
     """Whether its first result is `x` times a matrix."""
     if not isinstance(op, MatmulOp | MatmulGradOp) or not is_linear_layer(op) or not spec_of(op.results[0]):
         return False
@@ -76,7 +76,7 @@ def _after_gather(gather: AllGatherOp, ops: Sequence[Op], position: dict[Op, int
     if not _swaps_blocks_and_rows(between, (gather.nranks, *spec_of(gather.x).shape)):
         return None
     matmul = min(users_of(whole), key=lambda user: position.get(user, -1), default=gather)
-    if matmul not in position or not _multiplies(matmul, whole):
+    if matmul not in position or not multiplies(matmul, whole):
         return None
     # The gather takes place only at the matmul, so nothing may reuse its operand's memory until then.
     for op in ops[position[gather] + 1 : position[matmul]]:

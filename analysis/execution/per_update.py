@@ -21,7 +21,10 @@ def is_steady_weight(op: Op) -> bool:
 
 
 def _may_lead_there(op: Op) -> bool:
-    """As the bucket does in which the scales are reduced. A gathered weight is no such op: ZeRO 3 must not keep it."""
+    """Whether it may run once on the way to a marked op, as those do that pack and reduce the weights' scales.
+
+    A gather may not: its result would stay for the whole update, and ZeRO 3 must not keep a whole weight.
+    """
     is_small_step = isinstance(op, AllReduceOp | WaitOp | CastOp | ConcatOp | FullOp | FullIntArrayOp)
     return is_small_step or op.definition.is_plumbing or bool(op.definition.strides) or op.flag("per_update")
 

@@ -12,7 +12,6 @@ from xdsl.ir import Block as IrBlock
 from ... import torch_runtime
 from ...analysis.execution.bucket_copies import anchors_of_copies
 from ...analysis.execution.buckets import Buckets
-from ...analysis.execution.fused_collectives import fused_collectives
 from ...analysis.execution.matching import check_communication
 from ...analysis.execution.order import Execution
 from ...analysis.execution.residency import check_residency
@@ -132,8 +131,8 @@ class _ModuleWriter:
 
     def _job_functions(
         self, program: Op, execution: Execution, persistent: PersistentBuffers, layers: Layers, names: Mapping[str, str]
-    ) -> Op | None:
-        """Returns the first op that needs the host."""
+    ) -> Writer:
+        """Returns their writer, which knows what the manifest must say of them."""
 
         def publish(op: Op, value: Code) -> list[Code]:
             self.tables.key(op, program)
@@ -143,14 +142,13 @@ class _ModuleWriter:
         writer = Writer(program, buffers, persistent, layers, self.tables, self.random_ids)
         if program.flag("compiled"):
             self.functions.regions.anchors |= anchors_of_copies(execution.ops)
-        conditions = dict.fromkeys(execution.per_update, "rank.is_first") | dict.fromkeys(
-            execution.early, "rank.is_last"
-        )
+        conditions = dict.fromkeys(execution.per_update, "rank.is_first")
+        conditions |= dict.fromkeys(execution.early, "rank.is_last")
         parts = self.functions.with_regions(writer.jobs(execution.last_parts, publish, conditions))
         who = name_ranks(ranks_of(program))
         heads = {job: (name, f"The job '{job}' of {who}.") for job, name in names.items()}
         self.functions.add(parts, _job_orders(execution), heads)
-        return writer.first_on_host
+        return writer
 
     def stage(self, program: Op, suffix: str) -> Code:
         """Writes the functions of the ranks that share one program, and returns their entry in the manifest."""
@@ -167,7 +165,7 @@ class _ModuleWriter:
         about = f"Sets what follows from loaded variables, on {who}."
         self._startup_function(f"derive{suffix}", about, program, startup, layers, True)
         names = _job_names(list(execution.parts), suffix)
-        first_on_host = self._job_functions(program, execution, persistent, layers, names)
+        writer = self._job_functions(program, execution, persistent, layers, names)
 
         schedule: list[tuple[Code, Number | None]] = []
         for job in execution.jobs:
@@ -182,9 +180,9 @@ class _ModuleWriter:
         optional = {
             "buckets": persistent.bucket_members(),
             "lasting": persistent.lasting_types(),
-            "fuses_matmuls": bool(fused_collectives(execution.ops)),
+            "fuses_matmuls": bool(writer.fused),
             "powers": powers,
-            "needs_host": first_on_host and first_on_host.name,
+            "needs_host": writer.first_on_host and writer.first_on_host.name,
             "sends": any(op.definition.communicates in ("send", "exchange") for op in walk(execution.ops)),
         }
         functions = (text(f"startup{suffix}"), text(f"derive{suffix}"))

@@ -22,7 +22,7 @@ from .common import Compiled, version_of
 _MOST_VARIANTS = 128
 # A finite `mask_value` from here down leaves a hidden key no weight beside one that is seen.
 _HIDING = -9000.0
-# The block masks that have been built from a mask. They last as long as it does, so all layers share them.
+# What has been built from each mask. It lasts as long as the mask does, so all layers share it.
 _HIDINGS: Any = WeakTensorKeyDictionary()
 # By the memory of a log-sum-exp, which the program keeps for just as long as backward may come.
 _GRAPHS: WeakKeyDictionary[Any, _Graph] = WeakKeyDictionary()
@@ -69,9 +69,8 @@ def _reach(use: AttentionUse) -> tuple[int, int]:
     return least, most
 
 
-def _sees_no_key(use: AttentionUse) -> Tensor:
+def _sees_no_key(use: AttentionUse, of_queries: Tensor, of_keys: Tensor) -> Tensor:
     """Sorted by segment and then by index, the keys that a query sees are neighbours."""
-    of_queries, of_keys = _segments_of(use)
     least, most = _reach(use)
     keys = torch.arange(use.keys, device=of_keys.device)
     queries = torch.arange(use.queries, device=of_keys.device)
@@ -82,8 +81,9 @@ def _sees_no_key(use: AttentionUse) -> Tensor:
     return stops <= starts
 
 
-def _visibility(use: AttentionUse, sees_all: Tensor | None) -> Callable[..., Tensor]:
-    of_queries, of_keys = _segments_of(use)
+def _visibility(
+    use: AttentionUse, of_queries: Tensor, of_keys: Tensor, sees_all: Tensor | None
+) -> Callable[..., Tensor]:
     earliest, latest = (of_keys.new_full((), bound) for bound in _reach(use))
 
     def is_seen(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -155,12 +155,14 @@ class Flex:
 
     def _new_hiding(self) -> _Hiding:
         use = self.use
+        segments = _segments_of(use)
         sees_all = None
         added = None
         if use.scores.mask_value is not None:
-            sees_all = _sees_no_key(use)
+            sees_all = _sees_no_key(use, *segments)
             added = sees_all * _number(use.scores.mask_value, use.q.device)
-        return _Hiding(self._run(_block_mask, _visibility(use, sees_all), use.q, use.k), added)
+        is_seen = _visibility(use, *segments, sees_all)
+        return _Hiding(self._run(_block_mask, is_seen, use.q, use.k), added)
 
     def _hiding(self) -> _Hiding:
         use = self.use

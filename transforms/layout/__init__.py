@@ -89,9 +89,7 @@ class Layout(Pass):
             raise PirError(f"dp times micro-batch is not the program's batch of {rows}", feed)
         return layout
 
-    def _most_that_fits(self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe) -> int:
-        limit = Cluster.load(self.cluster).usable_memory
-
+    def _most_that_fits(self, forward: ModuleOp, layout: ParallelLayout, recipe: Recipe, limit: int) -> int:
         def fits(keep: int) -> bool:
             programs = programs_of(compile_layout(forward, layout._replace(keep=keep), recipe).ranks)
             return all(memory_profile(inside(one), computing=computing_of(one)).peak <= limit for one in programs)
@@ -110,15 +108,16 @@ class Layout(Pass):
 
         strip_placements(module.body.block)
         fix_sizes(module, layout.rows, None)
+        cluster = Cluster.load(self.cluster)
         recipe = Recipe(
             micro_batches=layout.micro_batches(global_batch),
             optimizer=optimizer_from(self.optimizer),
             is_low_already=computes_in_16_bits(module),
             packed_attention="all",
-            peers=Cluster.load(self.cluster).peers,
+            peers=cluster.peers,
         )
         if layout.recompute == "auto" and self.keep is None:
-            layout = layout._replace(keep=self._most_that_fits(module, layout, recipe))
+            layout = layout._replace(keep=self._most_that_fits(module, layout, recipe, cluster.usable_memory))
         passes = passes_for(layout, recipe)
         run_passes(module, passes.from_forward_to_step)
         if self.lower:

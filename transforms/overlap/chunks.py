@@ -23,7 +23,7 @@ from ...dialects.pir.module import body_ops, dist_attr_of
 from ..editing.editor import Editor
 from ..editing.splitting import split_off
 from .buckets import bytes_of
-from .fusing import Fusing, rows_of
+from .fusing import Fusing
 
 
 def _is_plain_product(op: Op) -> bool:
@@ -32,6 +32,13 @@ def _is_plain_product(op: Op) -> bool:
     fits = all(spec_of(scale).size == 1 for scale in op.operand_values[2:]) if is_scaled else is_linear_layer(op)
     tensors = (op.operand_values[0], *op.operand_values[2:], *op.results)
     return fits and dist_attr_of(op) is not None and not any(map(is_overwritten, tensors))
+
+
+def _rows_of(product: Op) -> SSAValue:
+    """What its first result multiplies with the matrix."""
+    if isinstance(product, MatmulGradOp):
+        return product.out_grad
+    return product.operand_values[0]
 
 
 def _product(b: Emitter, op: Op, x: SSAValue, y: SSAValue, spec: Spec) -> SSAValue:
@@ -86,7 +93,7 @@ def _chunk_gather(editor: Editor, gather: Op, chunks: int) -> None:
         op
         for op in readers
         if _is_plain_product(op)
-        and rows_of(op) is gather.out
+        and _rows_of(op) is gather.out
         and (op.role, job_of(op)) == (gather.role, job_of(gather))
         and spec_of(op.results[0])
     ]

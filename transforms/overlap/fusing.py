@@ -5,25 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from xdsl.ir import SSAValue
-
 from ...analysis.execution.buckets import is_linear_layer
+from ...analysis.execution.fused_collectives import multiplies
 from ...analysis.training import readers_of
 from ...dialects.dist import AllGatherOp, ReduceScatterOp
 from ...dialects.dist.mesh import Group, Mesh
 from ...dialects.dist.placement import Shard
 from ...dialects.dist.tensors import Spec
 from ...dialects.opdef.operation import Op, producer, sole_user, spec_of
-from ...dialects.pd_op import MatmulGradOp, MatmulOp
+from ...dialects.pd_op import MatmulOp
 from ...dialects.pir.module import specs_in
 from ..dist_to_dense.tiles import uneven_splits
-
-
-def rows_of(product: Op) -> SSAValue:
-    """What its first result multiplies with the matrix."""
-    if isinstance(product, MatmulGradOp):
-        return product.out_grad
-    return product.operand_values[0]
 
 
 class Fusing:
@@ -55,8 +47,7 @@ class Fusing:
         operand = op.operand_values[0]
         result = op.results[0]
         if isinstance(op, AllGatherOp):
-            products = [user for user in readers_of(result) if is_linear_layer(user) and spec_of(user.results[0])]
-            is_multiplied = any(rows_of(product) is result for product in products)
+            is_multiplied = any(multiplies(reader, result) for reader in readers_of(result))
             return is_multiplied and self._moves_positions_among_peers(spec_of(operand), spec_of(result))
         product = producer(operand)
         is_product = isinstance(product, MatmulOp) and is_linear_layer(product) and sole_user(operand) is op

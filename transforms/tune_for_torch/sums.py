@@ -30,4 +30,8 @@ def sum_early(block: Block) -> None:
             following.setdefault(last, []).extend([terms, op])
             for own in terms, op:
                 own.set_attr("struct_name", last.attr("struct_name"))
-    set_body(block, dict.fromkeys(one for op in ops for one in (op, *following.get(op, ()))))
+    ordered: list[Op] = []
+    for op in ops:
+        ordered += [op, *following.get(op, ())]
+    # An op that has moved is listed twice, and its first place counts.
+    set_body(block, dict.fromkeys(ordered))
