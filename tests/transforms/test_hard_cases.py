@@ -6,6 +6,7 @@ from comparing import communication
 
 from pir_opt import api
 from pir_opt.api import Builder, Mesh, Partial, Replicate, Shard
+from pir_opt.checking.proof import prove
 from pir_opt.dialects.pir.module import inside, programs_of
 from pir_opt.runtime.backends.simulator import simulate
 from pir_opt.runtime.inputs import Inputs
@@ -137,6 +138,13 @@ def test_overflow_on_one_stage(kind, then):
     for name, array in (once.parameters | once.state).items():
         assert "steps" in name or "scaling" in name or later[name] == array, name
     assert later["loss_scaling_0"] == once["loss_scaling_0"] / 2
+
+
+@pytest.mark.parametrize("kind", ["sgd", "momentum", "adamw"])
+def test_skipping_for_two_reasons_is_proved_against_float32(kind):
+    source = api.transform(two_stages(), f"backward,optimizer{{kind={kind} skip-nonfinite=true grad-norm=true}}")
+    ranks = api.transform(source, "master-weights{dtype=f16},dist-to-dense")
+    assert "no gradient overflows" in prove(source, ranks)
 
 
 def test_low_precision_accumulation():

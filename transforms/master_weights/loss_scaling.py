@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from xdsl.ir import Block, SSAValue
 
 from ...analysis.sharding.stages import chunk_of
-from ...analysis.training import maker_of, raw_gradients
+from ...analysis.training import GRADIENT_NORM, maker_of, raw_gradients
 from ...core.diagnostics import PirError
 from ...dialects.dist.mesh import Mesh
 from ...dialects.dist.placement import OpDistAttr
 from ...dialects.dist.tensors import wide
 from ...dialects.opdef.calls import constant_of
 from ...dialects.opdef.operation import Op, producer, retype, spec_of
-from ...dialects.pd_op import FullLikeOp
-from ...dialects.pir.module import dist_attr_of, inputs_of
+from ...dialects.opdef.terms import Term
+from ...dialects.pd_op import FullLikeOp, ScaleInplaceOp
+from ...dialects.pir.module import dist_attr_of, inputs_of, is_variable, name_of
 from ..editing.editor import Editor, redirect
 from ..editing.meshes import put_on
 
@@ -25,7 +28,7 @@ def give_operand(editor: Editor, op: Op, name: str, value: SSAValue) -> None:
     op.operands = [*op.operand_values, *(b.operand(port, None) for port in missing)]
     op.operands[definition.operand_index[name]] = value
     for port, result in zip(definition.results, op.results):
-        if definition.inplace[port.name] == name:
+        if definition.inplace.get(port.name) == name:
             retype(result, spec_of(value))
     if dist_attr_of(op) is not None:
         op.set_attr("op_dist_attr", OpDistAttr(editor.meshes[op], (), (), chunk_of(op)))
@@ -41,19 +44,51 @@ def _seed_of(ops: list[Op]) -> Op:
     )
 
 
-def _skip_when(editor: Editor, update: Op, overflowed: SSAValue) -> None:
-    """The gradients are zero by now, which is enough for plain descent but not for an op with state."""
-    if "skip_update" in update.definition.operand_index:
-        give_operand(editor, update, "skip_update", overflowed)
-        return
-    velocity = update.operand("velocity") if "velocity" in update.definition.operand_index else None
-    if velocity is not None:
-        b, rate = editor.before(update), update.operand("learning_rate")
-        assert rate is not None
-        flag, saved = b.reshape(overflowed, []), b.assign(velocity)
-        update.operands[update.definition.operand_index["learning_rate"]] = b.where(flag, b.zeros_like(rate), rate)
-        b = editor.after(update)
-        b.assign_out_(b.where(flag, saved, velocity), velocity)
+class _Skipping:
+    """Keeps an update from changing any weight or state after an overflow.
+
+    The gradients are zero by then, but weight decay and momentum would act without them.
+    """
+
+    def __init__(self, editor: Editor, overflowed: SSAValue) -> None:
+        self.editor = editor
+        self.overflowed = overflowed
+        self.chosen: dict[tuple[SSAValue, float, Mesh | None], SSAValue] = {}
+
+    def _on_overflow(self, op: Op, index: int, number: float) -> None:
+        """Gives the op that number in place of an operand. Ops that share the operand go on sharing one."""
+        value = op.operand_values[index]
+        key = value, number, self.editor.meshes.get(op)
+        if key not in self.chosen:
+            b = self.editor.before(op, op_role="optimize")
+            self.chosen[key] = Term(b, self.overflowed).view().choose(number, Term(b, value)).value
+        op.operands[index] = self.chosen[key]
+
+    def _skip_optimizer(self, update: Op) -> None:
+        ports = update.definition.operand_index
+        if "skip_update" in ports:
+            if update.operand("skip_update") is None:
+                give_operand(self.editor, update, "skip_update", self.overflowed)
+            else:
+                self._on_overflow(update, ports["skip_update"], True)
+            return
+        if "learning_rate" in ports:
+            self._on_overflow(update, ports["learning_rate"], 0)
+        if "velocity" in ports:
+            velocity = update.operand_values[ports["velocity"]]
+            saved = self.editor.before(update).assign(velocity)
+            b = self.editor.after(update)
+            b.assign_out_(b.where(b.reshape(self.overflowed, []), saved, velocity), velocity)
+
+    def visit(self, op: Op) -> None:
+        if op.definition.is_optimizer:
+            self._skip_optimizer(op)
+        elif isinstance(op, ScaleInplaceOp) and op.role == "optimize" and is_variable(producer(op.x)):
+            # A decay or a momentum that follows a schedule is applied ahead of the optimizer's op.
+            self._on_overflow(op, op.definition.operand_index["scale"], 1)
+        elif op.definition.publishes and name_of(op) == GRADIENT_NORM:
+            # It is the norm of the zeroed gradients, which would hide the overflow.
+            self._on_overflow(op, 0, math.inf)
 
 
 def _unscale_outputs(editor: Editor, seed: Op, scale: SSAValue) -> None:
@@ -99,7 +134,7 @@ def add_loss_scaling(block: Block, initial_scale: float) -> None:
     counters = [editor.scalar(f"num_{kind}_steps_0", "int32", everywhere, 0, seed) for kind in ("good", "bad")]
     b.update_loss_scaling_(widened, overflowed, scale, *counters, b.constant(0, "bool", (1,), place="cpu"))
     put_on(b.ops, everywhere)
+    skipping = _Skipping(editor, overflowed)
     for op in editor.ops:
-        if op.definition.is_optimizer:
-            _skip_when(editor, op, overflowed)
+        skipping.visit(op)
     editor.finish()
