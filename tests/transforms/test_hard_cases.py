@@ -147,6 +147,16 @@ def test_skipping_for_two_reasons_is_proved_against_float32(kind):
     assert "no gradient overflows" in prove(source, ranks)
 
 
+def test_an_overflow_leaves_a_forward_output_named_grad_norm_alone():
+    b = Builder(TWO)
+    b.output("grad_norm", b.input("own", [1], [R]) * 2)
+    b.output("loss", (b.parameter("w", [1], [R], fill=1) * b.input("g", [1], [R])).sum())
+    step = api.transform(b.build(), "backward,optimizer{kind=sgd},master-weights{dtype=f16},dist-to-dense")
+    result = api.run(step, feeds={"own": [[3.0]], "g": [[np.inf]]})
+    assert result["w"] == 1
+    assert result["grad_norm"] == 6
+
+
 def test_low_precision_accumulation():
     b = Builder(TWO)
     b.output("loss", (b.parameter("w", [1], [R], "bfloat16", fill=0) * b.input("g", [1], [R], "bfloat16")).sum())

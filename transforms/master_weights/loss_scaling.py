@@ -81,9 +81,11 @@ class _Skipping:
             b.assign_out_(b.where(b.reshape(self.overflowed, []), saved, velocity), velocity)
 
     def visit(self, op: Op) -> None:
+        if op.role != "optimize":
+            return
         if op.definition.is_optimizer:
             self._skip_optimizer(op)
-        elif isinstance(op, ScaleInplaceOp) and op.role == "optimize" and is_variable(producer(op.x)):
+        elif isinstance(op, ScaleInplaceOp) and is_variable(producer(op.x)):
             # A decay or a momentum that follows a schedule is applied ahead of the optimizer's op.
             self._on_overflow(op, op.definition.operand_index["scale"], 1)
         elif op.definition.publishes and name_of(op) == GRADIENT_NORM:
