@@ -55,13 +55,18 @@ def _has_all_positions(whole: SSAValue, shard: SSAValue, ways: int) -> bool:
     return len(shape) == 3 and spec_of(whole).shape == (shape[0], ways * shape[1], shape[2])
 
 
+def rows_of(product: Op) -> SSAValue:
+    """What its first result multiplies with the matrix."""
+    if isinstance(product, MatmulGradOp):
+        return product.out_grad
+    return product.operand_values[0]
+
+
 def multiplies(op: Op, x: SSAValue) -> bool:
     """Whether its first result is `x` times a matrix."""
     if not isinstance(op, MatmulOp | MatmulGradOp) or not is_linear_layer(op) or not spec_of(op.results[0]):
         return False
-    if isinstance(op, MatmulGradOp):
-        return op.out_grad is x
-    return op.x is x
+    return rows_of(op) is x
 
 
 def _after_gather(gather: AllGatherOp, ops: Sequence[Op], position: dict[Op, int]) -> FusedCollective | None:

@@ -53,16 +53,19 @@ class _Skipping:
     def __init__(self, editor: Editor, overflowed: SSAValue) -> None:
         self.editor = editor
         self.overflowed = overflowed
-        self.chosen: dict[tuple[SSAValue, float, Mesh | None], SSAValue] = {}
+        self.replacements: dict[tuple[SSAValue, float, Mesh | None], SSAValue] = {}
 
-    def _on_overflow(self, op: Op, index: int, number: float) -> None:
-        """Gives the op that number in place of an operand. Ops that share the operand go on sharing one."""
+    def _replace_on_overflow(self, op: Op, index: int, number: float) -> None:
+        """Makes the operand at `index` read as `number` after an overflow, and as before in any other step."""
         value = op.operand_values[index]
+        # All weights usually have one learning rate, so one replacement on each mesh serves them all.
         key = value, number, self.editor.meshes.get(op)
-        if key not in self.chosen:
-            b = self.editor.before(op, op_role="optimize")
-            self.chosen[key] = Term(b, self.overflowed).view().choose(number, Term(b, value)).value
-        op.operands[index] = self.chosen[key]
+        if key not in self.replacements:
+            b = self.editor.before(op)
+            overflowed = Term(b, self.overflowed).view()
+            replacement = overflowed.choose(number, Term(b, value))
+            self.replacements[key] = replacement.value
+        op.set_operand(index, self.replacements[key])
 
     def _skip_optimizer(self, update: Op) -> None:
         ports = update.definition.operand_index
@@ -70,15 +73,18 @@ class _Skipping:
             if update.operand("skip_update") is None:
                 give_operand(self.editor, update, "skip_update", self.overflowed)
             else:
-                self._on_overflow(update, ports["skip_update"], True)
+                self._replace_on_overflow(update, ports["skip_update"], True)
             return
+        # SGD and momentum have no flag to skip by. They get a rate of zero, and the velocity is put back afterwards.
         if "learning_rate" in ports:
-            self._on_overflow(update, ports["learning_rate"], 0)
+            self._replace_on_overflow(update, ports["learning_rate"], 0)
         if "velocity" in ports:
             velocity = update.operand_values[ports["velocity"]]
             saved = self.editor.before(update).assign(velocity)
             b = self.editor.after(update)
-            b.assign_out_(b.where(b.reshape(self.overflowed, []), saved, velocity), velocity)
+            overflowed = b.reshape(self.overflowed, [])
+            kept = b.where(overflowed, saved, velocity)
+            b.assign_out_(kept, velocity)
 
     def visit(self, op: Op) -> None:
         if op.role != "optimize":
@@ -87,10 +93,10 @@ class _Skipping:
             self._skip_optimizer(op)
         elif isinstance(op, ScaleInplaceOp) and is_variable(producer(op.x)):
             # A decay or a momentum that follows a schedule is applied ahead of the optimizer's op.
-            self._on_overflow(op, op.definition.operand_index["scale"], 1)
+            self._replace_on_overflow(op, op.definition.operand_index["scale"], 1)
         elif op.definition.publishes and name_of(op) == GRADIENT_NORM:
             # It is the norm of the zeroed gradients, which would hide the overflow.
-            self._on_overflow(op, 0, math.inf)
+            self._replace_on_overflow(op, 0, math.inf)
 
 
 def _unscale_outputs(editor: Editor, seed: Op, scale: SSAValue) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block, SSAValue
 
 from ...analysis.execution.buckets import is_linear_layer
+from ...analysis.execution.fused_collectives import rows_of
 from ...analysis.execution.order import job_of
 from ...analysis.training import readers_of
 from ...core.sizes import divides
@@ -32,13 +33,6 @@ def _is_plain_product(op: Op) -> bool:
     fits = all(spec_of(scale).size == 1 for scale in op.operand_values[2:]) if is_scaled else is_linear_layer(op)
     tensors = (op.operand_values[0], *op.operand_values[2:], *op.results)
     return fits and dist_attr_of(op) is not None and not any(map(is_overwritten, tensors))
-
-
-def _rows_of(product: Op) -> SSAValue:
-    """What its first result multiplies with the matrix."""
-    if isinstance(product, MatmulGradOp):
-        return product.out_grad
-    return product.operand_values[0]
 
 
 def _product(b: Emitter, op: Op, x: SSAValue, y: SSAValue, spec: Spec) -> SSAValue:
@@ -93,7 +87,7 @@ def _chunk_gather(editor: Editor, gather: Op, chunks: int) -> None:
         op
         for op in readers
         if _is_plain_product(op)
-        and _rows_of(op) is gather.out
+        and rows_of(op) is gather.out
         and (op.role, job_of(op)) == (gather.role, job_of(gather))
         and spec_of(op.results[0])
     ]
